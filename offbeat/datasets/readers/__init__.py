@@ -1,0 +1,24 @@
+"""One reader a format, and the choice between them."""
+
+from offbeat.datasets.readers.base import HEAD_BYTES, Reader, SourceFile
+from offbeat.datasets.readers.parquet import ParquetReader
+from offbeat.errors import InputError
+
+# The first to recognise a file reads it, so a dialect comes before the format it is built on.
+READERS: tuple[Reader, ...] = (ParquetReader(),)
+
+
+def reader_for(file: SourceFile) -> Reader:
+    """The reader for a file, chosen by its content."""
+    try:
+        with file.open() as source:
+            head = source.read(HEAD_BYTES)
+    except OSError as error:
+        raise InputError(f"{file.name}: cannot be opened: {error}") from error
+    if not head:
+        raise InputError(f"{file.name}: the file is empty.")
+    for reader in READERS:
+        if reader.recognises(file, head):
+            return reader
+    known = ", ".join(reader.name for reader in READERS)
+    raise InputError(f"{file.name}: not in a format that offbeat reads ({known}).")

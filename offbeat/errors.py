@@ -1,0 +1,37 @@
+"""The errors offbeat raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class OffbeatError(Exception):
+    """A failure whose message is written for the user and needs no traceback."""
+
+
+class InputError(OffbeatError, ValueError):
+    """Bad data or configuration. The message names the file, row or setting."""
+
+
+class TrainingError(OffbeatError, RuntimeError):
+    """A job failed while running."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence offering the choice closest to a mistyped word, or else all the choices."""
+    known = list(choices)
+    if close := get_close_matches(word, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {listing(known, most=30)}."
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Names joined by commas, cut short when there are many."""
+    shown = [printable(str(name)) for name in names]
+    extra = len(shown) - most
+    return ", ".join(shown[:most]) + (f" and {extra} more" if extra > 0 else "")
+
+
+def printable(text: str, most: int = 80) -> str:
+    """A user's text, shortened, and escaped if it could drive a terminal."""
+    short = text if len(text) <= most else text[: most - 3] + "..."
+    return short if short and short.isprintable() else repr(short)
