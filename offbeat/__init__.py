@@ -1,0 +1,41 @@
+"""offbeat: logged decisions in, a policy you can ship out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from offbeat.datasets.offline_data import OfflineData as OfflineData
+    from offbeat.errors import InputError as InputError
+    from offbeat.errors import TrainingError as TrainingError
+    from offbeat.learners.learner import TorchLearner as TorchLearner
+    from offbeat.policy.policy import Policy as Policy
+    from offbeat.policy.storage import load_policy as load_policy
+    from offbeat.prelearners.prelearner import OfflinePreLearner as OfflinePreLearner
+    from offbeat.training.job import Job as Job
+    from offbeat.training.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that serving a policy never imports Ray and a reader never imports torch.
+_HOMES = {
+    "InputError": "errors",
+    "Job": "training.job",
+    "OfflineData": "datasets.offline_data",
+    "OfflinePreLearner": "prelearners.prelearner",
+    "Policy": "policy.policy",
+    "TorchLearner": "learners.learner",
+    "Trainer": "training.trainer",
+    "TrainingError": "errors",
+    "load_policy": "policy.storage",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'offbeat' has no attribute {name!r}")
+    return getattr(import_module(f"offbeat.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

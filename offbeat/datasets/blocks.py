@@ -1,0 +1,80 @@
+"""A shard as the pre-learner gets it: one side of the split, in the whole dataset's terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from offbeat.datasets.places import Place
+from offbeat.datasets.seams import OVERLAP
+from offbeat.datasets.split import Split
+from offbeat.datasets.store import read_shard, to_episodes
+from offbeat.datasets.vocabulary import recode
+from offbeat.errors import InputError
+from offbeat.prelearners.episodes import Episodes, Tail
+from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.runtime.pipelines import map_items
+from offbeat.spaces import Label
+
+Relabelling = tuple[Sequence[Label], Sequence[Label]]  # a log's labels, and the dataset's
+
+
+@dataclass(frozen=True)
+class Conformance:
+    """How one log's codes and weights become those of the dataset that it is part of."""
+
+    categories: dict[int, Relabelling]  # by position in the observation
+    actions: Relabelling | None
+    weight: float | None  # a factor on its rows' weights; None when all rows count alike
+
+    def apply(self, episodes: Episodes) -> Episodes:
+        changed = {}
+        for name in ("obs", "next_obs") if self.categories else ():
+            changed[name] = episodes[name].copy()
+            for position, labels in self.categories.items():
+                changed[name][:, position] = recode(episodes[name][:, position], *labels)
+        if self.actions:
+            changed["action"] = recode(episodes["action"], *self.actions)
+        if self.weight is not None:
+            own = episodes.columns.get("weight", np.ones(len(episodes), np.float32))
+            changed["weight"] = own * np.float32(self.weight)
+        return episodes.with_columns(**changed)
+
+
+@dataclass(frozen=True)
+class Block:
+    shard: Place
+    transitions: int  # on this side of the split
+    goes_on: bool
+    split: Split
+    held_out: bool
+    conformance: Conformance
+    tail: Tail | None = None
+
+    def load(self) -> Episodes:
+        table = read_shard(self.shard)
+        episodes = to_episodes(table).cut(self.split.held_out(table) == self.held_out)
+        return replace(self.conformance.apply(episodes), tail=self.tail)
+
+
+def link_blocks(blocks: Sequence[Block], prelearner: OfflinePreLearner) -> list[Block]:
+    """Give each block that ends mid-episode the rest of that episode's return.
+
+    That depends on gamma and the reward transforms, so it cannot be stored with the shards.
+    """
+    linked = list(blocks)
+    open_ended = [index for index, block in enumerate(blocks) if block.goes_on]
+    if open_ended and prelearner.steps_ahead > OVERLAP:
+        raise InputError(f"n_step can be at most {OVERLAP} for episodes as long as this log's.")
+    if not prelearner.needs_whole_episodes:
+        return linked
+    successors = [replace(blocks[index + 1], tail=Tail()) for index in open_ended]
+    heads = list(map_items(partial(_head, prelearner), successors, on_ray=True))
+    for index, head in reversed(list(zip(open_ended, heads, strict=True))):
+        linked[index] = replace(blocks[index], tail=head.then(linked[index + 1].tail or Tail()))
+    return linked
+
+
+def _head(prelearner: OfflinePreLearner, block: Block) -> Tail:
+    return (block.transitions and prelearner.process(block.load()).head) or Tail()

@@ -1,0 +1,247 @@
+"""Arrow columns to NumPy, whole columns at a time.
+
+A cell that is not what it should be comes out as NaN. `fault` then explains the few that a
+message names, so the fast path never has to.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offbeat.datasets import limits
+from offbeat.datasets.roles import natural
+from offbeat.errors import printable
+
+_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
+_WHOLE = r"^[\[( ]*[+-]?\d+[\]) ]*$"
+_LIST = r"^(array|tensor)?[\[(]"
+_LIST_NOISE = r"np\.(float|int)\d+|array|tensor|,\s*dtype=[\w.]+"
+_LIST_PUNCTUATION = r"[\[\](),;\s]+"
+_TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+_SAMPLE_ROWS = 1000
+
+
+def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One contiguous array, without dictionary encoding or an extension type."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if isinstance(array, pa.ExtensionArray):
+        return unwrapped(array.storage)
+    if pa.types.is_dictionary(array.type):
+        return unwrapped(array.dictionary_decode())
+    if pa.types.is_string_view(array.type):
+        return array.cast(pa.large_string())
+    return array
+
+
+def is_text(array: pa.Array) -> bool:
+    return pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+
+
+def is_list(array: pa.Array) -> bool:
+    return isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def leaves(array: pa.Array, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    """The arrays inside a column of structs or maps, each with the keys that lead to it."""
+    if len(keys) > limits.NESTING:
+        raise ValueError(f"it is nested more than {limits.NESTING} deep")
+    if is_text(array) and _mostly(array, r"^\{"):
+        array = _parsed_maps(array)
+    if pa.types.is_struct(array.type):
+        children = dict(zip(array.type.names, array.flatten(), strict=True))
+    elif pa.types.is_map(array.type):
+        names = sorted(pc.unique(array.keys).to_pylist(), key=lambda key: natural(str(key)))
+        children = {
+            str(key): pc.map_lookup(array, pa.scalar(key, array.type.key_type), "last")
+            for key in names
+        }
+    else:
+        yield keys, array
+        return
+    for key, child in children.items():
+        yield from leaves(unwrapped(child), (*keys, key))
+
+
+def cell_shape(array: pa.Array) -> tuple[int, ...]:
+    """The shape that most of the first cells have."""
+    sample = array.drop_null()[:_SAMPLE_ROWS]
+    if is_text(sample) and _mostly(sample, _LIST):
+        shapes = Counter(_text_shape(text) for text in sample[:50].to_pylist())
+        return shapes.most_common(1)[0][0]
+    if not is_list(sample) or not len(sample):
+        return ()
+    length = pc.mode(pc.list_value_length(sample))[0]["mode"].as_py()
+    return (length, *cell_shape(unwrapped(sample.flatten())))
+
+
+def holds_categories(array: pa.Array) -> bool:
+    """Whether this is text that stands for itself, and not numbers with a stray word among them."""
+    is_words = is_text(array) and array.null_count < len(array)
+    return is_words and not _mostly(array, f"{_NUMBER}|{_LIST}") and not holds_truths(array)
+
+
+def holds_truths(array: pa.Array) -> bool:
+    """Whether the cells are true or false, as booleans or spelled out."""
+    if is_text(array):
+        return _mostly(array, "^(true|false)$", share=1)
+    return pa.types.is_boolean(array.type)
+
+
+def truths_as_numbers(array: pa.Array) -> pa.Array:
+    """Spelled-out truths as "1" and "0". Elsewhere a stray TRUE is a bad cell, not a 1."""
+    if not is_text(array):
+        return array
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(array))
+    known = pc.index_in(words, pa.array(list(_TRUTHS), words.type))
+    return pc.coalesce(pa.array(list(map(str, _TRUTHS.values())), words.type).take(known), array)
+
+
+def holds_whole_numbers(array: pa.Array) -> bool:
+    """Whether the cells are written as integers: 20 is, 20.0 is not."""
+    if is_list(array):
+        return holds_whole_numbers(unwrapped(array.flatten()))
+    if is_text(array):
+        numeric = _matches(array, f"{_NUMBER}|{_LIST}")
+        return not pc.any(pc.and_not(numeric, _matches(array, f"{_WHOLE}|^nan$"))).as_py()
+    return not (pa.types.is_floating(array.type) or pa.types.is_decimal(array.type))
+
+
+def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndarray:
+    """A (rows, size) array. Rows whose cell does not hold `size` numbers hold NaN."""
+    if is_text(array) and pc.any(pc.match_substring_regex(array, r"^\s*(array|tensor)?[\[(]")).as_py():
+        array = _split_lists(array)
+    counts = np.ones(len(array), np.int64)
+    while is_list(array):
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        totals = np.concatenate([[0], np.cumsum(lengths)])
+        counts = np.diff(totals[np.cumsum(counts)], prepend=0)
+        array = unwrapped(array.flatten())
+    with np.errstate(over="ignore"):
+        values: np.ndarray = _scalars(array).astype(dtype, copy=False)
+    fits = counts == size
+    if fits.all():
+        return values.reshape(len(counts), size)
+    rows: np.ndarray = np.full((len(counts), size), np.nan, dtype)
+    rows[fits] = values[np.repeat(fits, counts)].reshape(-1, size)
+    return rows
+
+
+def texts(array: pa.Array) -> pa.Array:
+    """Cells as trimmed text, such that 7, 7.0 and "7" are the same. An empty text is null."""
+    if isinstance(array.type, pa.FixedSizeBinaryType) or array.type in (pa.binary(), pa.large_binary()):
+        with suppress(pa.ArrowInvalid):
+            return texts(array.cast(pa.binary()).cast(pa.string()))
+        return pa.array([cell and cell.hex() for cell in array.to_pylist()], pa.string())
+    if is_list(array):
+        single = pc.if_else(pc.equal(pc.list_value_length(array), 1), array, None)
+        return texts(unwrapped(pc.list_element(single, 0)))
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(pc.is_nan(array), None, array)
+        with suppress(pa.ArrowInvalid):
+            array = array.cast(pa.int64())
+    if not is_text(array):
+        return array.cast(pa.string())
+    trimmed = pc.utf8_trim_whitespace(array.cast(pa.string()))
+    if pc.any(pc.ends_with(trimmed, ".0")).as_py():
+        trimmed = pc.replace_substring_regex(trimmed, r"^(\d+)\.0$", r"\1")
+    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+
+
+def instants(array: pa.Array) -> np.ndarray:
+    """Numbers that sort as the cells do, whether those are numbers, dates or ISO 8601 text."""
+    if is_text(array) and holds_categories(array):
+        import pandas as pd
+
+        times = pd.to_datetime(array.to_pandas(), errors="coerce", utc=True, format="ISO8601")
+        array = pa.array(times)
+    if pa.types.is_date(array.type) or pa.types.is_timestamp(array.type):
+        zone = getattr(array.type, "tz", None)
+        array = array.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
+    elif pa.types.is_temporal(array.type):
+        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+    return numbers(array)[:, 0]
+
+
+def absent(array: pa.Array) -> np.ndarray:
+    return array.is_null().to_numpy(zero_copy_only=False)
+
+
+def fault(cell: pa.Array, size: int) -> str:
+    """Why the one cell in `cell` did not give `size` finite numbers."""
+    if not cell[0].is_valid:
+        return "the cell is empty (null or NaN)"
+    parts = _split_lists(cell) if is_text(cell) and re.match(_LIST, cell[0].as_py()) else cell
+    while is_list(parts):
+        parts = unwrapped(parts.flatten())
+    for value, number in zip(parts.to_pylist(), _scalars(parts), strict=True):
+        if value is None:
+            return "a value is missing (null or NaN)"
+        if math.isinf(number):
+            return "a value is infinite"
+        if math.isnan(number):
+            is_nan = str(value).strip().lower() == "nan"
+            return "a value is NaN" if is_nan else f"{printable(repr(value))} is not a number"
+        if abs(float(number)) > float(np.finfo(np.float32).max):
+            return f"{number:g} is too large for a 32-bit float"
+    return f"the cell holds {len(parts)} numbers, not {size}"
+
+
+def _scalars(array: pa.Array) -> np.ndarray:
+    kind = array.type
+    if is_text(array):
+        array = _parsed_numbers(array)
+    elif pa.types.is_boolean(kind) or pa.types.is_decimal(kind) or pa.types.is_float16(kind):
+        array = array.cast(pa.float64(), safe=False)
+    elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return np.full(len(array), np.nan)
+    return array.to_numpy(zero_copy_only=False)
+
+
+def _parsed_numbers(array: pa.Array) -> pa.Array:
+    with suppress(pa.ArrowInvalid):
+        return array.cast(pa.float64())
+    words = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(array)), "\u2212", "-")
+    return pc.if_else(pc.match_substring_regex(words, _NUMBER), words, None).cast(pa.float64())
+
+
+def _split_lists(array: pa.Array) -> pa.Array:
+    bare = pc.replace_substring_regex(array, _LIST_NOISE, "")
+    spaced = pc.replace_substring_regex(bare, _LIST_PUNCTUATION, " ")
+    return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(spaced))
+
+
+def _text_shape(text: str) -> tuple[int, ...]:
+    with suppress(ValueError, RecursionError):
+        return np.shape(json.loads(text))
+    return (len(_split_lists(pa.array([text]))[0]),)
+
+
+def _parsed_maps(array: pa.Array) -> pa.Array:
+    """JSON objects written as text, as a column of maps whose values are text again."""
+
+    def entries(text: str | None) -> Any:
+        with suppress(TypeError, ValueError, AttributeError, RecursionError):
+            return [
+                (key, value if value is None or isinstance(value, str) else json.dumps(value))
+                for key, value in json.loads(text or "").items()
+            ]
+        return None
+
+    return pa.array(map(entries, array.to_pylist()), pa.map_(pa.string(), pa.string()))
+
+
+def _matches(array: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(pc.utf8_trim_whitespace(array), pattern, ignore_case=True)
+
+
+def _mostly(array: pa.Array, pattern: str, share: float = 0.5) -> bool:
+    sample = array.drop_null()[:_SAMPLE_ROWS]
+    return len(sample) > 0 and _matches(sample, pattern).true_count >= share * len(sample)

@@ -1,0 +1,87 @@
+"""What a user should be told about a log that can be trained on all the same."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from offbeat.datasets.layout import Layout
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.sharding import Summary
+from offbeat.datasets.staging import Locator
+from offbeat.datasets.tally import Tally
+from offbeat.errors import listing, printable
+from offbeat.spaces import Continuous, entry_names
+from offbeat.spec import Moments
+
+_MANY_EPISODES = 3
+_BOUNDS_SLACK = 1e-4  # of the range; float32 logs land a hair outside float64 bounds
+
+
+def episode_end_warnings(tally: Tally, options: DataOptions) -> Iterator[str]:
+    if options.one_step:
+        return
+    longest, limit = max(tally.lengths), options.time_limit
+    sharing = tally.unexplained_lengths[longest]
+    if longest != limit and sharing >= max(_MANY_EPISODES, 2 * tally.lengths[longest - 1]):
+        if longest > 1:
+            yield (
+                f"{sharing:,} of the longest episodes have exactly {longest:,} steps, and the time "
+                f"limit is {f'{limit:,}' if limit else 'not known'}. If they were cut off there, "
+                f"pass --time-limit {longest}, so that their ends are not taken for terminations."
+            )
+        elif not tally.terminated_episodes:
+            yield "Every episode has one step. If each row is its own decision, pass --one-step."
+    elif limit and longest > limit:
+        yield f"An episode has {longest:,} steps, more than the --time-limit of {limit:,}."
+    if len(tally.lengths) > 1 and not tally.terminated_episodes:
+        yield (
+            "Episode lengths vary, but no episode terminates. If the shorter ones really ended, "
+            "pass --episode-end terminated, or name the end flag with --column terminated=NAME."
+        )
+
+
+def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:
+    findings = {
+        "an episode id is used again after its episode ended; each use counts as an episode": (
+            tally.reused_ids
+        ),
+        "a duplicate step: its number repeats within the episode": tally.duplicate_steps,
+        "missing steps: the step number jumps": tally.missing_steps,
+        "the next observation differs from the next row's observation": tally.next_obs_differs,
+        "the propensity is missing, zero or not a number": tally.unusable_propensities,
+    }
+    for finding, seen in findings.items():
+        if seen.count:
+            more = f" (and {seen.count - 1:,} more rows)" if seen.count > 1 else ""
+            yield f"{locator.place(seen.first_row)}{more}: {finding}."
+
+
+def value_warnings(summary: Summary, layout: Layout, locator: Locator) -> Iterator[str]:
+    names = {
+        "obs": entry_names(layout.obs),
+        "action": entry_names(layout.action),
+        "reward": list(layout.roles.get("reward", ())),
+    }
+    for role, outlier in summary.outliers.items():
+        yield (
+            f"{locator.place(outlier.row)}, column {printable(names[role][outlier.entry])}: "
+            f"the {role} value of magnitude {outlier.size:,.6g} is absurdly large; "
+            f"most stay within {outlier.typical:.3g}."
+        )
+    for role, noun in (("obs", "observation"), ("action", "action")):
+        moments = getattr(summary.statistics, role)
+        constant = np.flatnonzero(np.equal(moments.low, moments.high))
+        if len(constant) and moments.count > 1:
+            yield f"Constant {noun} columns: {listing(names[role][at] for at in constant)}."
+
+
+def bounds_warnings(logged: Moments, space: Continuous, owner: str) -> Iterator[str]:
+    """`owner` says whose bounds those of `space` are."""
+    low, high = (-1.0, 1.0) if space.logged_normalized else (np.array(space.low), np.array(space.high))
+    slack = _BOUNDS_SLACK * (high - low)
+    if (np.less(logged.low, low - slack) | np.greater(logged.high, high + slack)).any():
+        yield (
+            f"Actions are out of bounds: they run from {min(logged.low):,.6g} to "
+            f"{max(logged.high):,.6g}, but {owner} allows {np.min(low):g} to {np.max(high):g}. "
+            "Training clips them."
+        )

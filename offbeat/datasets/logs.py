@@ -1,0 +1,66 @@
+"""One log, as a user names it, and the way to its prepared store."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from offbeat.datasets.cache import prepare
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.places import Place
+from offbeat.datasets.store import PreparedStore, is_store
+from offbeat.environments import EnvFacts
+from offbeat.errors import InputError
+
+_FIXED_WHEN_PREPARED = ("columns", "categorical", "time_limit", "episode_end", "one_step", "action_space")
+
+
+@dataclass(frozen=True, init=False)
+class Log:
+    """A log to mix with others: its share of the training, and data options of its own."""
+
+    source: Any
+    weight: float
+    options: dict[str, Any]
+
+    def __init__(self, source: Any, weight: float = 1.0, **options: Any) -> None:
+        if not 0 < weight < float("inf"):
+            raise InputError(f"A log's weight must be a positive number, not {weight}.")
+        vars(self).update(source=source, weight=weight, options=options)
+
+
+def open_log(
+    source: Any, options: DataOptions, env: EnvFacts | None = None, out: Place | None = None
+) -> PreparedStore:
+    """The store of a path, a list of paths or a prepared store, preparing it if need be."""
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if not isinstance(paths, list | tuple) or not paths:
+        raise InputError(f"Data must be a path or a list of paths, not {type(source).__name__}.")
+    names = tuple(map(os.fspath, paths))
+    if len(names) == 1 and is_store(place := Place.parse(names[0])):
+        if out:
+            raise InputError(f"{place.name}: this is a prepared store already.")
+        return _reopened(PreparedStore.open(place), options)
+    return prepare(names, _with_env(options, env), out)
+
+
+def _with_env(options: DataOptions, env: EnvFacts | None) -> DataOptions:
+    if env is None:
+        return options
+    return options.model_copy(
+        update={
+            "time_limit": options.time_limit or env.time_limit,
+            "action_space": options.action_space or env.actions.kind,
+        }
+    )
+
+
+def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
+    manifest, defaults = store.manifest, DataOptions()
+    applied = manifest.options.model_copy(update={"action_space": manifest.actions.kind})
+    for name in _FIXED_WHEN_PREPARED:
+        if getattr(options, name) not in (getattr(defaults, name), getattr(applied, name)):
+            raise InputError(
+                f"{store.place.name}: this store was prepared with {name} = "
+                f"{getattr(applied, name)!r}. To change that, convert the original log again."
+            )
+    return store

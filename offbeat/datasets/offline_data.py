@@ -1,0 +1,174 @@
+"""The Python face of a log: prepared, split and ready to stream."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+from offbeat.datasets.blocks import link_blocks
+from offbeat.datasets.checks import bounds_warnings
+from offbeat.datasets.logs import Log, open_log
+from offbeat.datasets.manifest import Accounting, Manifest
+from offbeat.datasets.mixture import Member, blocks_of, common_spaces
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.split import Split, take_census
+from offbeat.datasets.stream import Stream
+from offbeat.environments import EnvFacts
+from offbeat.errors import InputError
+from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.spaces import ActionSpace, Continuous
+from offbeat.spec import DataSpec, Moments, Statistics
+
+DEFAULT_MEMORY_BUDGET = 1 << 30
+
+
+class OfflineData:
+    """A log, prepared once and cached.
+
+    `source` is a file, folder or glob, a list of those, a prepared store, or a list of `Log`s to
+    mix. `options` are those of `DataOptions`. `env`, a Gymnasium id, adds action bounds and a time
+    limit. `holdout` is the share of episodes that `split_seed` sets aside.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        env: str | None = None,
+        holdout: float = 0.0,
+        split_seed: int = 0,
+        data_seed: int = 0,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        **options: Any,
+    ) -> None:
+        if not 0 <= holdout < 1:
+            raise InputError(f"holdout must be at least 0 and less than 1, not {holdout}.")
+        self.data_seed, self.memory_budget = data_seed, memory_budget
+        self.env = EnvFacts.read(env) if env else None
+        self.warnings: list[str] = []
+        self.members: list[Member] = []
+        normalized = set()
+        for log in _logs(source):
+            own = DataOptions(**options | log.options)
+            store = open_log(log.source, own, self.env)
+            split = Split.of(store, holdout, split_seed)
+            self.members.append(Member(store, log.weight, split, take_census(store, split)))
+            self.warnings += store.manifest.warnings
+            normalized.add(own.normalized_actions or store.manifest.options.normalized_actions)
+        if len(normalized) > 1:
+            raise InputError("Logs can be mixed only if all or none have normalized actions.")
+        self._check_split(holdout)
+
+        statistics = sum((member.census.statistics for member in self.members), Statistics())
+        observations, actions = common_spaces(self.members)
+        actions = self._bounded(actions, statistics.action, normalized.pop())
+        if self.env:
+            self.env.check_fits(observations, actions, "the log")
+        has_rewards = all(manifest.has_rewards for manifest in self.manifests)
+        self.spec = DataSpec(observations, actions, statistics, has_rewards)
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [member.store.manifest for member in self.members]
+
+    @property
+    def accounting(self) -> Accounting:
+        """Where every row of the whole log went, held out or not."""
+        return sum((m.accounting for m in self.manifests[1:]), self.manifests[0].accounting)
+
+    @property
+    def return_mean(self) -> float | None:
+        """The mean undiscounted return of the logged episodes; None without rewards."""
+        returns = sum((manifest.profile.returns for manifest in self.manifests), Moments())
+        return returns.mean[0] if self.spec.has_rewards else None
+
+    @property
+    def held_out_transitions(self) -> int:
+        return self.accounting.transitions - self.spec.statistics.transitions
+
+    @property
+    def digest(self) -> str:
+        """Changes when the rows or a mixture's weights do, and not when the files only move."""
+        if len(self.members) == 1:
+            return self.manifests[0].digest
+        parts = [(member.store.manifest.digest, float(member.weight)) for member in self.members]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def sample(
+        self,
+        batch_size: int,
+        num_shards: int = 1,
+        *,
+        prelearner: OfflinePreLearner | None = None,
+        window_rows: int | None = None,
+        held_out: bool = False,
+    ) -> list[Stream]:
+        """One re-iterable stream of batches for each of `num_shards` learners.
+
+        The default pre-learner scales observations and actions, with gamma 0.99. `window_rows`
+        defaults to what lets two windows fit the memory budget.
+        """
+        if batch_size < 1 or num_shards < 1:
+            raise InputError("batch_size and num_shards must be at least 1.")
+        prelearner = prelearner or OfflinePreLearner(self.spec)
+        blocks = link_blocks(blocks_of(self.members, self.spec, held_out), prelearner)
+        if (total := sum(block.transitions for block in blocks)) < num_shards:
+            side = "held-out" if held_out else "training"
+            raise InputError(f"{total} {side} transitions are too few for {num_shards} learners.")
+        window_rows = window_rows or self.memory_budget // (2 * self._row_bytes(prelearner))
+        return [
+            Stream(
+                blocks,
+                prelearner,
+                batch_size=batch_size,
+                window_rows=max(window_rows, batch_size),
+                seed=self.data_seed,
+                rank=rank,
+                ranks=num_shards,
+            )
+            for rank in range(num_shards)
+        ]
+
+    def _row_bytes(self, prelearner: OfflinePreLearner) -> int:
+        """What a row of a window takes, with its place in the shuffled order."""
+        obs, actions = self.spec.observations.size, self.spec.actions
+        widths = {"obs": obs, "action": actions.size if isinstance(actions, Continuous) else 2}
+        names = prelearner.columns or ("obs", "next_obs", "action", "reward", "discount", "weight")
+        return 8 + 4 * sum(widths.get(name.rpartition("_")[2], 1) for name in names)
+
+    def _check_split(self, holdout: float) -> None:
+        for member in self.members:
+            counts = member.store.manifest.accounting
+            left = member.census.statistics.transitions
+            cause = f"{member.name}: of its {counts.episodes:,} episodes, holdout {holdout:g}"
+            if not left or not member.census.weight_sum:
+                raise InputError(f"{cause} leaves none to train on. Lower it, or change split_seed.")
+            if holdout and left == counts.transitions:
+                self.warnings.append(f"{cause} sets none aside. Raise it, or change split_seed.")
+
+    def _bounded(self, space: ActionSpace, logged: Moments, normalized: bool) -> ActionSpace:
+        """Bounds come from the environment, else the file, else the training rows' range."""
+        if not isinstance(space, Continuous):
+            if normalized:
+                raise InputError(f"--normalized-actions needs continuous actions; these are {space}.")
+            return space
+        owner = "--normalized-actions"
+        if normalized:
+            space = replace(space, logged_normalized=True)
+        if not all(manifest.action_bounds_declared for manifest in self.manifests):
+            unit = Continuous.unit(space.size)
+            space = space.with_bounds(*((unit.low, unit.high) if normalized else (logged.low, logged.high)))
+        stated = self.env.actions if self.env else None
+        if self.env and isinstance(stated, Continuous) and stated.size == space.size:
+            space = replace(space.with_bounds(stated.low, stated.high), shape=stated.shape)
+            owner = owner if normalized else f"--env {self.env.id}"
+        elif not normalized:
+            return space
+        self.warnings += bounds_warnings(logged, space, owner)
+        return space
+
+
+def _logs(source: Any) -> list[Log]:
+    sources = source if isinstance(source, list | tuple) else [source]
+    if not any(isinstance(each, Log) for each in sources):
+        return [Log(source)]
+    return [each if isinstance(each, Log) else Log(each) for each in sources]

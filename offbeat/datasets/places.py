@@ -1,0 +1,100 @@
+"""Paths on any filesystem that pyarrow knows."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from offbeat.errors import InputError
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder, on this machine or in an object store."""
+
+    filesystem: pafs.FileSystem
+    path: str
+    name: str  # as the user would write it, without options or credentials
+
+    @classmethod
+    def parse(cls, text: str | os.PathLike[str]) -> Self:
+        text = os.fspath(text)
+        if "://" not in text:
+            return cls(pafs.LocalFileSystem(), Path(text).expanduser().resolve().as_posix(), text)
+        name = public_uri(text)
+        try:
+            filesystem, path = pafs.FileSystem.from_uri(text)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{name}: {str(error).replace(text, name)}") from None
+        return cls(filesystem, path.rstrip("/"), name)
+
+    def __truediv__(self, child: str) -> "Place":
+        return Place(self.filesystem, f"{self.path}/{child}", f"{self.name.rstrip('/')}/{child}")
+
+    def sibling(self, name: str) -> "Place":
+        return Place(self.filesystem, f"{self.path.rpartition('/')[0]}/{name}", self.name)
+
+    @property
+    def basename(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pafs.LocalFileSystem)
+
+    def info(self) -> pafs.FileInfo:
+        try:
+            return self.filesystem.get_file_info(self.path)
+        except OSError as error:
+            raise InputError(f"{self.name}: {error}") from error
+
+    def exists(self) -> bool:
+        return self.info().type != pafs.FileType.NotFound
+
+    def children(self, recursive: bool = False) -> list[pafs.FileInfo]:
+        selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        try:
+            return self.filesystem.get_file_info(selector)
+        except OSError as error:
+            raise InputError(f"{self.name}: {error}") from error
+
+    def make_folder(self) -> None:
+        if self.is_local:  # object stores have no folders to make
+            self.filesystem.create_dir(self.path)
+
+    def remove_folder(self) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.delete_dir(self.path)
+
+    def reader(self) -> pa.NativeFile:
+        return pa.memory_map(self.path) if self.is_local else self.filesystem.open_input_file(self.path)
+
+    def writer(self) -> pa.NativeFile:
+        return self.filesystem.open_output_stream(self.path, compression=None)
+
+    def read(self) -> bytes:
+        with self.filesystem.open_input_file(self.path) as file:
+            return file.read()
+
+    def write(self, content: bytes) -> None:
+        """Write the whole file or nothing. An object store does that by itself."""
+        draft = self.sibling(f".{self.basename}.{os.getpid()}") if self.is_local else self
+        with draft.writer() as file:
+            file.write(content)
+        if self.is_local:
+            self.filesystem.move(draft.path, self.path)
+
+
+def public_uri(uri: str) -> str:
+    """A URI without the credentials and options that it may carry; a plain path as it is."""
+    scheme, separator, rest = uri.partition("://")
+    if not separator:
+        return uri
+    rest = rest.partition("?")[0]
+    if "@" in rest and ":" in rest.partition("/")[0]:
+        rest = rest.partition("@")[2]
+    return f"{scheme}://{rest}"

@@ -1,0 +1,34 @@
+"""The distributions that the manifest keeps of a log."""
+
+import numpy as np
+
+from offbeat.datasets.manifest import Histogram, Profile
+from offbeat.datasets.sharding import Summary
+from offbeat.spec import Moments, floats
+
+_BINS = 10
+
+
+def profile(summary: Summary, labels: int) -> Profile:
+    tally = summary.tally
+    lengths, counts = np.array(sorted(tally.lengths.items())).T
+    mean = np.average(lengths, weights=counts)
+    variance = np.average((lengths - mean) ** 2, weights=counts)
+    actions = np.concatenate(summary.action_samples).T if summary.action_samples else []
+    return Profile(
+        returns=tally.returns,
+        lengths=Moments(int(counts.sum()), *map(floats, (mean, variance, lengths[0], lengths[-1]))),
+        return_histogram=_histogram(summary.return_sample),
+        length_histogram=_histogram(lengths, counts),
+        action_counts=tuple(tally.action_counts[code] for code in range(labels)),
+        action_histograms=tuple(map(_histogram, actions)),
+    )
+
+
+def _histogram(values: np.ndarray, weights: np.ndarray | None = None) -> Histogram:
+    low, high = float(values.min()), float(values.max())
+    if np.isclose(low, high, rtol=1e-9, atol=0):
+        return Histogram((low, high), (1.0,))
+    bins = _BINS if values.dtype.kind == "f" else min(_BINS, int(high - low) + 1)
+    counts, edges = np.histogram(values.astype(np.float64), bins, weights=weights)
+    return Histogram(floats(edges), floats(counts / counts.sum()))

@@ -1,0 +1,163 @@
+"""Deciding which of a log's columns plays which role."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from offbeat.errors import InputError, listing, printable, suggestion
+
+Roles = dict[str, tuple[str, ...]]
+
+# Names are compared after `plain`. Those after the bar count only when none before it is there.
+_NAMES = {
+    "obs": "obs observation observations state states state_features | context features s",
+    "action": "action actions act acts | a arm",
+    "reward": "reward rewards rew rews | r",
+    "next_obs": "next_obs new_obs next_observation next_observations next_state next_states "
+    "next_state_features new_state obs_next observation_next state_next | next_s s_next",
+    "terminated": "terminated terminateds termination terminations terminal terminals "
+    "is_terminal is_terminated",
+    "truncated": "truncated truncateds truncation truncations timeout timeouts is_truncated",
+    "done": "done dones is_done | is_last episode_terminals episode_end",
+    "start": "is_first episode_start episode_starts | start first",
+    "episode": "eps_id episode_id episode_ids episode_index episode_idx ep_id mdp_id traj_id "
+    "trajectory_id | episode episodes ep trajectory traj",
+    "step": "step timestep time_step step_id step_index sequence_number transition_number "
+    "frame_index | t iteration",
+    "time": "timestamp | time datetime ts",
+    "propensity": "propensity propensity_score pscore action_prob action_probability "
+    "| all_action_probabilities",
+    "log_propensity": "log_propensity action_logp action_log_prob log_prob logp",
+    "weight": "weight sample_weight",
+}
+ROLES = tuple(_NAMES)
+_SEVERAL_COLUMNS = ("obs", "next_obs", "action", "episode")
+_PREFIXED = {
+    "obs": re.compile(r"(obs|observations?|states?)(_.+|\d+)"),
+    "action": re.compile(r"(act|actions?)(_.+|\d+)"),
+}
+# Columns such as `state_next_x` or `action_dist_inputs` carry the prefix without being the thing.
+_LOOKALIKE = re.compile(
+    r"(^|_)(next|new|prev|probs?|probability|probabilities|logp|logits|dist_inputs|masks?)(_|$)"
+    r"|^state_(in|out)(_\d+)?$"
+)
+
+
+def plain(name: str) -> str:
+    """A column name without the case, padding and punctuation that people vary."""
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name)
+    return re.sub(r"[\W_]+", "_", words.casefold()).strip("_")
+
+
+def natural(text: str) -> list[str | int]:
+    """A sort key that puts part-2 before part-10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(_pieces(text))]
+
+
+def assign_roles(
+    columns: Sequence[str], chosen: Mapping[str, Sequence[str]], declared: Roles, file: str
+) -> Roles:
+    """The columns of each role: the user's choice, else the format's, else a known name.
+
+    Choosing no column for a role switches that role off.
+    """
+    roles = {role: matching(names, columns, f"--column {role}", file) for role, names in chosen.items()}
+    for role, names in roles.items():
+        if len(names) > 1 and role not in _SEVERAL_COLUMNS:
+            raise InputError(f"--column {role} takes one column, not {listing(names)}.")
+    if "time" in roles and roles["time"]:
+        roles.setdefault("step", ())
+    for role in ROLES:
+        if role in roles:
+            continue
+        taken = {name for names in roles.values() for name in names}
+        free = [name for name in columns if name not in taken]
+        if role == "next_obs" and ("obs" in chosen or role not in declared):
+            roles[role] = _next_columns(roles["obs"], free, file)
+        elif role in declared:
+            roles[role] = tuple(name for name in declared[role] if name in free)
+        elif role == "time" and roles.get("step"):
+            continue
+        else:
+            roles[role] = _known(role, free, file) or _prefixed(role, free)
+    for role, noun in (("obs", "observation"), ("action", "action")):
+        if not roles[role]:
+            raise missing_column(role, noun, columns, file)
+    return {role: roles[role] for role in ROLES if roles.get(role)}
+
+
+def missing_column(role: str, noun: str, columns: Sequence[str], where: str) -> InputError:
+    return InputError(
+        f"{where}: no {noun} column found among {listing(columns, 30)}. "
+        f"Name it with --column {role}=NAME."
+    )
+
+
+def matching(patterns: Sequence[str], columns: Sequence[str], flag: str, file: str) -> tuple[str, ...]:
+    """The columns that a user's names and globs stand for."""
+    found: list[str] = []
+    for pattern in patterns:
+        matches = (
+            [name for name in columns if name == pattern]
+            or [name for name in columns if fnmatchcase(name.strip().lower(), pattern.lower())]
+            or [name for name in columns if plain(name) == plain(pattern) and "*" not in pattern]
+        )
+        if not matches:
+            raise InputError(
+                f"{file}: there is no column {printable(pattern)!r}, which {flag} names. "
+                + suggestion(pattern, columns)
+            )
+        found += _in_order(matches)
+    return tuple(dict.fromkeys(found))
+
+
+def _known(role: str, columns: Sequence[str], file: str) -> tuple[str, ...]:
+    for tier in _NAMES[role].split("|"):
+        matches = [name for name in columns if plain(name) in tier.split()]
+        if len(matches) > 1:
+            raise InputError(
+                f"{file}: {' and '.join(map(printable, matches))} could each be the {role} column. "
+                f"Choose with --column {role}=NAME."
+            )
+        if matches:
+            return tuple(matches)
+        if _prefixed(role, columns):
+            break
+    return ()
+
+
+def _prefixed(role: str, columns: Sequence[str]) -> tuple[str, ...]:
+    if role not in _PREFIXED:
+        return ()
+    return _in_order(
+        [
+            name
+            for name in columns
+            if _PREFIXED[role].fullmatch(plain(name)) and not _LOOKALIKE.search(plain(name))
+        ]
+    )
+
+
+def _next_columns(obs: Sequence[str], columns: Sequence[str], file: str) -> tuple[str, ...]:
+    """The partner of each observation column, if every one has a partner."""
+    by_plain = {plain(name): name for name in columns}
+    partners = []
+    for name in map(plain, obs):
+        head, _, tail = name.partition("_")
+        spellings = (f"next_{name}", f"new_{name}", f"{name}_next", f"{head}_next_{tail}")
+        partners += [by_plain[spelling] for spelling in spellings if spelling in by_plain][:1]
+    if len(partners) == len(obs):
+        return tuple(partners)
+    if len(obs) == 1 and plain(obs[0]) in _NAMES["obs"].split():
+        return _known("next_obs", columns, file)
+    return ()
+
+
+def _in_order(names: list[str]) -> tuple[str, ...]:
+    """File order, unless the names differ only by a number: those go by the number."""
+    stems = {tuple(_pieces(plain(name))[::2]) for name in names}
+    return tuple(sorted(names, key=lambda name: natural(plain(name))) if len(stems) == 1 else names)
+
+
+def _pieces(text: str) -> list[str]:
+    return re.split(r"([0-9]+)", text)

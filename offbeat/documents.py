@@ -1,0 +1,45 @@
+"""Versioned JSON files that hold one dataclass."""
+
+import json
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from offbeat import __version__
+from offbeat.errors import InputError
+from offbeat.settings import explain
+
+Content = TypeVar("Content")
+
+
+@dataclass(frozen=True)
+class DocumentFormat(Generic[Content]):
+    name: str
+    version: int
+    content: type[Content]
+
+    def dumps(self, content: Content) -> bytes:
+        header = {"format": self.name, "format_version": self.version, "written_by": __version__}
+        body = TypeAdapter(self.content).dump_python(content, mode="json")
+        return json.dumps(header | body, indent=1, allow_nan=False).encode() + b"\n"
+
+    def loads(self, text: bytes, where: str) -> Content:
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{where}: the file is damaged: {error}") from None
+        if not isinstance(document, dict) or document.get("format") != self.name:
+            raise InputError(f"{where}: not an {self.name} file.")
+        if (version := document.get("format_version")) != self.version:
+            raise InputError(
+                f"{where}: format version {version!r} is not one that offbeat {__version__} reads "
+                f"(it reads {self.version}). Upgrade offbeat."
+            )
+        try:
+            return TypeAdapter(self.content).validate_python(document)
+        except ValidationError as error:
+            finding = explain(error)
+            raise InputError(
+                f"{where}: the file is damaged at {'.'.join(finding.path)}: {finding.problem}"
+            ) from None

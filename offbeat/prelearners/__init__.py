@@ -1,0 +1,24 @@
+"""Blocks of episodes to flat training columns."""
+
+from offbeat.prelearners.episodes import Episodes
+from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.prelearners.returns import NStep, ReturnToGo
+from offbeat.prelearners.transforms import (
+    NextAction,
+    ScaleActions,
+    ScaleObservations,
+    ScaleRewards,
+    Transform,
+)
+
+__all__ = [
+    "Episodes",
+    "NStep",
+    "NextAction",
+    "OfflinePreLearner",
+    "ReturnToGo",
+    "ScaleActions",
+    "ScaleObservations",
+    "ScaleRewards",
+    "Transform",
+]

@@ -1,0 +1,102 @@
+"""Transforms that scale columns or look one step ahead."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from offbeat import scalers
+from offbeat.prelearners.episodes import Episodes
+from offbeat.scalers import Affine, Scalers
+from offbeat.spaces import Continuous
+from offbeat.spec import DataSpec
+
+
+class Transform:
+    """One step of a pre-learner. A plain `function(episodes, spec)` will do as well."""
+
+    def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
+        raise NotImplementedError
+
+    def record(self, applied: Scalers, spec: DataSpec) -> Scalers:
+        """Add to `applied` whatever a policy has to repeat or undo."""
+        return applied
+
+
+TransformLike = Transform | Callable[[Episodes, DataSpec], Episodes]
+
+
+@dataclass(frozen=True)
+class ScaleObservations(Transform):
+    """Standardise observations by the statistics of the training rows."""
+
+    def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
+        refuse_after(episodes, "final_obs", "ScaleObservations", "ReturnToGo")
+        scaler = scalers.standardise_observations(spec)
+        present = [name for name in ("obs", "next_obs") if name in episodes]
+        return episodes.with_columns(**{name: scaler.apply(episodes[name]) for name in present})
+
+    def record(self, applied: Scalers, spec: DataSpec) -> Scalers:
+        return replace(applied, obs=scalers.standardise_observations(spec))
+
+
+@dataclass(frozen=True)
+class ScaleRewards(Transform):
+    """`(reward - shift) / scale`. The default scale is the rewards' root mean square."""
+
+    scale: float | None = None
+    shift: float = 0.0
+
+    def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
+        refuse_after(episodes, "return_to_go", "ScaleRewards", "ReturnToGo")
+        refuse_after(episodes, "steps", "ScaleRewards", "NStep")
+        return episodes.with_columns(reward=self._scaler(spec).apply(episodes["reward"]))
+
+    def record(self, applied: Scalers, spec: DataSpec) -> Scalers:
+        return replace(applied, reward=self._scaler(spec))
+
+    def _scaler(self, spec: DataSpec) -> Affine:
+        scale = scalers.unit_rewards(spec).scale if self.scale is None else (self.scale,)
+        return Affine((self.shift,), scale)
+
+
+@dataclass(frozen=True)
+class ScaleActions(Transform):
+    """Map continuous actions from their bounds to [-1, 1], clipping any that lie outside."""
+
+    def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
+        space = spec.actions
+        if not isinstance(space, Continuous):
+            return episodes
+        columns = {name: episodes[name] for name in ("action", "next_action") if name in episodes}
+        if not space.logged_normalized:
+            scaler = scalers.unit_actions(space)
+            columns = {name: scaler.apply(values) for name, values in columns.items()}
+        return episodes.with_columns(**{name: a.clip(-1, 1) for name, a in columns.items()})
+
+    def record(self, applied: Scalers, spec: DataSpec) -> Scalers:
+        if not isinstance(spec.actions, Continuous):
+            return applied
+        return replace(applied, action=scalers.unit_actions(spec.actions))
+
+
+@dataclass(frozen=True)
+class NextAction(Transform):
+    """Add `next_action`, the action logged at `next_obs`.
+
+    Where the log has none, `has_next_action` is 0 and the row's own action stands in.
+    """
+
+    def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
+        index = np.arange(len(episodes))
+        following = index + (episodes["steps"] if "steps" in episodes else 1)
+        known = following <= episodes.last_of(episodes.has_action)
+        return episodes.with_columns(
+            next_action=episodes["action"][np.where(known, following, index)],
+            has_next_action=known.astype(np.float32),
+        )
+
+
+def refuse_after(episodes: Episodes, column: str, transform: str, earlier: str) -> None:
+    if column in episodes:
+        raise ValueError(f"{transform} must come before {earlier} in the list of transforms.")

@@ -1,0 +1,1 @@
+"""Starting Ray privately, and running work on it."""
