@@ -12,6 +12,19 @@ class InputError(OffbeatError, ValueError):
     """Bad data or configuration. The message names the file, row or setting."""
 
 
+class SettingError(InputError):
+    """A problem with one setting; `path` leads to it from the group that raised."""
+
+    def __init__(self, path: tuple[str, ...], problem: str) -> None:
+        super().__init__(path, problem)
+        self.path, self.problem = path, problem
+
+    def __str__(self) -> str:
+        if not self.path:
+            return self.problem
+        return f"Setting {printable('.'.join(self.path))}: {self.problem}"
+
+
 class TrainingError(OffbeatError, RuntimeError):
     """A job failed while running."""
 
@@ -24,9 +37,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listing(known, most=30)}."
 
 
-def listing(names: Iterable[object], most: int = 12) -> str:
+def listing(names: Iterable[object], most: int = 12, width: int = 80) -> str:
     """Names joined by commas, cut short when there are many."""
-    shown = [printable(str(name)) for name in names]
+    shown = [printable(str(name), width) for name in names]
     extra = len(shown) - most
     return ", ".join(shown[:most]) + (f" and {extra} more" if extra > 0 else "")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from offbeat.errors import InputError, printable, suggestion
+from offbeat.errors import SettingError, printable, suggestion
 
 
 class Settings(BaseModel):
@@ -37,19 +37,6 @@ class Settings(BaseModel):
             if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
             for key in field.annotation.model_fields
         ]
-
-
-class SettingError(InputError):
-    """A problem with one setting; `path` leads to it from the group that raised."""
-
-    def __init__(self, path: tuple[str, ...], problem: str) -> None:
-        super().__init__(path, problem)
-        self.path, self.problem = path, problem
-
-    def __str__(self) -> str:
-        if not self.path:
-            return self.problem
-        return f"Setting {printable('.'.join(self.path))}: {self.problem}"
 
 
 def refuse_unknown_keys(

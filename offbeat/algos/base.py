@@ -1,0 +1,122 @@
+"""What an algorithm is: settings, networks, ordered phases, target updates and a way to act.
+
+A loss is a pure function. It never calls `backward`, steps an optimiser, reads a tensor's value
+or draws random numbers; the learner does all of that, for every algorithm alike.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor, nn
+
+from offbeat.algos.distributions import Distribution
+from offbeat.errors import SettingError
+from offbeat.spec import DataSpec
+
+Batch = Mapping[str, Tensor]
+Networks = Mapping[str, nn.Module]
+
+
+def setting(default: Any, low: float = 0, high: float = math.inf) -> Any:
+    """A hyperparameter that must lie from `low` to `high`; of a tuple, every entry must."""
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a loss may know besides its networks and batch."""
+
+    count: Tensor  # updates before this one
+    total: int | None  # updates in the whole job, if known
+    noise: Mapping[str, Tensor]
+    running: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The learner minimises the mean of `per_row`, weighted if the rows have weights."""
+
+    per_row: Tensor
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # reported as their means
+    shares: Mapping[str, Tensor] = field(default_factory=dict)  # columns for the later phases
+    observed: Mapping[str, Tensor] = field(default_factory=dict)  # for the phase's running means
+
+
+@dataclass(frozen=True)
+class Adam:
+    lr: float
+    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: float = 0.0
+    eps: float = 1e-8
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Random numbers for each row: standard normal, or uniform on [0, 1)."""
+
+    shape: tuple[int, ...]
+    kind: Literal["normal", "uniform"] = "normal"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One loss, and the networks that it trains on every `period`-th update."""
+
+    name: str
+    loss: Callable[[Networks, Batch, Step], Loss]
+    trains: Mapping[str, Adam]
+    period: int = 1
+    noise: Mapping[str, Noise] = field(default_factory=dict)
+    running: Mapping[str, float] = field(default_factory=dict)  # running mean -> its rate
+
+
+@dataclass(frozen=True)
+class Target:
+    """A copy of `source` that moves `rate` of the way to it after every `period`-th update."""
+
+    source: str
+    rate: float
+    period: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(ABC):
+    name: ClassVar[str]
+    acts_with: ClassVar[tuple[str, ...]] = ("actor",)  # the networks that a policy keeps
+
+    gamma: float = setting(0.99, high=1)
+    hidden: tuple[int, ...] = setting((256, 256), low=1)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hidden", tuple(self.hidden))
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if "range" in each.metadata and value is not None:
+                low, high = each.metadata["range"]
+                if not all(
+                    low <= v <= high for v in (value if isinstance(value, tuple) else [value])
+                ):
+                    rule = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                    raise SettingError((each.name,), f"it should be {rule}, not {value}.")
+
+    @abstractmethod
+    def columns(self) -> tuple[str, ...]:
+        """The batch columns that the losses read."""
+
+    @abstractmethod
+    def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
+        """Freshly initialised networks by name, without their targets."""
+
+    @abstractmethod
+    def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
+        """The parts of one update, in order."""
+
+    def targets(self) -> dict[str, Target]:
+        return {}
+
+    def act(self, nets: Networks, obs: Tensor) -> Distribution:
+        distribution: Distribution = nets["actor"](obs)
+        return distribution

@@ -1,0 +1,1 @@
+"""Gradient updates for any algorithm. Nothing here names one."""
