@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Resolved on first use, so that serving a policy never imports Ray and a reader never imports torch.
+# Resolved on first use: serving a policy never imports Ray, and a reader never imports torch.
 _HOMES = {
     "InputError": "errors",
     "Job": "training.job",

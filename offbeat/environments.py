@@ -1,6 +1,7 @@
 """The optional Gymnasium environment: making it, and reading its bounds and time limit."""
 
 import warnings
+from contextlib import closing
 from dataclasses import dataclass
 from math import prod
 from typing import Self
@@ -31,7 +32,7 @@ class EnvFacts:
 
     @classmethod
     def read(cls, env_id: str) -> Self:
-        with make_env(env_id) as env:
+        with closing(make_env(env_id)) as env:
             time_limit = env.spec.max_episode_steps if env.spec else None
             size = _observation_size(env_id, env.observation_space)
             return cls(env_id, size, _action_space(env_id, env.action_space), time_limit)

@@ -27,7 +27,9 @@ class Assembler:
 
     def __init__(self, table: pa.Table, seam: Seam, before: int, after: int) -> None:
         self.table, self.seam, self.before, self.after = table, seam, before, after
-        self.flags, self.keys, self.row = (to_numpy(table[name]) for name in ("flags", "key", "row"))
+        self.flags, self.keys, self.row = (
+            to_numpy(table[name]) for name in ("flags", "key", "row")
+        )
         self.own = np.zeros(len(table), bool)
         self.own[before : len(table) - after] = True
         self.starts = episode_starts(self.flags, self.keys)
@@ -63,7 +65,9 @@ class Assembler:
         if self.after < self.seam.rows_after:  # the overlap ends here, the episode does not
             terminated[self.begins[-1] :] = truncated[self.begins[-1] :] = False
 
-        reward = np.where(np.arange(len(self.table)) < self.before, 0, to_numpy(self.table["reward"]))
+        reward = np.where(
+            np.arange(len(self.table)) < self.before, 0, to_numpy(self.table["reward"])
+        )
         returns = np.add.reduceat(reward, self.begins)
         returns[0] += self.seam.before.reward
         unexplained = finished & ~has(self.end_flags, rows.TRUNCATED)

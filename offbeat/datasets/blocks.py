@@ -1,6 +1,6 @@
 """A shard as the pre-learner gets it: one side of the split, in the whole dataset's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,7 +24,7 @@ Relabelling = tuple[Sequence[Label], Sequence[Label]]  # a log's labels, and the
 class Conformance:
     """How one log's codes and weights become those of the dataset that it is part of."""
 
-    categories: dict[int, Relabelling]  # by position in the observation
+    categories: Mapping[int, Relabelling]  # by position in the observation
     actions: Relabelling | None
     weight: float | None  # a factor on its rows' weights; None when all rows count alike
 

@@ -24,14 +24,20 @@ def cache_root() -> Place:
     return Place.parse(os.environ.get("OFFBEAT_CACHE") or default)
 
 
-def prepare(sources: tuple[str, ...], options: DataOptions, out: Place | None = None) -> PreparedStore:
+def prepare(
+    sources: tuple[str, ...], options: DataOptions, out: Place | None = None
+) -> PreparedStore:
     """The store of the log in these files: in `out` if given, else in the cache."""
     files = list_files(sources)
     return prepare_files(files, files.identity(), tuple(map(public_uri, sources)), options, out)
 
 
 def prepare_files(
-    files: Listing, identity: object, names: tuple[str, ...], options: DataOptions, out: Place | None
+    files: Listing,
+    identity: object,
+    names: tuple[str, ...],
+    options: DataOptions,
+    out: Place | None,
 ) -> PreparedStore:
     """`identity` is anything whose `repr` changes when the files' rows do."""
     key = (MANIFEST_FORMAT.version, __version__, identity, files.partitions, options.model_dump())
@@ -60,7 +66,10 @@ def prepare_files(
 
 def _finished(place: Place, fingerprint: str) -> PreparedStore | None:
     with suppress(InputError, OSError):
-        if is_store(place) and (store := PreparedStore.open(place)).manifest.fingerprint == fingerprint:
+        if (
+            is_store(place)
+            and (store := PreparedStore.open(place)).manifest.fingerprint == fingerprint
+        ):
             return store
     return None
 

@@ -49,7 +49,9 @@ def is_list(array: pa.Array) -> bool:
     return isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def leaves(array: pa.Array, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+def leaves(
+    array: pa.Array, keys: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
     """The arrays inside a column of structs or maps, each with the keys that lead to it."""
     if len(keys) > limits.NESTING:
         raise ValueError(f"it is nested more than {limits.NESTING} deep")
@@ -116,7 +118,10 @@ def holds_whole_numbers(array: pa.Array) -> bool:
 
 def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndarray:
     """A (rows, size) array. Rows whose cell does not hold `size` numbers hold NaN."""
-    if is_text(array) and pc.any(pc.match_substring_regex(array, r"^\s*(array|tensor)?[\[(]")).as_py():
+    if (
+        is_text(array)
+        and pc.any(pc.match_substring_regex(array, r"^\s*(array|tensor)?[\[(]")).as_py()
+    ):
         array = _split_lists(array)
     counts = np.ones(len(array), np.int64)
     while is_list(array):
@@ -136,7 +141,10 @@ def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndar
 
 def texts(array: pa.Array) -> pa.Array:
     """Cells as trimmed text, such that 7, 7.0 and "7" are the same. An empty text is null."""
-    if isinstance(array.type, pa.FixedSizeBinaryType) or array.type in (pa.binary(), pa.large_binary()):
+    if isinstance(array.type, pa.FixedSizeBinaryType) or array.type in (
+        pa.binary(),
+        pa.large_binary(),
+    ):
         with suppress(pa.ArrowInvalid):
             return texts(array.cast(pa.binary()).cast(pa.string()))
         return pa.array([cell and cell.hex() for cell in array.to_pylist()], pa.string())

@@ -77,7 +77,9 @@ def value_warnings(summary: Summary, layout: Layout, locator: Locator) -> Iterat
 
 def bounds_warnings(logged: Moments, space: Continuous, owner: str) -> Iterator[str]:
     """`owner` says whose bounds those of `space` are."""
-    low, high = (-1.0, 1.0) if space.logged_normalized else (np.array(space.low), np.array(space.high))
+    low, high = (
+        (-1.0, 1.0) if space.logged_normalized else (np.array(space.low), np.array(space.high))
+    )
     slack = _BOUNDS_SLACK * (high - low)
     if (np.less(logged.low, low - slack) | np.greater(logged.high, high + slack)).any():
         yield (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 import pyarrow as pa
 
@@ -110,7 +111,7 @@ def _fields(
 
 def _tensor_shape(field: pa.Field, flat: tuple[int, ...]) -> tuple[int, ...]:
     """Ray and Arrow store a tensor as a flat list, and its shape beside the type."""
-    stated = getattr(field.type, "shape", None)
+    stated: Any = getattr(field.type, "shape", None)
     if stated is None:
         with suppress(KeyError, TypeError, ValueError):
             stated = json.loads(field.metadata[b"ARROW:extension:metadata"])

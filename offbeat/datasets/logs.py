@@ -11,7 +11,14 @@ from offbeat.datasets.store import PreparedStore, is_store
 from offbeat.environments import EnvFacts
 from offbeat.errors import InputError
 
-_FIXED_WHEN_PREPARED = ("columns", "categorical", "time_limit", "episode_end", "one_step", "action_space")
+_FIXED_WHEN_PREPARED = (
+    "columns",
+    "categorical",
+    "time_limit",
+    "episode_end",
+    "one_step",
+    "action_space",
+)
 
 
 @dataclass(frozen=True, init=False)

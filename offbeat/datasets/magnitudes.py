@@ -27,7 +27,9 @@ def find_outlier(values: np.ndarray, source_rows: np.ndarray) -> Outlier | None:
     for entry in np.flatnonzero(peaks > _NEVER_ABSURD).tolist():
         column, peak = sizes[:, entry], float(peaks[entry])
         non_zero = column[column > 0]
-        typical = float(np.quantile(non_zero[:: 1 + len(non_zero) // _SAMPLE_ROWS], 0.75, method="lower"))
+        typical = float(
+            np.quantile(non_zero[:: 1 + len(non_zero) // _SAMPLE_ROWS], 0.75, method="lower")
+        )
         if peak > min(_TIMES_TYPICAL * typical, _ALWAYS_ABSURD):
             found.append(Outlier(peak, typical, int(source_rows[column.argmax()]), entry))
     return max(found, default=None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.roles import Roles
 from offbeat.documents import DocumentFormat
+from offbeat.errors import listing
 from offbeat.spaces import ActionSpace, Field, ObservationSpace
 from offbeat.spec import Moments, Statistics
 
@@ -83,8 +84,16 @@ class Manifest:
     shards: tuple[ShardInfo, ...]
 
     @property
+    def name(self) -> str:
+        return log_name(self.sources)
+
+    @property
     def has_rewards(self) -> bool:
         return "reward" in self.columns
+
+
+def log_name(sources: tuple[str, ...]) -> str:
+    return listing(sources, most=3, width=300)
 
 
 MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 1, Manifest)

@@ -9,7 +9,7 @@ from offbeat.datasets.blocks import Block, Conformance
 from offbeat.datasets.split import Census, Split
 from offbeat.datasets.store import PreparedStore
 from offbeat.datasets.vocabulary import in_natural_order
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError
 from offbeat.spaces import ActionSpace, Continuous, Discrete, Field, ObservationSpace
 from offbeat.spec import DataSpec, floats
 
@@ -23,19 +23,24 @@ class Member:
 
     @property
     def name(self) -> str:
-        return listing(self.store.manifest.sources, 3)
+        return self.store.manifest.name
 
 
 def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSpace]:
     """The first log's spaces, widened to hold the categories and actions of all."""
-    observations, actions = members[0].store.manifest.observations, members[0].store.manifest.actions
+    observations, actions = (
+        members[0].store.manifest.observations,
+        members[0].store.manifest.actions,
+    )
     for member in members[1:]:
         manifest = member.store.manifest
         try:
             observations = _joined_observations(observations, manifest.observations)
             actions = _joined_actions(actions, manifest.actions)
         except ValueError as error:
-            raise InputError(f"{members[0].name} and {member.name} cannot be mixed: {error}.") from None
+            raise InputError(
+                f"{members[0].name} and {member.name} cannot be mixed: {error}."
+            ) from None
     return observations, actions
 
 
@@ -84,7 +89,7 @@ def _joined_actions(first: ActionSpace, other: ActionSpace) -> ActionSpace:
     if isinstance(first, Discrete) and isinstance(other, Discrete):
         if isinstance(first.labels[0], str) != isinstance(other.labels[0], str):
             raise ValueError("one's actions are text, and the other's numbers")
-        return Discrete(tuple(sorted({*first.labels, *other.labels})))  # type: ignore[type-var]
+        return Discrete(tuple(sorted({*first.labels, *other.labels})))
     if isinstance(first, Continuous) and isinstance(other, Continuous) and first.size == other.size:
         low, high = np.minimum(first.low, other.low), np.maximum(first.high, other.high)
         return replace(first, low=floats(low), high=floats(high))

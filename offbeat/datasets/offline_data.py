@@ -141,7 +141,9 @@ class OfflineData:
             left = member.census.statistics.transitions
             cause = f"{member.name}: of its {counts.episodes:,} episodes, holdout {holdout:g}"
             if not left or not member.census.weight_sum:
-                raise InputError(f"{cause} leaves none to train on. Lower it, or change split_seed.")
+                raise InputError(
+                    f"{cause} leaves none to train on. Lower it, or change split_seed."
+                )
             if holdout and left == counts.transitions:
                 self.warnings.append(f"{cause} sets none aside. Raise it, or change split_seed.")
 
@@ -149,14 +151,18 @@ class OfflineData:
         """Bounds come from the environment, else the file, else the training rows' range."""
         if not isinstance(space, Continuous):
             if normalized:
-                raise InputError(f"--normalized-actions needs continuous actions; these are {space}.")
+                raise InputError(
+                    f"--normalized-actions needs continuous actions; these are {space}."
+                )
             return space
         owner = "--normalized-actions"
         if normalized:
             space = replace(space, logged_normalized=True)
         if not all(manifest.action_bounds_declared for manifest in self.manifests):
             unit = Continuous.unit(space.size)
-            space = space.with_bounds(*((unit.low, unit.high) if normalized else (logged.low, logged.high)))
+            space = space.with_bounds(
+                *((unit.low, unit.high) if normalized else (logged.low, logged.high))
+            )
         stated = self.env.actions if self.env else None
         if self.env and isinstance(stated, Continuous) and stated.size == space.size:
             space = replace(space.with_bounds(stated.low, stated.high), shape=stated.shape)

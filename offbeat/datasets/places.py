@@ -71,7 +71,11 @@ class Place:
             self.filesystem.delete_dir(self.path)
 
     def reader(self) -> pa.NativeFile:
-        return pa.memory_map(self.path) if self.is_local else self.filesystem.open_input_file(self.path)
+        return (
+            pa.memory_map(self.path)
+            if self.is_local
+            else self.filesystem.open_input_file(self.path)
+        )
 
     def writer(self) -> pa.NativeFile:
         return self.filesystem.open_output_stream(self.path, compression=None)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from offbeat.datasets import checks
 from offbeat.datasets.buckets import plan_buckets, scatter
 from offbeat.datasets.layout import Layout, infer_layout
-from offbeat.datasets.manifest import Accounting, Manifest
+from offbeat.datasets.manifest import Accounting, Manifest, log_name
 from offbeat.datasets.numbering import number_episodes
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.places import Place
@@ -36,7 +36,7 @@ class Preparation:
     """One log on its way to a store. Creating it reads only file headers and the first rows."""
 
     def __init__(self, files: Listing, sources: tuple[str, ...], options: DataOptions) -> None:
-        self.files, self.sources, self.name = files, sources, listing(sources, 3)
+        self.files, self.sources, self.name = files, sources, log_name(sources)
         self.pieces = [
             piece
             for file in files.files
@@ -68,7 +68,9 @@ class Preparation:
         ]
         if faults and self.options.on_bad_rows == "error":
             raise locator.refusal(faults, sum(run.decoded.bad_rows for run in runs))
-        vocabulary = settle(layout, [run.decoded for run in runs], self.options.action_space, self.name)
+        vocabulary = settle(
+            layout, [run.decoded for run in runs], self.options.action_space, self.name
+        )
         summary = self._write_shards(runs, locator, vocabulary, out, scratch)
         faults += self._misplaced_gaps(summary)
         self._refuse_unusable(summary, locator, faults)
@@ -77,7 +79,9 @@ class Preparation:
         dropped = {"bad row": tally.bad_rows, "in an episode with a bad row": tally.rows_beside_bad}
         return Manifest(
             fingerprint=fingerprint,
-            digest=hashlib.sha256(b"".join(summary.digests) + repr(vocabulary).encode()).hexdigest(),
+            digest=hashlib.sha256(
+                b"".join(summary.digests) + repr(vocabulary).encode()
+            ).hexdigest(),
             sources=self.sources,
             formats=tuple(dict.fromkeys(piece.reader.name for piece in self.pieces)),
             files=len(self.files.files),
@@ -129,7 +133,9 @@ class Preparation:
         on_ray = locator.rows * layout.row_bytes > IN_PROCESS_BYTES
         if "episode" not in layout.roles:
             number_episodes(runs, layout, self.options)
-        buckets = plan_buckets(runs, locator.run_first_rows, max(1, SHARD_BYTES // layout.row_bytes))
+        buckets = plan_buckets(
+            runs, locator.run_first_rows, max(1, SHARD_BYTES // layout.row_bytes)
+        )
         spilling = list(zip(runs, locator.run_first_rows, buckets.spills, strict=True))
         list(map_items(partial(scatter, buckets.bounds, vocabulary), spilling, on_ray=on_ray))
         cut = [bucket for bucket in range(len(buckets)) if buckets.is_cut(bucket)]
@@ -147,7 +153,10 @@ class Preparation:
         cause = "the cell is empty (null or NaN), although the episode goes on"
         return [
             Fault(seen.first_row, self.layout.roles[role][0], cause)
-            for role, seen in (("action", summary.tally.no_action), ("next_obs", summary.tally.no_next_obs))
+            for role, seen in (
+                ("action", summary.tally.no_action),
+                ("next_obs", summary.tally.no_next_obs),
+            )
             if seen.count
         ]
 
@@ -168,8 +177,8 @@ class Preparation:
         if 4 * tally.duplicate_steps.count > tally.rows:
             raise InputError(
                 f"{locator.place(tally.duplicate_steps.first_row)}: a duplicate step, one of "
-                f"{tally.duplicate_steps.count:,} in {tally.rows:,} rows. If different episodes share "
-                "an id, name all the columns that tell them apart with --column episode=A,B. "
+                f"{tally.duplicate_steps.count:,} in {tally.rows:,} rows. If different episodes "
+                "share an id, name all the columns that tell them apart with --column episode=A,B. "
                 "To go by file order and not by step, pass --column step= with no name."
             )
         if "weight" in self.layout.roles and not summary.weight_sum:
@@ -196,8 +205,8 @@ class Preparation:
         tally = summary.tally
         if faults:
             yield (
-                f"Dropped {tally.bad_rows + tally.rows_beside_bad:,} rows in episodes with bad rows. "
-                f"The first is {locator.describe(min(faults))}."
+                f"Dropped {tally.bad_rows + tally.rows_beside_bad:,} rows in episodes with bad "
+                f"rows. The first is {locator.describe(min(faults))}."
             )
         if self.files.skipped:
             yield f"Passed over files that are not data: {listing(self.files.skipped)}."
@@ -210,6 +219,7 @@ class Preparation:
             are_whole = 0 < len(values) <= _FEW_VALUES and all(map(float.is_integer, values))
             if are_whole and self.options.action_space is None:
                 yield (
-                    f"The actions are whole numbers written as floats ({listing(sorted(values), 5)}), "
-                    "and are taken as continuous. If they are choices, pass --action-space discrete."
+                    f"The actions ({listing(sorted(values), 5)}) are whole numbers written as "
+                    "floats, and are taken as continuous. If they are choices, pass "
+                    "--action-space discrete."
                 )

@@ -14,7 +14,7 @@ def profile(summary: Summary, labels: int) -> Profile:
     lengths, counts = np.array(sorted(tally.lengths.items())).T
     mean = np.average(lengths, weights=counts)
     variance = np.average((lengths - mean) ** 2, weights=counts)
-    actions = np.concatenate(summary.action_samples).T if summary.action_samples else []
+    actions = np.concatenate(summary.action_samples).T if summary.action_samples else np.zeros(0)
     return Profile(
         returns=tally.returns,
         lengths=Moments(int(counts.sum()), *map(floats, (mean, variance, lengths[0], lengths[-1]))),

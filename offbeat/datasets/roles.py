@@ -61,11 +61,13 @@ def assign_roles(
 
     Choosing no column for a role switches that role off.
     """
-    roles = {role: matching(names, columns, f"--column {role}", file) for role, names in chosen.items()}
+    roles = {
+        role: matching(names, columns, f"--column {role}", file) for role, names in chosen.items()
+    }
     for role, names in roles.items():
         if len(names) > 1 and role not in _SEVERAL_COLUMNS:
             raise InputError(f"--column {role} takes one column, not {listing(names)}.")
-    if "time" in roles and roles["time"]:
+    if roles.get("time"):
         roles.setdefault("step", ())
     for role in ROLES:
         if role in roles:
@@ -93,7 +95,9 @@ def missing_column(role: str, noun: str, columns: Sequence[str], where: str) -> 
     )
 
 
-def matching(patterns: Sequence[str], columns: Sequence[str], flag: str, file: str) -> tuple[str, ...]:
+def matching(
+    patterns: Sequence[str], columns: Sequence[str], flag: str, file: str
+) -> tuple[str, ...]:
     """The columns that a user's names and globs stand for."""
     found: list[str] = []
     for pattern in patterns:

@@ -40,7 +40,10 @@ class Seam:
 
 def sort_cut_bucket(buckets: Buckets, steps_restart: bool, scratch: Place, bucket: int) -> None:
     table = buckets.gather(bucket, steps_restart=steps_restart)
-    with _sorted_place(scratch, bucket).writer() as file, pa.ipc.new_file(file, table.schema) as out:
+    with (
+        _sorted_place(scratch, bucket).writer() as file,
+        pa.ipc.new_file(file, table.schema) as out,
+    ):
         out.write(table)
 
 
@@ -90,7 +93,11 @@ def with_overlap(scratch: Place, bucket: int, seam: Seam) -> tuple[pa.Table, int
             neighbour += direction
             table = _read_sorted(scratch, neighbour)
             count = min(wanted, len(table))
-            tables = [table[len(table) - count :], *tables] if direction < 0 else [*tables, table[:count]]
+            tables = (
+                [table[len(table) - count :], *tables]
+                if direction < 0
+                else [*tables, table[:count]]
+            )
             wanted -= count
     return pa.concat_tables(tables).combine_chunks(), before, after
 

@@ -84,7 +84,10 @@ def stage(layout: Layout, scratch: Place, task: tuple[int, list[Piece]]) -> list
                 decoded = runs[-1].decoded.decode(table, name)
                 if is_new:
                     file = open_files.enter_context(runs[-1].place.writer())
-                    writer, size = open_files.enter_context(pa.ipc.new_file(file, decoded.schema)), 0
+                    writer, size = (
+                        open_files.enter_context(pa.ipc.new_file(file, decoded.schema)),
+                        0,
+                    )
                 writer.write(decoded)
                 runs[-1].files.append((name, len(table)))
                 size += decoded.nbytes

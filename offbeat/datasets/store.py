@@ -15,7 +15,15 @@ from offbeat.prelearners.episodes import Episodes
 from offbeat.spec import Moments, Statistics
 
 SHARD_MARK = b"offbeat.shard"  # a key in each shard's Parquet metadata
-_TRAINING_COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "weight", "log_propensity")
+_TRAINING_COLUMNS = (
+    "obs",
+    "action",
+    "reward",
+    "next_obs",
+    "terminated",
+    "weight",
+    "log_propensity",
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,9 @@ def read_shard(place: Place) -> pa.Table:
 
 
 def to_episodes(shard: pa.Table) -> Episodes:
-    columns = {name: to_numpy(shard[name]) for name in _TRAINING_COLUMNS if name in shard.schema.names}
+    columns = {
+        name: to_numpy(shard[name]) for name in _TRAINING_COLUMNS if name in shard.schema.names
+    }
     step, transition, has_action, overlap = (
         to_numpy(shard[name]) for name in ("step", "transition", "has_action", "overlap")
     )

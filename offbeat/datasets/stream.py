@@ -52,7 +52,9 @@ class Stream:
         self.updates_per_pass = -(-largest_share // batch_size)
         self.resident = largest_share <= 2 * window_rows
         updates_per_window = max(1, window_rows // batch_size)
-        self.windows_per_pass = 1 if self.resident else -(-self.updates_per_pass // updates_per_window)
+        self.windows_per_pass = (
+            1 if self.resident else -(-self.updates_per_pass // updates_per_window)
+        )
         self._passes_begun = 0
         self._kept: Columns | None = None
 
@@ -63,7 +65,9 @@ class Stream:
         self._passes_begun += 1
         return self._batches(self._passes_begun - 1)
 
-    def load(self, pass_index: int, window: int, cancelled: threading.Event | None = None) -> Columns:
+    def load(
+        self, pass_index: int, window: int, cancelled: threading.Event | None = None
+    ) -> Columns:
         """A window's rows, read and pre-learned by Ray Data. Empty if a transform kept none."""
         if self._kept is not None:
             return self._kept
@@ -89,7 +93,10 @@ class Stream:
         span, position, found = self._span(window), 0, []
         for index in random.permutation(len(self.blocks)):
             block = self.blocks[index]
-            start, stop = max(span.start - position, 0), min(span.stop - position, block.transitions)
+            start, stop = (
+                max(span.start - position, 0),
+                min(span.stop - position, block.transitions),
+            )
             if start < stop:
                 found.append(Slice(block, start, stop))
             position += block.transitions
@@ -102,7 +109,9 @@ class Stream:
     def _span(self, window: int) -> range:
         """The window's rows, counted along the whole pass."""
         updates = self._updates(window)
-        start, stop = (n * self.rows // self.updates_per_pass for n in (updates.start, updates.stop))
+        start, stop = (
+            n * self.rows // self.updates_per_pass for n in (updates.start, updates.stop)
+        )
         return range(self._first_row + start, self._first_row + stop)
 
     def _batches(self, pass_index: int) -> Iterator[Columns]:

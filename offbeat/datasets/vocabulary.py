@@ -30,7 +30,9 @@ class Vocabulary:
             values = to_numpy(columns[name]).copy()
             for index, at in enumerate(field_offsets(fields)):
                 if (words := fields[index].categories) is not None:
-                    values[:, at] = recode(values[:, at], list(run.vocabularies["obs", index]), words)
+                    values[:, at] = recode(
+                        values[:, at], list(run.vocabularies["obs", index]), words
+                    )
             columns[name] = to_arrow(values)
         action = to_numpy(columns["action"])
         if self.labels is None:
@@ -39,7 +41,9 @@ class Vocabulary:
             action = recode(action[:, 0], list(run.vocabularies["action", 0]), self.labels)
         else:
             # Rows without a usable action hold a placeholder, which need not be a label.
-            action = np.searchsorted(self.labels, action[:, 0]).clip(0, max(len(self.labels) - 1, 0))
+            action = np.searchsorted(self.labels, action[:, 0]).clip(
+                0, max(len(self.labels) - 1, 0)
+            )
         return pa.table(columns | {"action": to_arrow(action)})
 
 

@@ -72,7 +72,7 @@ class OfflinePreLearner:
         `transforms` run first, on the log's raw units.
         """
         columns = algorithm.columns()
-        standard = [
+        standard: list[tuple[bool, TransformLike]] = [
             (scale_observations, ScaleObservations()),
             (True, ScaleActions()),
             (scale_rewards and bool({"reward", "return_to_go"} & set(columns)), ScaleRewards()),
@@ -87,7 +87,9 @@ class OfflinePreLearner:
         done = self.process(episodes)
         names = list(done.columns if self.columns is None else self.columns)
         if missing := [name for name in names if name not in done]:
-            raise InputError(f"No transform of the pre-learner makes the column {listing(missing)}.")
+            raise InputError(
+                f"No transform of the pre-learner makes the column {listing(missing)}."
+            )
         if "weight" in done and "weight" not in names:
             names.append("weight")
         rows = slice(None) if done.keep.all() else done.keep

@@ -89,7 +89,7 @@ class NextAction(Transform):
 
     def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
         index = np.arange(len(episodes))
-        following = index + (episodes["steps"] if "steps" in episodes else 1)
+        following = index + episodes.columns.get("steps", 1)
         known = following <= episodes.last_of(episodes.has_action)
         return episodes.with_columns(
             next_action=episodes["action"][np.where(known, following, index)],

@@ -44,14 +44,16 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
         if handler.name == "console":
             handler.setLevel(logging.CRITICAL)
     rows = [{"item": cloudpickle.dumps(item)} for item in items]
-    dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+    dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.preserve_order = True
     dataset.context.target_max_block_size = None  # an item's block is never cut in two
     dataset = dataset.map_batches(_run_task, fn_args=[function], batch_size=None)
     try:
         for block in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-            if _PICKLED in block and isinstance(error := pickle.loads(block[_PICKLED][0]), Exception):
+            if _PICKLED in block and isinstance(
+                error := pickle.loads(block[_PICKLED][0]), Exception
+            ):
                 raise error
             yield block
     except ray.exceptions.RayError as error:

@@ -26,6 +26,8 @@ _EXIT_WAIT_SECONDS = 5
 
 _lock = threading.RLock()
 _started: list[psutil.Process] | None = None  # None unless the connection is ours to close
+_sessions: list[dict[str, Any]] = []
+_stop_with_sessions = False
 
 
 def start_ray(address: str | None = None, **options: Any) -> bool:
@@ -41,8 +43,10 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
         if ray.is_initialized():
             return False
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        address = address or os.environ.get("RAY_ADDRESS") or "local"
-        options = {"logging_level": logging.ERROR, "log_to_driver": False, **options}
+        quiet = {"address": None, "logging_level": logging.ERROR, "log_to_driver": False}
+        options = quiet | (_sessions[-1] if _sessions else {}) | options
+        of_session = options.pop("address")
+        address = address or of_session or os.environ.get("RAY_ADDRESS") or "local"
         with _signal_handlers_kept(), warnings.catch_warnings(action="ignore"):
             _started = _start_private(options) if address == "local" else _join(address, options)
         atexit.unregister(stop_ray)
@@ -53,11 +57,11 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
 def stop_ray() -> None:
     """Undo `start_ray`: end a private Ray and all its processes, or leave a joined one running."""
     global _started
-    import ray
-
     with _lock:
         if _started is None:
             return
+        import ray
+
         processes, _started = list(_started), None
         for process in processes[:]:
             with suppress(psutil.Error):
@@ -73,13 +77,23 @@ def stop_ray() -> None:
 
 @contextmanager
 def ray_session(address: str | None = None, **options: Any) -> Iterator[None]:
-    """Ray for the length of a `with` block. A connection made earlier is left as it is."""
-    connected = start_ray(address, **options)
+    """Within the block, whatever first needs Ray starts it with these arguments.
+
+    Ray stops when the last open block ends, unless it was running before the first began.
+    """
+    global _stop_with_sessions
+    arguments = {"address": address, **options}
+    with _lock:
+        if not _sessions:
+            _stop_with_sessions = _started is None
+        _sessions.append(arguments)
     try:
         yield
     finally:
-        if connected:
-            stop_ray()
+        with _lock:
+            _sessions.remove(arguments)
+            if not _sessions and _stop_with_sessions:
+                stop_ray()
 
 
 def _start_private(options: dict[str, Any]) -> list[psutil.Process]:
@@ -119,7 +133,7 @@ def _join(address: str, options: dict[str, Any]) -> list[psutil.Process]:
 
 def _forget_token() -> None:
     """Ray keeps the first token it finds, which the next cluster would refuse."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()
 

@@ -1,0 +1,3 @@
+from offbeat.cli.main import main
+
+main()

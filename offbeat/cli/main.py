@@ -1,0 +1,48 @@
+"""The entry point: commands, messages and exit statuses."""
+
+import logging
+import signal
+import sys
+from types import FrameType
+
+import click
+
+from offbeat import __version__
+from offbeat.cli.evaluate import evaluate
+from offbeat.cli.record import record
+from offbeat.cli.train import train
+from offbeat.errors import InputError, OffbeatError
+
+
+@click.group(
+    commands=[train, evaluate, record],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="offbeat")
+def cli() -> None:
+    """Offline reinforcement learning: logged decisions in, a policy out."""
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time: a progress bar replaces the stream while it runs.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _exit_by_signal(number: int, frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    logger = logging.getLogger("offbeat")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _exit_by_signal)
+    try:
+        cli(prog_name="offbeat")
+    except OffbeatError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,74 @@
+"""offbeat train"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from offbeat.cli.options import (
+    COUNT,
+    SEED,
+    data_options,
+    json_option,
+    print_json,
+    take_data_options,
+)
+
+
+@click.command()
+@click.argument("data", nargs=-1)
+@click.option("--algo", metavar="NAME", help="bc, marwil or iql.")
+@click.option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]")
+@click.option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]")
+@click.option("--config", type=Path, metavar="FILE", help="A job file. Flags override it.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any job setting.")
+@click.option("--batch-size", type=COUNT, metavar="B", help="Rows an update.  [default: 256]")
+@click.option("--seed", type=SEED, metavar="S", help="Seeds the weights, noise and data order.")
+@click.option("--env", metavar="ID", help="A Gymnasium id: adds bounds, a time limit and a score.")
+@click.option("--address", metavar="RAY", help="Join this Ray cluster, and start none.")
+@click.option(
+    "--updates-per-iteration",
+    "dataset_num_iters_per_learner",
+    type=COUNT,
+    metavar="K",
+    help="Updates between reports.  [default: 500]",
+)
+@click.option("--holdout", type=float, metavar="F", help="The share of episodes to set aside.")
+@data_options
+@json_option
+def train(
+    data: tuple[str, ...],
+    config: Path | None,
+    assignments: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Train a policy on the log DATA: files, folders or globs."""
+    from offbeat.training.job_files import flattened, parse_assignment, read_yaml, with_overrides
+
+    given = flattened(take_data_options(flags), "data.") | {"data": list(data) or None} | flags
+    settings = with_overrides(
+        read_yaml(config) if config else {},
+        {key: value for key, value in given.items() if value is not None},
+    )
+    settings = with_overrides(settings, dict(map(parse_assignment, assignments)))
+
+    from offbeat.training.job import Job
+    from offbeat.training.trainer import Trainer
+
+    job = Job(**settings)
+    result = Trainer(job, progress=True).fit()
+    if as_json:
+        print_json(result)
+        return
+    click.echo(
+        f"Trained {job.algo.name} for {result['updates']:,} updates in {result['seconds']:.0f} s."
+    )
+    if result["return_mean"] is not None:
+        if result["logged_return_mean"] is not None:
+            click.echo(f"Logged return   {result['logged_return_mean']:,.1f}")
+        scored = f"mean of {job.evaluation.episodes} episodes of {job.env}"
+        click.echo(f"Learned return  {result['return_mean']:,.1f}  ({scored})")
+    click.echo(f"Run folder      {result['out']}")
+    if result["mlflow_run_id"]:
+        click.echo(f"MLflow run      {result['mlflow_run_id']} in {result['mlflow_tracking_uri']}")

@@ -1,0 +1,1 @@
+"""Whole jobs: their settings, their loop and their folder."""

@@ -1,0 +1,91 @@
+"""Job settings as YAML, and as KEY=VALUE overrides."""
+
+import re
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from offbeat.errors import InputError, printable
+
+# The key that a group's plain value stands for, as in `algo: iql`.
+_SHORTHANDS = {"algo": "name", "data": "source"}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value!r} is set twice", key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 3e-4 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path}: a job file holds settings as `key: value` lines.")
+    return {str(key): value for key, value in (values or {}).items()}
+
+
+def dump_yaml(values: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True)
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`algo.hidden=[64,64]` as its key and value."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set takes KEY=VALUE, not {printable(text)!r}.")
+    try:
+        return key.strip(), yaml.load(value, _Loader)
+    except (yaml.YAMLError, ValueError):
+        return key.strip(), value
+
+
+def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = deepcopy(dict(values))
+    for dotted, value in overrides.items():
+        if dotted in _SHORTHANDS and not isinstance(value, dict):
+            dotted = f"{dotted}.{_SHORTHANDS[dotted]}"
+        *groups, key = dotted.split(".")
+        group = merged
+        for name in groups:
+            inner = group.get(name)
+            if name in _SHORTHANDS and not isinstance(inner, dict | None):
+                inner = {_SHORTHANDS[name]: inner}
+            if not isinstance(inner, dict | None):
+                raise InputError(f"Setting {printable(dotted)}: {name} has no settings inside it.")
+            group[name] = inner = inner or {}
+            group = inner
+        group[key] = value
+    return merged
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        is_group = isinstance(value, Mapping)
+        flat |= flattened(value, f"{prefix}{key}.") if is_group else {f"{prefix}{key}": value}
+    return flat
