@@ -1,11 +1,22 @@
 """One reader a format, and the choice between them."""
 
 from offbeat.datasets.readers.base import HEAD_BYTES, Reader, SourceFile
+from offbeat.datasets.readers.csv import CsvReader
+from offbeat.datasets.readers.json import JsonReader
 from offbeat.datasets.readers.parquet import ParquetReader
+from offbeat.datasets.readers.reagent import ReAgentReader
+from offbeat.datasets.readers.rllib_json import SampleBatchReader
 from offbeat.errors import InputError
 
 # The first to recognise a file reads it, so a dialect comes before the format it is built on.
-READERS: tuple[Reader, ...] = (ParquetReader(),)
+READERS: tuple[Reader, ...] = (
+    ParquetReader(),
+    # Text has no magic number, so it is tried last.
+    SampleBatchReader(),
+    ReAgentReader(),
+    JsonReader(),
+    CsvReader(),
+)
 
 
 def reader_for(file: SourceFile) -> Reader:

@@ -1,0 +1,107 @@
+"""The bytes inside a file that may be compressed or a zip archive."""
+
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from offbeat.datasets import limits
+from offbeat.datasets.readers.base import SourceFile
+from offbeat.errors import InputError, printable
+
+_MAGIC_BYTES = 10
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
+    "zip": rb"PK\x03\x04",
+}
+_NOT_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|(README|LICEN[CS]E)(\.\w+)?", re.IGNORECASE)
+# zipfile raises RuntimeError for encrypted members and for methods it lacks.
+_DAMAGE = (OSError, EOFError, RuntimeError, UnicodeError, pa.ArrowException)
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts `part2` before `part10`."""
+    pieces = re.split(r"(\d{1,100})", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def contents(file: SourceFile) -> Generator[tuple[str, io.BufferedReader]]:
+    """A name for messages and a stream of plain bytes, for the file or each member of a zip."""
+    with _reporting(file.name), file.open() as raw:
+        budget = _ExpansionBudget(raw)
+        for name, member in _members(file.name, raw):
+            codec = compression_of(member.read(_MAGIC_BYTES))
+            member.seek(0)
+            plain = member if codec in (None, "zip") else pa.CompressedInputStream(member, codec)
+            yield name, io.BufferedReader(_CheckedStream(name, plain, budget), 1 << 16)
+
+
+def _members(name: str, raw: pa.NativeFile) -> Iterator[tuple[str, Any]]:
+    is_zip = compression_of(raw.read(_MAGIC_BYTES)) == "zip"
+    raw.seek(0)
+    if not is_zip:
+        yield name, raw
+        return
+    with zipfile.ZipFile(raw) as archive:
+        for entry in sorted(archive.infolist(), key=lambda entry: natural_key(entry.filename)):
+            path = PurePosixPath(entry.filename)
+            if entry.file_size and not any(map(_NOT_DATA.fullmatch, path.parts)):
+                with archive.open(entry) as member:
+                    yield f"{name}/{printable(entry.filename)}", member
+
+
+@contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE + _ZIP_DAMAGE as error:
+        raise InputError(
+            f"{name}: cannot be read, perhaps cut short or damaged: {error}"
+        ) from error
+
+
+class _ExpansionBudget:
+    """Compares the bytes that came out of a file with how far into it reading has got."""
+
+    def __init__(self, raw: pa.NativeFile) -> None:
+        self._raw = raw
+        self._spent = 0
+        self._furthest = 0
+
+    def spend(self, name: str, size: int) -> None:
+        self._spent += size
+        self._furthest = max(self._furthest, self._raw.tell())
+        if self._spent > max(limits.EXPANSION_FREE_BYTES, limits.EXPANSION * self._furthest):
+            raise InputError(
+                f"{name}: expands to more than {limits.EXPANSION} times its size, which is the "
+                "limit. If it is a real log, decompress it first."
+            )
+
+
+class _CheckedStream(io.RawIOBase):
+    def __init__(self, name: str, source: Any, budget: _ExpansionBudget) -> None:
+        self._name, self._source, self._budget = name, source, budget
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with _reporting(self._name):
+            data = self._source.read(len(buffer))
+        self._budget.spend(self._name, len(data))
+        buffer[: len(data)] = data
+        return len(data)
