@@ -94,9 +94,9 @@ def test_an_ambiguous_number_is_refused(tmp_path, row):
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
-        ("[5],left", "line 4: 2 cells, but the header has 3"),
-        ("\n[5],left,1,2\n", "line 5: 4 cells"),
-        ('"[5\n6]",left,1\nx\n', "line 6: 1 cell"),
+        ("[5],left", "line 4: expected 3 cells, but found 2"),
+        ("\n[5],left,1,2\n", "line 5: .*found 4"),
+        ('"[5\n6]",left,1\nx\n', "line 6: .*found 1"),
         ('[5],left,"1', "line 4: a quoted cell is not closed"),
         ('[5],"left,1\n[6],"right",1\n', "line 4: a quoted cell is not closed"),
     ],
@@ -108,7 +108,7 @@ def test_a_broken_row_is_named(tmp_path, ending, message):
 
 def test_line_numbers_run_across_blocks(tmp_path, monkeypatch):
     use_small_blocks(monkeypatch, 100)
-    with pytest.raises(InputError, match="line 203: 2 cells"):
+    with pytest.raises(InputError, match="line 203: expected 3 cells"):
         rows(tmp_path, "Title\na,b,c\n" + '1,"x\ny",3\n' * 100 + "1,2")
 
 

@@ -73,6 +73,7 @@ def test_a_late_change_of_type(tmp_path, monkeypatch, early, late):
         ('{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: .*key a appears twice"),
         ('[{"a": 1},\n{"a": 2}', "line 2: expected ',' or ']'"),
         ('[{"a": 1},\n', "line 2: .*found the end of the file"),
+        ('// note\n{"a": 1, "b": 2}', "line 1: expected a row as a JSON object, found '/'"),
         ("[[1, 2]]", "line 1: expected a row as a JSON object"),
         ('{"a": ' + "[" * 17 + "]" * 17 + "}", "line.*nested deeper than the limit of 16"),
         pytest.param('{"a": [1]}\n{"a": ' + "[" * 100_000, "line 2: .*nested deeper", id="deep"),

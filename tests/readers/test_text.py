@@ -66,7 +66,7 @@ def test_zip_members_come_in_natural_order_without_clutter(tmp_path):
 
 
 def test_errors_name_the_zip_member(tmp_path):
-    with pytest.raises(InputError, match="log/second, line 4: 1 cells"):
+    with pytest.raises(InputError, match="log/second, line 4: expected 2 cells"):
         rows(tmp_path, zipped({"first": CSV, "second": CSV + "3"}))
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from offbeat.datasets import limits
-from offbeat.datasets.readers.csv_layout import Layout, find_layout
+from offbeat.datasets.readers.csv_layout import SEPARATORS, Layout, find_layout
 from offbeat.datasets.readers.decimal_marks import DecimalMarks
 from offbeat.datasets.readers.text import BLOCK_LENGTH, Block, Text, TextReader
 from offbeat.errors import InputError
@@ -30,6 +30,7 @@ class CsvReader(TextReader):
         layout = find_layout(sample)
         if layout is None:
             raise InputError(f"{text.name}: not a CSV table of two or more columns.")
+        _check_width(text, layout.width)
         if not layout.has_header:
             raise text.error(layout.header_line, "expected column names, but found values.")
         body = Block(layout.header_line + 1, sample.split("\n", layout.header_line)[-1])
@@ -48,10 +49,14 @@ def _sample(text: Text, blocks: Iterator[Block]) -> str:
     sample = next(blocks, Block(1, "")).text
     if sample.count("\n") < 2:
         sample += next(blocks, Block(2, "")).text
-    first_line = sample.partition("\n")[0]
-    if max(map(first_line.count, ",;\t|")) >= limits.COLUMNS:
-        raise text.error(1, f"more than the limit of {limits.COLUMNS:,} columns.")
+    # A first count, since finding the layout makes an object of every cell.
+    _check_width(text, max(map(sample.partition("\n")[0].count, SEPARATORS)))
     return sample
+
+
+def _check_width(text: Text, width: int) -> None:
+    if width > limits.COLUMNS:
+        raise InputError(f"{text.name}: more than the limit of {limits.COLUMNS:,} columns.")
 
 
 def _parsed_by_arrow(lines: str, layout: Layout) -> pa.Table | None:
@@ -99,7 +104,7 @@ def _parsed_by_row(
         for row in reader if block.text else ():
             if filled := len("".join(row).strip()):
                 if len(row) not in (count, layout.width) or "".join(row[count:]).strip():
-                    raise text.error(line, f"{len(row)} cells, but the header has {count}.")
+                    raise text.error(line, f"expected {count} cells, but found {len(row)}.")
                 rows.append(row)
                 length += filled + count
             line = block.first_line + reader.line_num

@@ -10,7 +10,7 @@ from statistics import multimode
 
 from offbeat.datasets import limits
 
-_SEPARATORS = "\t;|,"  # the comma loses ties: it is also a decimal mark and a list's separator
+SEPARATORS = "\t;|,"  # the comma loses ties: it is also a decimal mark and a list's separator
 _SAMPLE_ROWS = 200
 _SAMPLE_LENGTH = 1 << 18
 _VALUE = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)|\[[-+\[\s.]*\d.*", re.I | re.S)
@@ -25,7 +25,7 @@ class Layout:
     header_line: int  # the last one, should a name hold a line break
     width: int  # cells in a typical row; more than the names when rows end in a separator
     has_header: bool
-    agreement: int  # sampled rows that fit the header, less those that do not
+    agreement: float  # the share of sampled rows that are the header or fit it
 
 
 def find_layout(sample: str) -> Layout | None:
@@ -33,7 +33,7 @@ def find_layout(sample: str) -> Layout | None:
     stated = re.match(r'"?sep=(.)"?\1*\n', sample, re.IGNORECASE)  # Excel's hint
     if stated:
         sample = sample[stated.end() - 1 :]
-    separators = stated[1] if stated else _SEPARATORS
+    separators = stated[1] if stated else SEPARATORS
     layouts = [_layout(sample, separator) for separator in separators if separator in sample]
     return max(filter(None, layouts), key=lambda layout: layout.agreement, default=None)
 
@@ -51,13 +51,14 @@ def _layout(sample: str, separator: str) -> Layout | None:
     names = rows[header][:used]
     if len(names) < 2:
         return None
+    fitting = sum(len(_trimmed(row)) <= len(names) <= len(row) for row in rows[header:])
     return Layout(
         separator,
         _column_names(names),
         lines[header],
         width=max(width, len(names)),
         has_header=_are_names(names),
-        agreement=sum(1 if len(_trimmed(row)) <= len(names) <= len(row) else -1 for row in body),
+        agreement=fitting / len(rows),
     )
 
 

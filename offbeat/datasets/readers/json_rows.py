@@ -22,7 +22,8 @@ class Row(NamedTuple):
 
 
 def starts_like_json(text: Text) -> bool:
-    return re.match(r"\s*(\{|\[\s*([\[\]{]|$))", text.start) is not None
+    # Comments and code fences are not JSON, but are better refused as JSON than read as CSV.
+    return re.match(r"\s*((//|#|```).*\n\s*)*(\{|\[\s*([\[\]{]|$))", text.start) is not None
 
 
 def first_row(text: Text) -> dict[str, Any]:

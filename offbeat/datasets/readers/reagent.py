@@ -1,6 +1,8 @@
 """ReAgent's JSON logs, before its timeline step and after it."""
 
+import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pyarrow.compute as pc
 from offbeat.datasets.readers.base import Declared, SourceFile
 from offbeat.datasets.readers.compression import natural_key
 from offbeat.datasets.readers.json import json_tables
+from offbeat.datasets.readers.json_columns import column_of
 from offbeat.datasets.readers.json_rows import first_row
 from offbeat.datasets.readers.text import Text, TextReader
 
@@ -83,13 +86,22 @@ def _has_masks(table: pa.Table) -> bool:
 
 def _null_if_empty(actions: Any) -> Any:
     if actions.type == pa.string():
-        return pc.if_else(pc.equal(actions, ""), None, actions)
+        actions = _maps_restored(pc.if_else(pc.equal(actions, ""), None, actions))
     if not pa.types.is_struct(actions.type):
         return actions
     empty = pa.repeat(True, len(actions))
     for field in actions.flatten():
         empty = pc.and_(empty, pc.is_null(field))
     return pc.if_else(empty, pa.scalar(None, actions.type), actions)
+
+
+def _maps_restored(actions: Any) -> Any:
+    """Action maps arrive as text when the final rows among them say `""`."""
+    if pc.all(pc.starts_with(actions, "{")).as_py():
+        with suppress(ValueError, RecursionError):  # then they are labels after all
+            maps = [text and json.loads(text) for text in actions.to_pylist()]
+            return pa.chunked_array([column_of(maps)])
+    return actions
 
 
 def _keys_in_order(maps: Any) -> Any:

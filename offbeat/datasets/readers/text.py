@@ -18,6 +18,7 @@ from offbeat.errors import InputError
 BLOCK_LENGTH = 4 << 20  # characters parsed at once; as Python objects they take ten times that
 _TYPICAL_EXPANSION = 5
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_NPY_MAGIC = b"\x93NUMPY"  # its header is text, and its values may look like text
 _MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -41,12 +42,10 @@ class Text:
         errors = "offbeat.windows-1252" if encoding == "utf-8" else "strict"
         self.name = name
         self.start = head.decode(encoding, "replace")
-        self._stream = io.TextIOWrapper(stream, encoding, errors)
-
-    @property
-    def is_binary(self) -> bool:
         # Random bytes are one tenth control characters; fixed-width exports leave a few.
-        return len(_CONTROL.findall(self.start)) > 1 + len(self.start) // 50
+        controls = len(_CONTROL.findall(self.start))
+        self.is_binary = controls > 1 + len(self.start) // 50 or head.startswith(_NPY_MAGIC)
+        self._stream = io.TextIOWrapper(stream, encoding, errors)
 
     def read(self, length: int) -> str:
         with self._decoding():
