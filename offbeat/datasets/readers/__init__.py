@@ -1,11 +1,30 @@
 """One reader a format, and the choice between them."""
 
+from offbeat.datasets.readers.arrow import ArrowReader
 from offbeat.datasets.readers.base import HEAD_BYTES, Reader, SourceFile
+from offbeat.datasets.readers.d3rlpy import D3rlpyV1Reader, D3rlpyV2Reader
+from offbeat.datasets.readers.d4rl import D4rlReader
+from offbeat.datasets.readers.minari_arrow import MinariArrowReader
+from offbeat.datasets.readers.minari_hdf5 import MinariHdf5Reader
+from offbeat.datasets.readers.npz import NpzReader
 from offbeat.datasets.readers.parquet import ParquetReader
+from offbeat.datasets.readers.rllib_columns import RllibPackedReader
+from offbeat.datasets.readers.rllib_episodes import RllibEpisodeReader
 from offbeat.errors import InputError
 
 # The first to recognise a file reads it, so a dialect comes before the format it is built on.
-READERS: tuple[Reader, ...] = (ParquetReader(),)
+READERS: tuple[Reader, ...] = (
+    MinariArrowReader(),
+    RllibEpisodeReader(),
+    RllibPackedReader(),
+    ParquetReader(),
+    ArrowReader(),
+    MinariHdf5Reader(),
+    D3rlpyV2Reader(),
+    D3rlpyV1Reader(),
+    D4rlReader(),
+    NpzReader(),
+)
 
 
 def reader_for(file: SourceFile) -> Reader:
