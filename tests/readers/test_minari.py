@@ -4,10 +4,11 @@ import shutil
 import h5py
 import numpy as np
 import pyarrow as pa
+import pyarrow.fs as pafs
 import pytest
 
-from offbeat.datasets.readers import READERS
-from offbeat.datasets.readers.base import Declared
+from offbeat.datasets.readers import READERS, reader_for
+from offbeat.datasets.readers.base import Declared, SourceFile
 from offbeat.datasets.readers.minari import local_dataset
 from offbeat.errors import InputError
 from tests.readers.binary import FIXTURES, declared, format_of, listed, read, shrink, true_steps
@@ -97,3 +98,13 @@ def test_local_ids(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".minari/datasets/mine-v2/data").mkdir(parents=True)
     assert local_dataset("mine-v2") == tmp_path / ".minari/datasets/mine-v2"
+
+
+@pytest.mark.parametrize("path", ["main_data.hdf5", "0/part-0.arrow"])
+def test_data_and_metadata_come_through_the_filesystem(path):
+    folder = MINARI / "nested" / ("hdf5-v0" if path.endswith("hdf5") else "arrow-v0") / "data"
+    filesystem = pafs.SubTreeFileSystem(str(folder), pafs.LocalFileSystem())
+    file = SourceFile(filesystem, path, f"s3://bucket/{path}", (folder / path).stat().st_size, 0)
+    reader = reader_for(file)
+    table = next(reader.read(reader.parts(file)[0]))
+    assert table["obs"][0].as_py() == true_steps("nested")["obs"][0]

@@ -15,6 +15,7 @@ from offbeat.datasets.readers.tensors import Column, as_scalars, read_rows, row_
 
 NOTES = frozenset({"info", "infos", "metadata"})  # free-form by convention, so never read
 _VECTOR = re.compile(r"obs|state|act", re.I)  # where a shape of (N, 1) means a vector of one
+_EPISODE_FLAG_NAMES = {"terminal": "done"}  # imitation sets it at a time limit too
 
 
 def tables_from_arrays(
@@ -35,13 +36,11 @@ def tables_from_arrays(
         wanted = [name for name in stored if columns is None or name in columns] or stored
         size = sum(row_bytes(data[name]) for name in wanted) + len(source) * layout.needs_ids
         flags = {
-            # imitation sets `terminal` at a time limit too, which is what `done` means here.
-            "done" if name == "terminal" else name: data[name]
+            _EPISODE_FLAG_NAMES.get(name, name): read_rows(data[name], 0, len(layout.ends))
             for name in layout.per_episode
         }
-        flag_values = {name: read_rows(flag, 0, len(layout.ends)) for name, flag in flags.items()}
         for span in table_spans(range(layout.steps) if steps is None else steps, size):
-            yield _table({name: data[name] for name in wanted}, flag_values, layout, span, source)
+            yield _table({name: data[name] for name in wanted}, flags, layout, span, source)
 
 
 def _table(

@@ -22,8 +22,8 @@ class RllibPackedReader(ParquetReader):
     def recognises(self, file: SourceFile, head: bytes) -> bool:
         if not super().recognises(file, head):
             return False
-        cells = first_row(file, _text_columns).values()
-        return any(cell and is_packed(cell) for cell in cells)
+        row = first_row(file, lambda schema: _text_columns(schema) if "obs" in schema.names else ())
+        return any(cell and is_packed(cell) for cell in row.values())
 
     def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
         for table in super().read(part, columns):
