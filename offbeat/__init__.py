@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from offbeat.datasets.offline_data import OfflineData as OfflineData
     from offbeat.errors import InputError as InputError
     from offbeat.errors import TrainingError as TrainingError
+    from offbeat.learners.group import LearnerGroup as LearnerGroup
     from offbeat.learners.learner import TorchLearner as TorchLearner
     from offbeat.policy.policy import Policy as Policy
     from offbeat.policy.storage import load_policy as load_policy
     from offbeat.prelearners.prelearner import OfflinePreLearner as OfflinePreLearner
+    from offbeat.training.callbacks import Callback as Callback
     from offbeat.training.job import Job as Job
     from offbeat.training.trainer import Trainer as Trainer
 
@@ -18,8 +20,10 @@ __version__ = "0.1.0"
 
 # Resolved on first use: serving a policy never imports Ray, and a reader never imports torch.
 _HOMES = {
+    "Callback": "training.callbacks",
     "InputError": "errors",
     "Job": "training.job",
+    "LearnerGroup": "learners.group",
     "OfflineData": "datasets.offline_data",
     "OfflinePreLearner": "prelearners.prelearner",
     "Policy": "policy.policy",

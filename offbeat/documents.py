@@ -13,6 +13,10 @@ from offbeat.settings import explain
 Content = TypeVar("Content")
 
 
+class UnknownVersion(InputError):
+    """A whole file, in a version of its format that this release does not read."""
+
+
 @dataclass(frozen=True)
 class DocumentFormat(Generic[Content]):
     name: str
@@ -22,7 +26,7 @@ class DocumentFormat(Generic[Content]):
     def dumps(self, content: Content) -> bytes:
         header = {"format": self.name, "format_version": self.version, "written_by": __version__}
         body = TypeAdapter(self.content).dump_python(content, mode="json")
-        return json.dumps(header | body, indent=1, allow_nan=False).encode() + b"\n"
+        return json.dumps(header | body, indent=1).encode() + b"\n"
 
     def loads(self, text: bytes, where: str) -> Content:
         try:
@@ -32,7 +36,7 @@ class DocumentFormat(Generic[Content]):
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise InputError(f"{where}: not an {self.name} file.")
         if (version := document.get("format_version")) != self.version:
-            raise InputError(
+            raise UnknownVersion(
                 f"{where}: format version {version!r} is not one that offbeat {__version__} reads "
                 f"(it reads {self.version}). Upgrade offbeat."
             )

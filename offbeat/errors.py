@@ -29,6 +29,10 @@ class TrainingError(OffbeatError, RuntimeError):
     """A job failed while running."""
 
 
+class WorkerLost(TrainingError):
+    """A learner, reader or node died or stuck. Going back to a checkpoint may get past it."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence offering the choice closest to a mistyped word, or else all the choices."""
     known = list(choices)

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from offbeat.runtime.startup import start_ray
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -26,14 +28,10 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def ray_running():
-    """One private Ray for all the tests that stream in this process."""
-    from offbeat.runtime.startup import start_ray, stop_ray
-
+    """A private Ray, which is left running for the next test that needs one."""
     start_ray("local")
-    yield
-    stop_ray()
 
 
 @pytest.fixture

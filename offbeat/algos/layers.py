@@ -20,6 +20,10 @@ class Dense(nn.Module):
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.relu and x.dtype != self.weight.dtype:
+            # bfloat16 has three digits, too few for values whose differences are the signal.
+            with torch.autocast(x.device.type, enabled=False):
+                return self.forward(x.to(self.weight.dtype))
         if self.weight.ndim == 2:
             y = torch.addmm(self.bias, x, self.weight.mT)
         else:

@@ -13,6 +13,7 @@ from offbeat.cli.options import (
     print_json,
     take_data_options,
 )
+from offbeat.errors import InputError, printable
 
 
 @click.command()
@@ -25,6 +26,17 @@ from offbeat.cli.options import (
 @click.option("--batch-size", type=COUNT, metavar="B", help="Rows an update.  [default: 256]")
 @click.option("--seed", type=SEED, metavar="S", help="Seeds the weights, noise and data order.")
 @click.option("--env", metavar="ID", help="A Gymnasium id: adds bounds, a time limit and a score.")
+@click.option(
+    "--learners", type=int, metavar="N", help="Ray actors to train in; 0 trains in this process."
+)
+@click.option("--gpus-per-learner", type=float, metavar="G", help="0, 1 or a fraction.")
+@click.option(
+    "--resume", is_flag=True, default=None, help="Carry on in RUN, or start it if it is new."
+)
+@click.option("--init-from", metavar="RUN", help="Start from an earlier run's weights and scalers.")
+@click.option(
+    "--mix", multiple=True, metavar="LOG=WEIGHT", help="Train on this log too. DATA has weight 1."
+)
 @click.option("--address", metavar="RAY", help="Join this Ray cluster, and start none.")
 @click.option(
     "--updates-per-iteration",
@@ -36,22 +48,9 @@ from offbeat.cli.options import (
 @click.option("--holdout", type=float, metavar="F", help="The share of episodes to set aside.")
 @data_options
 @json_option
-def train(
-    data: tuple[str, ...],
-    config: Path | None,
-    assignments: tuple[str, ...],
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def train(as_json: bool, **flags: Any) -> None:
     """Train a policy on the log DATA: files, folders or globs."""
-    from offbeat.training.job_files import flattened, parse_assignment, read_yaml, with_overrides
-
-    given = flattened(take_data_options(flags), "data.") | {"data": list(data) or None} | flags
-    settings = with_overrides(
-        read_yaml(config) if config else {},
-        {key: value for key, value in given.items() if value is not None},
-    )
-    settings = with_overrides(settings, dict(map(parse_assignment, assignments)))
+    settings = _job_settings(**flags)
 
     from offbeat.training.job import Job
     from offbeat.training.trainer import Trainer
@@ -72,3 +71,31 @@ def train(
     click.echo(f"Run folder      {result['out']}")
     if result["mlflow_run_id"]:
         click.echo(f"MLflow run      {result['mlflow_run_id']} in {result['mlflow_tracking_uri']}")
+
+
+def _job_settings(
+    data: tuple[str, ...],
+    config: Path | None,
+    assignments: tuple[str, ...],
+    mix: tuple[str, ...],
+    **flags: Any,
+) -> dict[str, Any]:
+    """The job file's settings, overridden by the flags, and those by --set."""
+    from offbeat.training.job_files import flattened, parse_assignment, read_yaml, with_overrides
+
+    base = read_yaml(config) if config else {}
+    stored = Path(flags["out"] or "", "job.yaml")
+    if flags["resume"] and flags["out"] and not (config or data or mix) and stored.is_file():
+        base = read_yaml(stored)
+    logs = {"data": list(data) or None, "data.mix": list(map(_mixed_log, mix)) or None}
+    given = flattened(take_data_options(flags), "data.") | logs | flags
+    settings = with_overrides(base, {key: v for key, v in given.items() if v is not None})
+    return with_overrides(settings, dict(map(parse_assignment, assignments)))
+
+
+def _mixed_log(text: str) -> dict[str, Any]:
+    source, _, weight = text.rpartition("=")
+    try:
+        return {"source": source, "weight": float(weight)}
+    except ValueError:
+        raise InputError(f"--mix takes LOG=WEIGHT, not {printable(text)!r}.") from None

@@ -2,8 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,9 +13,9 @@ import torch
 from torch import Tensor
 
 from offbeat.errors import InputError
+from offbeat.learners.batches import ToTensors
 
 Columns = dict[str, Tensor]
-ToTensors = Callable[[Mapping[str, Any]], Columns]
 
 
 @runtime_checkable
@@ -31,17 +33,29 @@ class Windowed(Protocol):
     def order(self, pass_index: int, window: int, rows: int) -> np.ndarray: ...
 
 
+@dataclass
+class Position:
+    passes: int = 0  # begun so far
+    taken: int = 0  # batches of the pass under way; 0 between passes
+    window: int = 0
+    offset: int = 0  # batches taken from that window
+
+    @property
+    def pass_index(self) -> int:
+        """The pass that the next batch is sought in."""
+        return self.passes - bool(self.taken)
+
+
 class Feed(ABC):
     """Batches without end: one pass after another."""
 
-    def __init__(self) -> None:
-        self.passes = 0  # begun so far
-        self.taken = 0  # batches of the pass under way; 0 between passes
+    def __init__(self, to_tensors: ToTensors, position: Position) -> None:
+        self.position, self._to_tensors = position, to_tensors
 
     def take(self, count: int | None) -> Iterator[Columns]:
         """`count` batches or, for None, as many as it takes to come round to this place again."""
         if count is None:
-            count = self.taken
+            count = self.position.taken
             yield from iter(self._next, None)
         while count:
             if (batch := self._next()) is not None:
@@ -56,88 +70,93 @@ class Feed(ABC):
 
     def _next(self) -> Columns | None:
         """The next batch, or None once at the end of each pass."""
-        batch = self._advance(self.passes - bool(self.taken))
-        if batch is None and not self.taken:
+        position, batch = self.position, self._advance()
+        if batch is None and not position.taken:
             hint = " A generator cannot be run again: pass a list or another re-iterable."
             raise InputError(
-                f"Pass {self.passes + 1} over the data is empty: it gave no batches."
-                + (hint if self.passes else "")
+                f"Pass {position.passes + 1} over the data is empty: it gave no batches."
+                + (hint if position.passes else "")
             )
-        self.passes += not self.taken
-        self.taken = 0 if batch is None else self.taken + 1
+        position.passes += not position.taken
+        position.taken = 0 if batch is None else position.taken + 1
         return batch
 
     @abstractmethod
-    def _advance(self, pass_index: int) -> Columns | None: ...
+    def _advance(self) -> Columns | None: ...
 
 
 class IterableFeed(Feed):
     """Any re-iterable of batches. A list is taken in order once, and shuffled after that."""
 
     def __init__(
-        self, batches: Iterable[Mapping[str, Any]], to_tensors: ToTensors, seed: int
+        self,
+        batches: Iterable[Mapping[str, Any]],
+        to_tensors: ToTensors,
+        position: Position,
+        seed: int,
     ) -> None:
-        super().__init__()
-        self._batches, self._to_tensors, self._seed = batches, to_tensors, seed
-        self._iterator: Iterator[Mapping[str, Any]] = iter(())
+        super().__init__(to_tensors, position)
+        self._batches, self._seed = batches, seed
+        self._iterator: Iterator[Mapping[str, Any]] | None = None
 
-    def _advance(self, pass_index: int) -> Columns | None:
-        if not self.taken and pass_index and isinstance(self._batches, Sequence):
-            order = np.random.default_rng([self._seed, pass_index]).permutation(len(self._batches))
-            self._iterator = map(self._batches.__getitem__, order.tolist())
-        elif not self.taken:
-            self._iterator = iter(self._batches)
+    def _advance(self) -> Columns | None:
+        if self._iterator is None or not self.position.taken:
+            self._iterator = islice(self._pass(self.position.pass_index), self.position.taken, None)
         batch = next(self._iterator, None)
         return None if batch is None else self._to_tensors(batch)
+
+    def _pass(self, index: int) -> Iterable[Mapping[str, Any]]:
+        if not index or not isinstance(self._batches, Sequence):
+            return self._batches
+        order = np.random.default_rng([self._seed, index]).permutation(len(self._batches))
+        return map(self._batches.__getitem__, order.tolist())
 
 
 class WindowFeed(Feed):
     """Takes batches by index from a window on the device, while a thread loads the next window."""
 
-    def __init__(self, stream: Windowed, to_tensors: ToTensors, device: torch.device) -> None:
-        super().__init__()
-        self._stream, self._to_tensors, self._device = stream, to_tensors, device
-        self._window, self._offset = 0, 0
+    def __init__(self, stream: Windowed, to_tensors: ToTensors, position: Position) -> None:
+        super().__init__(to_tensors, position)
+        self._stream = stream
         self._columns: Columns = {}
-        self._order: Tensor | None = None  # None until the window at hand is opened
+        self._order: Tensor | None = None  # None until the position's window is opened
         self._cancelled = threading.Event()
         self._loader = ThreadPoolExecutor(1, "offbeat-window")
         self._upcoming: Future[Columns] | None = None
 
     def warm_up(self) -> None:
         if self._order is None:
-            self._open(self.passes - bool(self.taken))
+            self._open()
 
     def close(self) -> None:
         self._cancelled.set()
         self._loader.shutdown(cancel_futures=True)
 
-    def _advance(self, pass_index: int) -> Columns | None:
+    def _advance(self) -> Columns | None:
+        position = self.position
         while True:
-            order = self._open(pass_index) if self._order is None else self._order
-            if self._offset < len(order):
-                rows = order[self._offset]
-                self._offset += 1
-                return {
-                    name: values.index_select(0, rows) for name, values in self._columns.items()
-                }
-            self._window = (self._window + 1) % self._stream.windows_per_pass
-            self._order, self._offset = None, 0
-            if not self._window:
+            order = self._open() if self._order is None else self._order
+            if position.offset < len(order):
+                rows = order[position.offset]
+                position.offset += 1
+                return {name: each.index_select(0, rows) for name, each in self._columns.items()}
+            position.window = (position.window + 1) % self._stream.windows_per_pass
+            self._order, position.offset = None, 0
+            if not position.window:
                 return None
 
-    def _open(self, pass_index: int) -> Tensor:
-        stream = self._stream
+    def _open(self) -> Tensor:
+        stream, pass_index, window = self._stream, self.position.pass_index, self.position.window
         if not (stream.resident and self._columns):
             self._columns = {}  # let go first, so that no more than two windows are ever held
             upcoming, self._upcoming = self._upcoming, None
-            self._columns = upcoming.result() if upcoming else self._load(pass_index, self._window)
+            self._columns = upcoming.result() if upcoming else self._load(pass_index, window)
         if not stream.resident:
-            passes_ahead, window = divmod(self._window + 1, stream.windows_per_pass)
-            self._upcoming = self._loader.submit(self._load, pass_index + passes_ahead, window)
+            passes_ahead, following = divmod(window + 1, stream.windows_per_pass)
+            self._upcoming = self._loader.submit(self._load, pass_index + passes_ahead, following)
         rows = len(next(iter(self._columns.values()), ()))
-        self._order = torch.from_numpy(stream.order(pass_index, self._window, rows)).to(
-            self._device
+        self._order = self._to_tensors.move(
+            torch.from_numpy(stream.order(pass_index, window, rows))
         )
         return self._order
 

@@ -1,24 +1,30 @@
 """The learner: a fixed number of gradient updates from any source of batches."""
 
-import hashlib
+import logging
 import math
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from offbeat.algos.base import Algorithm
 from offbeat.errors import InputError, TrainingError, listing
 from offbeat.learners.allocator import keep_freed_memory
-from offbeat.learners.feeds import Feed, IterableFeed, Windowed, WindowFeed
+from offbeat.learners.batches import ToTensors
+from offbeat.learners.feeds import Feed, IterableFeed, Position, Windowed, WindowFeed
+from offbeat.learners.graphs import Graphs
+from offbeat.learners.peers import Peers
+from offbeat.learners.precision import Precision, matmul_precision
+from offbeat.learners.state import Counters, LearnerState
 from offbeat.learners.update import Update
 from offbeat.policy.policy import Policy
 from offbeat.scalers import Scalers
-from offbeat.spaces import Discrete
 from offbeat.spec import DataSpec
+
+logger = logging.getLogger(__name__)
 
 Batches = Iterable[Mapping[str, Any]]
 
@@ -27,7 +33,8 @@ class TorchLearner:
     """Trains one algorithm's networks on one device.
 
     `seed` fixes the initial weights and the noise. `total_updates` is the length of the whole
-    job, which learning-rate schedules run over; without it the rates stay constant.
+    job, which learning-rate schedules run over; without it the rates stay constant. With `peers`,
+    gradients are averaged over the group, and counts in the reports are summed over it.
     """
 
     def __init__(
@@ -36,29 +43,42 @@ class TorchLearner:
         spec: DataSpec,
         *,
         seed: int = 0,
-        device: str | torch.device = "cpu",
         total_updates: int | None = None,
+        device: str | torch.device = "cpu",
+        precision: Precision = "float32",
+        cuda_graph: bool = True,
+        peers: Peers | None = None,
     ) -> None:
         keep_freed_memory()
-        self.algorithm, self.spec, self.seed, self.device = (
+        self.algorithm, self.spec, self.seed, self.precision = algorithm, spec, seed, precision
+        self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
+        self.update = update = Update(
             algorithm,
             spec,
-            seed,
-            torch.device(device),
+            seed=seed,
+            device=self.device,
+            total=total_updates,
+            peers=self.peers,
+            precision=precision,
         )
-        self.scalers = Scalers()
-        self._update = Update(algorithm, spec, seed, self.device, total_updates)
-        self._rows = 0
+        if cuda_graph and self.device.type == "cuda" and self.peers.backend == "gloo":
+            logger.warning(
+                "Training without a CUDA graph: learners that share a GPU cannot use one."
+            )
+        elif cuda_graph and self.device.type == "cuda":
+            update.graphs = Graphs(update.changed_tensors, update.all_agree)
+        self._learner_updates = self._rows = 0
+        self.position = Position()
         self._source: object = None
         self._feed: Feed | None = None
 
     @property
     def networks(self) -> Mapping[str, nn.Module]:
-        return self._update.networks
+        return self.update.networks
 
     @property
     def updates(self) -> int:
-        return self._update.count
+        return self.update.count
 
     def update_from_iterator(
         self, batches: Batches, num_iters: int | None = None
@@ -69,28 +89,26 @@ class TorchLearner:
         again, the learner goes on where it stopped. It starts a new pass whenever one runs out.
         """
         if num_iters is not None and (num_iters < 0 or int(num_iters) != num_iters):
-            raise InputError(
-                f"num_iters must be a whole number of updates or None, not {num_iters}."
-            )
-        feed = self.attach(batches)
-        updates, rows, passes, waited = self.updates, self._rows, feed.passes, 0.0
+            raise InputError(f"num_iters must be a whole number or None, not {num_iters}.")
+        feed, size = self.attach(batches), self.peers.size
+        updates, rows, passes, waited = self.updates, self._rows, self.position.passes, 0.0
         started = ready = time.perf_counter()
-        with torch.enable_grad():
+        with torch.enable_grad(), matmul_precision(self.precision):
             for batch in feed.take(num_iters):
                 waited += time.perf_counter() - ready
-                self._update(batch)
-                self._rows += len(batch["obs"])
+                self.update(batch)
+                self._learner_updates += size
+                self._rows += size * len(batch["obs"])
                 ready = time.perf_counter()
-        metrics = self._update.take_metrics()
-        seconds = max(time.perf_counter() - started, 1e-9)
+        metrics = self.update.take_metrics()
+        seconds, done = max(time.perf_counter() - started, 1e-9), self.updates - updates
         self._refuse_non_finite(metrics)
-        done = self.updates - updates
         return metrics | {
-            "dataset_num_iters_requested": done if num_iters is None else num_iters,
-            "dataset_num_iters_trained": done,
-            "dataset_num_iters_trained_lifetime": self.updates,
-            "dataset_num_passes": feed.passes - passes,
-            "dataset_num_passes_lifetime": feed.passes,
+            "dataset_num_iters_requested": size * (done if num_iters is None else num_iters),
+            "dataset_num_iters_trained": size * done,
+            "dataset_num_iters_trained_lifetime": self._learner_updates,
+            "dataset_num_passes": self.position.passes - passes,
+            "dataset_num_passes_lifetime": self.position.passes,
             "num_rows_trained": self._rows - rows,
             "num_rows_trained_lifetime": self._rows,
             "data_wait_share": waited / seconds,
@@ -105,12 +123,15 @@ class TorchLearner:
             batches = batches[0]
         if self._feed is not None and batches is self._source:
             return self._feed
-        self.close()
+        if self._feed is not None:
+            self.close()
+            self.position = Position(self.position.passes)
+        to_tensors = ToTensors(self.algorithm, self.spec, self.device)
         if isinstance(batches, Windowed):
             self._adopt(batches.prelearner)
-            self._feed = WindowFeed(batches, self._to_tensors, self.device)
+            self._feed = WindowFeed(batches, to_tensors, self.position)
         else:
-            self._feed = IterableFeed(batches, self._to_tensors, self.seed)
+            self._feed = IterableFeed(batches, to_tensors, self.position, self.seed)
         self._source = batches
         return self._feed
 
@@ -119,12 +140,41 @@ class TorchLearner:
         acting = {name: self.networks[name] for name in self.algorithm.acts_with}
         return Policy(self.algorithm, self.spec, acting, self.scalers)
 
+    def get_state(self) -> LearnerState:
+        """A copy on the host, which a learner on any device can take."""
+        tensors = {
+            n: t.detach().to("cpu", copy=True).numpy() for n, t in self.update.state().items()
+        }
+        counters = Counters(
+            self.updates, self._learner_updates, self._rows, (replace(self.position),)
+        )
+        return LearnerState(tensors, counters)
+
+    def set_state(self, state: LearnerState) -> None:
+        """Carry on from `state`. A place in the data holds only for the same number of learners."""
+        own, counters = self.update.state(), state.counters
+        for name in sorted(own.keys() | state.tensors.keys()):
+            shapes = [
+                tuple(side[name].shape) if name in side else "absent"
+                for side in (state.tensors, own)
+            ]
+            if shapes[0] != shapes[1]:
+                raise InputError(
+                    f"The networks differ: {name} was {shapes[0]}, and is now {shapes[1]}."
+                )
+        for name, tensor in own.items():
+            tensor.copy_(torch.tensor(state.tensors[name]))
+        self.close()
+        self.update.take_metrics()
+        self.update.count = counters.updates
+        self._learner_updates, self._rows = counters.learner_updates, counters.rows
+        if len(counters.positions) == self.peers.size:
+            self.position = replace(counters.positions[self.peers.rank])
+        else:
+            self.position = Position(max((each.passes for each in counters.positions), default=0))
+
     def weights_sha256(self) -> str:
-        """A hash of every network's weights, targets included."""
-        digest = hashlib.sha256()
-        for name, weights in sorted(self._update.weights.items()):
-            digest.update(name.encode() + weights.cpu().numpy().tobytes())
-        return digest.hexdigest()
+        return self.get_state().weights_sha256()
 
     def close(self) -> None:
         """Let go of the data, and stop any loading in the background."""
@@ -141,42 +191,11 @@ class TorchLearner:
             )
         self.scalers = prelearner.scalers
 
-    def _to_tensors(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        names = self.algorithm.columns()
-        if not isinstance(batch, Mapping):
-            raise InputError(
-                f"A batch must map column names to arrays, not be a {type(batch).__name__}."
-            )
-        if missing := [name for name in names if name not in batch]:
-            raise InputError(
-                f"The batches lack {listing(missing)}, which {self.algorithm.name} reads. "
-                "OfflinePreLearner.for_algorithm(algorithm, spec) makes every column it needs."
-            )
-        wanted = (*names, "weight") if "weight" in batch else names
-        tensors = {name: self._to_tensor(name, batch[name]) for name in wanted}
-        if len(lengths := {len(values) for values in tensors.values()}) > 1 or 0 in lengths:
-            raise InputError(
-                f"A batch's columns must have one non-zero length, not {listing(lengths)}."
-            )
-        return tensors
-
-    def _to_tensor(self, name: str, values: Any) -> Tensor:
-        if not isinstance(values, Tensor):
-            values = torch.from_numpy(np.require(values, requirements=("C", "W")))
-        is_action = name in ("action", "next_action")
-        if is_action and isinstance(self.spec.actions, Discrete):
-            return values.to(self.device, torch.int64).flatten()
-        values = values.to(self.device, torch.float32)
-        # A stray axis of length 1 would broadcast a loss into a wrong but finite number.
-        if is_action or name.endswith("obs"):
-            return values.flatten(1) if values.ndim > 1 else values.unsqueeze(1)
-        return values.squeeze(1) if values.ndim == 2 else values
-
     def _refuse_non_finite(self, metrics: Mapping[str, float]) -> None:
         broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        broken += [name for name, flat in self._update.weights.items() if not flat.isfinite().all()]
+        broken += [name for name, flat in self.update.weights.items() if not flat.isfinite().all()]
         if broken:
             raise TrainingError(
-                f"Training diverged by update {self.updates:,}: {listing(broken)} became NaN or "
-                "infinite. Try a lower learning rate, and check the data's warnings."
+                f"Training diverged by update {self.updates:,}: {listing(broken)} became "
+                "non-finite. Try a lower learning rate, and check the data's warnings."
             )

@@ -1,12 +1,17 @@
 """One update of any algorithm: its phases in order, then its targets."""
 
 from copy import deepcopy
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from offbeat.algos.base import Algorithm, Batch, Phase, Step
-from offbeat.learners.optimiser import FlatAdam, flatten_parameters
+from offbeat.algos.base import Algorithm, Batch, Step
+from offbeat.learners.graphs import Graphs
+from offbeat.learners.optimiser import flatten_parameters
+from offbeat.learners.peers import Peers
+from offbeat.learners.phase import PhaseRunner
+from offbeat.learners.precision import Precision
 from offbeat.spec import DataSpec
 
 
@@ -17,99 +22,114 @@ class Update:
         self,
         algorithm: Algorithm,
         spec: DataSpec,
+        *,
         seed: int,
         device: torch.device,
         total: int | None,
+        peers: Peers,
+        precision: Precision,
     ) -> None:
-        self.phases, self.targets = algorithm.phases(spec), algorithm.targets()
-        self.device, self.total, self.count = device, total, 0
+        self.device, self.total, self.count, self.peers = device, total, 0, peers
+        self.targets = algorithm.targets()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             networks = algorithm.networks(spec)
-            noise_seed = int(torch.randint(2**62, ()))
+            self.noise_seed = int(torch.randint(2**62, ()))
         for name, target in self.targets.items():
             networks[name] = deepcopy(networks[target.source]).requires_grad_(False)
         self.networks: dict[str, nn.Module] = {n: net.to(device) for n, net in networks.items()}
         self.weights = {name: flatten_parameters(net) for name, net in self.networks.items()}
-        self.generator = torch.Generator(device).manual_seed(noise_seed)
-        self.running = {n: torch.zeros((), device=device) for p in self.phases for n in p.running}
+        self.runners = [
+            PhaseRunner(phase, self.networks, self.weights, peers, precision)
+            for phase in algorithm.phases(spec)
+        ]
+        self.running = {
+            name: torch.zeros((), device=device)
+            for each in self.runners
+            for name in each.phase.running
+        }
+        self.graphs: Graphs | None = None
         self._count = torch.zeros((), dtype=torch.int64, device=device)
-        self._phases = [_PhaseState(phase, self) for phase in self.phases]
 
     def __call__(self, batch: Batch) -> None:
-        progress = min(self.count / self.total, 1.0) if self.total else 0.0
+        # All that the host decides comes first, so that `_apply` can be captured as a graph.
+        runners = tuple(each for each in self.runners if self.count % each.phase.period == 0)
+        targets = tuple(
+            n for n, each in self.targets.items() if (self.count + 1) % each.period == 0
+        )
         self._count.fill_(self.count)
-        columns = dict(batch)
-        for state in self._phases:
-            if self.count % state.phase.period == 0:
-                step = Step(self._count, self.total, self._noise(state.phase, batch), self.running)
-                state.run(columns, step, progress)
+        for runner in runners:
+            runner.runs += 1
+            for optimiser in runner.optimisers.values():
+                optimiser.schedule(min(self.count / self.total, 1.0) if self.total else 0.0)
+        inputs = {**batch, **self._noise(runners, len(batch["obs"]))}
+        if self.graphs:
+            self.graphs.run((runners, targets), partial(self._apply, runners, targets), inputs)
+        else:
+            self._apply(runners, targets, inputs)
         self.count += 1
-        for name, target in self.targets.items():
-            if self.count % target.period == 0:
-                self.weights[name].lerp_(self.weights[target.source], target.rate)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint has to hold."""
+        tensors = {f"running/{name}": value for name, value in self.running.items()}
+        for name, network in self.networks.items():
+            tensors |= network.state_dict(prefix=f"networks/{name}/")
+        for runner in self.runners:
+            for name, adam in runner.optimisers.items():
+                moments = {"mean": adam.mean, "square": adam.square, "steps": adam.steps}
+                prefix = f"optimisers/{runner.phase.name}/{name}"
+                tensors |= {f"{prefix}/{key}": value for key, value in moments.items()}
+        return tensors
+
+    def changed_tensors(self) -> list[Tensor]:
+        sums = [runner.sums for runner in self.runners if runner.sums is not None]
+        return [*self.state().values(), *sums]
+
+    def all_agree(self, verdict: bool) -> bool:
+        votes = torch.tensor([float(not verdict)], device=self.device)
+        self.peers.average(votes)
+        return not votes.item()
 
     def take_metrics(self) -> dict[str, float]:
-        """The mean of each metric since the last call. This is the only read from the device."""
+        """The mean of each metric since the last call."""
         metrics = {name: float(value) for name, value in self.running.items()}
-        for state in self._phases:
-            metrics |= state.take_metrics()
+        for runner in self.runners:
+            metrics |= runner.take_metrics()
         return metrics
 
-    def _noise(self, phase: Phase, batch: Batch) -> dict[str, Tensor]:
-        rows = len(batch["obs"])
+    def _apply(
+        self, runners: tuple[PhaseRunner, ...], targets: tuple[str, ...], inputs: Batch
+    ) -> None:
+        columns = dict(inputs)
+        for runner in runners:
+            noise = {
+                name: columns.pop(f"{runner.phase.name}/{name}") for name in runner.phase.noise
+            }
+            runner.run(columns, Step(self._count, self.total, noise, self.running))
+        for name in targets:
+            self.weights[name].lerp_(
+                self.weights[self.targets[name].source], self.targets[name].rate
+            )
+
+    def _noise(self, runners: tuple[PhaseRunner, ...], rows: int) -> dict[str, Tensor]:
+        """This rank's rows of the noise for the whole group's batch.
+
+        It depends only on the seed and the update's number, so a checkpoint needs no generator
+        state and suits any device and any number of learners.
+        """
+        wanted = {f"{r.phase.name}/{name}": n for r in runners for name, n in r.phase.noise.items()}
+        if not wanted:
+            return {}
+        self._generator.manual_seed(self.noise_seed + self.count)
         return {
             name: (torch.randn if noise.kind == "normal" else torch.rand)(
-                (rows, *noise.shape), generator=self.generator, device=self.device
-            )
-            for name, noise in phase.noise.items()
+                (self.peers.size * rows, *noise.shape),
+                generator=self._generator,
+                device=self.device,
+            ).narrow(0, self.peers.rank * rows, rows)
+            for name, noise in wanted.items()
         }
 
-
-class _PhaseState:
-    """A phase's optimisers, gradient buffer and metric sums."""
-
-    def __init__(self, phase: Phase, update: Update) -> None:
-        self.phase, self.networks = phase, update.networks
-        self.parameters = [p for name in phase.trains for p in update.networks[name].parameters()]
-        self.optimisers = {n: FlatAdam(update.weights[n], adam) for n, adam in phase.trains.items()}
-        sizes = [len(update.weights[name]) for name in phase.trains]
-        self.gradient = torch.zeros(sum(sizes), device=update.device)
-        self.gradients = self.gradient.split(sizes)
-        self.sums: Tensor | None = None
-        self.names: list[str] = []
-        self.runs = 0
-
-    def run(self, columns: dict[str, Tensor], step: Step, progress: float) -> None:
-        loss = self.phase.loss(self.networks, columns, step)
-        value = _row_mean(loss.per_row, columns)
-        pieces = torch.autograd.grad(value, self.parameters, materialize_grads=True)
-        with torch.no_grad():
-            torch.cat([piece.reshape(-1) for piece in pieces], out=self.gradient)
-            for optimiser, gradient in zip(self.optimisers.values(), self.gradients, strict=True):
-                optimiser.schedule(progress)
-                optimiser.step(gradient)
-            for name, rate in self.phase.running.items():
-                # A plain mean at first, so that the starting value never counts.
-                share = (1 / (step.count // self.phase.period + 1)).clamp(min=rate)
-                step.running[name].lerp_(_row_mean(loss.observed[name], columns), share)
-            means = torch.stack([value, *(metric.mean() for metric in loss.metrics.values())])
-            if self.sums is None:
-                self.sums = torch.zeros_like(means, dtype=torch.float64)
-                self.names = [f"{self.phase.name}_loss", *loss.metrics]
-            self.sums += means
-        self.runs += 1
-        columns.update({name: shared.detach() for name, shared in loss.shares.items()})
-
-    def take_metrics(self) -> dict[str, float]:
-        if self.sums is None or not self.runs:
-            return {}
-        means = (self.sums / self.runs).tolist()
-        self.sums.zero_()
-        self.runs = 0
-        return dict(zip(self.names, means, strict=True))
-
-
-def _row_mean(per_row: Tensor, batch: Batch) -> Tensor:
-    # Weights average 1 over the dataset, so dividing by a batch's sum would only add bias.
-    return (per_row * batch["weight"] if "weight" in batch else per_row).mean()
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.device)

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import shutil
+import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,51 +34,52 @@ class _Description:
 _FORMAT = DocumentFormat("offbeat policy", 1, _Description)
 
 
-def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
-    target = Path(folder)
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise InputError(f"{target}: it already exists, and a policy is never overwritten.")
+def policy_files(policy: Policy) -> dict[str, bytes]:
     state = nn.ModuleDict(policy.networks).state_dict()
     weights = safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()})
-    description = _Description(
-        to_settings(policy.algorithm),
-        policy.spec,
-        policy.scalers,
-        hashlib.sha256(weights).hexdigest(),
-    )
-    draft = target.absolute().with_name(f".{target.absolute().name}.partial-{os.getpid()}")
+    checksum = hashlib.sha256(weights).hexdigest()
+    description = _Description(to_settings(policy.algorithm), policy.spec, policy.scalers, checksum)
+    return {WEIGHTS_FILE: weights, DESCRIPTION_FILE: _FORMAT.dumps(description)}
+
+
+def policy_from_files(files: Mapping[str, bytes], folder: str) -> Policy:
+    description = _FORMAT.loads(files[DESCRIPTION_FILE], f"{folder}/{DESCRIPTION_FILE}")
+    if hashlib.sha256(files[WEIGHTS_FILE]).hexdigest() != description.weights_file_sha256:
+        raise InputError(f"{folder}/{WEIGHTS_FILE}: the file is damaged, or is another policy's.")
+    try:
+        algorithm = from_settings(description.algorithm)
+        with torch.random.fork_rng(devices=[]):
+            built = algorithm.networks(description.spec)
+        networks = {name: built[name] for name in algorithm.acts_with}
+        nn.ModuleDict(networks).load_state_dict(safetensors.torch.load(files[WEIGHTS_FILE]))
+    except (InputError, RuntimeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{folder}/{DESCRIPTION_FILE}: {error}") from None
+    return Policy(algorithm, description.spec, networks, description.scalers)
+
+
+def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
+    target = Path(folder).absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError(f"{folder}: it already exists, and a policy is never overwritten.")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         draft.mkdir(parents=True)
-        (draft / WEIGHTS_FILE).write_bytes(weights)
-        (draft / DESCRIPTION_FILE).write_bytes(_FORMAT.dumps(description))
+        for name, content in policy_files(policy).items():
+            (draft / name).write_bytes(content)
         draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def load_policy(run: str | os.PathLike[str]) -> Policy:
-    """The policy of a run folder, or of a folder that `Policy.save` wrote."""
+    """The policy of a run folder or a checkpoint, or one that `Policy.save` wrote."""
     given = Path(run).expanduser()
     folder = given if (given / DESCRIPTION_FILE).exists() else given / "policy"
     if not (folder / DESCRIPTION_FILE).exists():
         cause = "it holds no policy; did its job finish?" if given.exists() else "no such folder."
         raise InputError(f"{given}: {cause}")
     try:
-        text, weights = (
-            (folder / DESCRIPTION_FILE).read_bytes(),
-            (folder / WEIGHTS_FILE).read_bytes(),
-        )
+        files = {name: (folder / name).read_bytes() for name in (DESCRIPTION_FILE, WEIGHTS_FILE)}
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}.") from None
-    description = _FORMAT.loads(text, str(folder / DESCRIPTION_FILE))
-    if hashlib.sha256(weights).hexdigest() != description.weights_file_sha256:
-        raise InputError(f"{folder / WEIGHTS_FILE}: the file is damaged, or is another policy's.")
-    try:
-        algorithm = from_settings(description.algorithm)
-        with torch.random.fork_rng(devices=[]):
-            built = algorithm.networks(description.spec)
-        networks = {name: built[name] for name in algorithm.acts_with}
-        nn.ModuleDict(networks).load_state_dict(safetensors.torch.load(weights))
-    except (InputError, RuntimeError) as error:
-        raise InputError(f"{folder / DESCRIPTION_FILE}: {error}") from None
-    return Policy(algorithm, description.spec, networks, description.scalers)
+    return policy_from_files(files, str(folder))

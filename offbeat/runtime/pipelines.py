@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from offbeat.errors import OffbeatError, TrainingError
-from offbeat.runtime.startup import start_ray
+from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
+from offbeat.runtime.startup import stall_limit, start_ray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Block = dict[str, np.ndarray]
 
 _PICKLED = "__pickled__"  # only ever holds objects that this job made itself
+_SHORTEST_STALL_SECONDS = 20  # a cold worker needs several just to start
 
 
 def map_items(
@@ -38,6 +39,7 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
     start_ray()
     import ray.data
     from ray import cloudpickle
+    from ray.data.exceptions import ExecutionTimeoutError
 
     # Ray Data's log files keep everything; its console handler is the chatter.
     for handler in logging.getLogger("ray.data").handlers:
@@ -47,6 +49,7 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
     dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.preserve_order = True
+    dataset.context.execution_no_progress_timeout_s = max(stall_limit(), _SHORTEST_STALL_SECONDS)
     dataset.context.target_max_block_size = None  # an item's block is never cut in two
     dataset = dataset.map_batches(_run_task, fn_args=[function], batch_size=None)
     try:
@@ -56,8 +59,10 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
             ):
                 raise error
             yield block
-    except ray.exceptions.RayError as error:
+    except ray.exceptions.RayTaskError as error:
         raise TrainingError(f"A data task failed: {error}") from error
+    except (ray.exceptions.RayError, ExecutionTimeoutError) as error:
+        raise WorkerLost(f"A data reader died or is stuck ({type(error).__name__}).") from error
 
 
 class _Box:
@@ -73,11 +78,23 @@ def _run_task(batch: Block, function: Callable[[Any], Block]) -> Iterator[Block]
     for item in batch["item"]:
         try:
             block = function(pickle.loads(item))
-        except OffbeatError as error:
+        except (OffbeatError, FileNotFoundError) as error:
             # Sent back as a value, so that it reaches the user as written and not wrapped by Ray.
-            block = _pickled(error)
+            block = _pickled(_explained(error))
         if len(next(iter(block.values()))):
             yield block
+
+
+def _explained(error: Exception) -> Exception:
+    """The driver saw every path before it made the task, so a missing one is this node's."""
+    if not any(isinstance(each, FileNotFoundError) for each in (error, error.__context__)):
+        return error
+    import ray
+
+    return InputError(
+        f"The Ray worker on {ray.util.get_node_ip_address()} cannot see a path: {error} On a "
+        "cluster, the data and OFFBEAT_CACHE must be on shared storage that every node sees."
+    )
 
 
 def _pickled(value: Any) -> Block:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 class ProgressDisplay:
     """Writes to standard error, which leaves standard output for results."""
 
-    def __init__(self, total: int, done: int = 0) -> None:
+    def __init__(self, total: int | None, done: int = 0) -> None:
         self._total = total
         self._bar: Progress | None = None
         if sys.stderr.isatty():
@@ -36,7 +36,7 @@ class ProgressDisplay:
             self._bar.update(self._task, completed=result["updates"], description=description)
             return
         waiting = f"waiting for data {result['data_wait_share']:.1%}"
-        place = f"update {result['updates']:,}/{self._total:,}"
+        place = f"update {result['updates']:,}" + (f"/{self._total:,}" if self._total else "")
         print("  ".join([place, *figures, waiting, *losses]), file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,7 @@ from offbeat.datasets.places import public_uri
 
 logger = logging.getLogger(__name__)
 
-START_WAIT_SECONDS = 30
-FLUSH_SECONDS = 10
 _DIGEST_LENGTH = 32  # MLflow refuses more than 36 characters
-_PARAMS_A_REQUEST = 100
 
 
 @dataclass(frozen=True)
@@ -36,23 +34,45 @@ def default_tracking_uri() -> str:
 
 
 class MlflowRun:
-    def __init__(self, tracking_uri: str, experiment: str, name: str) -> None:
-        self.tracking_uri = tracking_uri
-        self.run_id: str | None = None
-        self._client: Any = None
+    """Continues the run `run_id` if the store has it, and otherwise starts one.
+
+    `on_open` is told the run's id, on the logging thread.
+    """
+
+    def __init__(
+        self,
+        tracking_uri: str,
+        experiment: str,
+        name: str,
+        run_id: str | None = None,
+        on_open: Callable[[str], None] = lambda run_id: None,
+    ) -> None:
+        self.tracking_uri, self.run_id = tracking_uri, run_id
+        self._client: Any = None  # set once the run is open
+        self._params: dict[str, str] = {}
+        self._last_step = -1
         self._has_warned = False
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         _import_mlflow()
+        self._calls.put(lambda: on_open(self._open(experiment, name)))
         self._thread = threading.Thread(target=self._work, name="offbeat-mlflow", daemon=True)
-        self._calls.put(lambda: self._create(experiment, name))
         self._thread.start()
 
     def log_params(self, params: Mapping[str, Any]) -> None:
-        from mlflow.entities import Param
+        """MLflow never changes a param, so one that differs after a resume becomes a tag."""
+        from mlflow.entities import Param, RunTag
 
-        entries = [Param(_key(name), str(value)[:6000]) for name, value in params.items()]
-        for start in range(0, len(entries), _PARAMS_A_REQUEST):
-            self._later("log_batch", params=entries[start : start + _PARAMS_A_REQUEST])
+        def send() -> None:
+            texts = {_key(name): str(value)[:6000] for name, value in params.items()}
+            new = [Param(*pair) for pair in texts.items() if pair[0] not in self._params]
+            changed = [
+                RunTag(f"resumed.{name}"[:250], text)
+                for name, text in texts.items()
+                if self._params.get(name, text) != text
+            ]
+            self._client.log_batch(self.run_id, params=new, tags=changed)
+
+        self._when_open(send)
 
     def log_datasets(self, records: Sequence[DatasetRecord]) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
@@ -77,7 +97,13 @@ class MlflowRun:
 
         now = int(time.time() * 1000)
         entries = [Metric(_key(name), float(value), now, step) for name, value in metrics.items()]
-        self._later("log_batch", metrics=entries)
+
+        def send() -> None:
+            if step > self._last_step:  # steps done again after a fault are already there
+                self._client.log_batch(self.run_id, metrics=entries)
+                self._last_step = step
+
+        self._when_open(send)
 
     def log_file(self, path: Path) -> None:
         if path.is_dir():
@@ -91,34 +117,42 @@ class MlflowRun:
         self._calls.put(reached.set)
         return reached.wait(seconds)
 
-    def close(self, status: str) -> None:
+    def close(self, status: str, seconds: float) -> None:
         """End the run as FINISHED, FAILED or KILLED."""
         self._later("set_terminated", status=status)
         self._calls.put(None)
-        self._thread.join(FLUSH_SECONDS)
+        self._thread.join(seconds)
         if self._thread.is_alive():
-            self._warn(f"no answer within {FLUSH_SECONDS} s")
+            self._warn(f"no answer within {seconds} s")
 
-    def _create(self, experiment: str, name: str) -> None:
+    def _open(self, experiment: str, name: str) -> str:
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
 
-        self._client = client = MlflowClient(self.tracking_uri)
-        if (found := client.get_experiment_by_name(experiment)) is not None:
-            experiment_id = found.experiment_id
+        client, run = MlflowClient(self.tracking_uri), None
+        try:
+            run = client.get_run(self.run_id) if self.run_id else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+        if run is not None and run.info.lifecycle_stage == "active":
+            client.update_run(run.info.run_id, status="RUNNING")
+            self._params, self._last_step = run.data.params, int(run.data.metrics.get("updates", 0))
         else:
-            try:
-                experiment_id = client.create_experiment(experiment)
-            except MlflowException:  # another job may have just created it
-                if (found := client.get_experiment_by_name(experiment)) is None:
-                    raise
-                experiment_id = found.experiment_id
-        self.run_id = client.create_run(experiment_id, run_name=name).info.run_id
+            if client.get_experiment_by_name(experiment) is None:
+                with suppress(MlflowException):  # another job may have just created it
+                    client.create_experiment(experiment, _artifact_folder(self.tracking_uri))
+            if (found := client.get_experiment_by_name(experiment)) is None:
+                raise MlflowException(f"the experiment {experiment!r} cannot be created")
+            run = client.create_run(found.experiment_id, run_name=name)
+        self._client, self.run_id = client, run.info.run_id
+        return str(self.run_id)
 
     def _later(self, method: str, **arguments: Any) -> None:
-        self._calls.put(
-            lambda: self.run_id and getattr(self._client, method)(self.run_id, **arguments)
-        )
+        self._when_open(lambda: getattr(self._client, method)(self.run_id, **arguments))
+
+    def _when_open(self, call: Callable[[], object]) -> None:
+        self._calls.put(lambda: self._client and call())
 
     def _work(self) -> None:
         for call in iter(self._calls.get, None):
@@ -146,6 +180,14 @@ def _import_mlflow() -> None:
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _artifact_folder(tracking_uri: str) -> str | None:
+    """Beside a SQLite store, and not wherever its first job happened to be started."""
+    database = tracking_uri.removeprefix("sqlite:///")
+    return (
+        None if database == tracking_uri else (Path(database).absolute().parent / "mlruns").as_uri()
+    )
 
 
 def _key(name: str) -> str:

@@ -1,7 +1,7 @@
 """progress.txt: tab-separated, a row an iteration."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,24 @@ class ProgressFile:
         with self.path.open("a", newline="", encoding="utf-8") as file:
             self._writer(file).writerow(row)
 
+    def rewind(self, iteration: int) -> None:
+        """Forget what came after this iteration, since it is going to be done again."""
+        rows = self.rows()
+        # A kill may have cut the last row short, which leaves None in it.
+        kept = [r for r in rows if None not in r.values() and int(r["iteration"]) <= iteration]
+        self._columns = list(kept[0]) if kept else []
+        if kept:
+            self._rewrite(kept)
+        else:
+            self.path.unlink(missing_ok=True)
+
     def rows(self) -> list[dict[str, str]]:
         if not self.path.exists():
             return []
         with self.path.open(newline="", encoding="utf-8") as file:
             return list(csv.DictReader(file, delimiter="\t"))
 
-    def _rewrite(self, rows: list[Mapping[str, Any]]) -> None:
+    def _rewrite(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """A metric that first appears late gets a column, left empty in the earlier rows."""
         draft = self.path.with_name(f".{self.path.name}.partial")
         with draft.open("w", newline="", encoding="utf-8") as file:

@@ -1,14 +1,16 @@
 """Everything that defines a training job."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PlainSerializer,
     PlainValidator,
@@ -24,8 +26,11 @@ from offbeat.datasets.offline_data import DEFAULT_MEMORY_BUDGET
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.places import public_uri
 from offbeat.errors import SettingError
+from offbeat.learners.precision import Precision
 from offbeat.settings import Settings
 from offbeat.training.job_files import dump_yaml, read_yaml, with_overrides
+
+_SECRET = re.compile("key|secret|token|passw|credential", re.IGNORECASE)
 
 
 def _source(value: Any) -> Any:
@@ -36,14 +41,27 @@ def _source(value: Any) -> Any:
     return value
 
 
+def _described_path(path: str) -> str:
+    """A path that holds from any folder, or a URI without credentials."""
+    return public_uri(path) if "://" in path else str(Path(path).expanduser().absolute())
+
+
 def _described_source(value: Any) -> Any:
-    """Paths that hold from any folder, without credentials. Data in memory is only named."""
-    if not isinstance(value, tuple):
-        return f"<{type(value).__name__} in memory>"
-    return [
-        public_uri(path) if "://" in path else str(Path(path).expanduser().absolute())
-        for path in value
-    ]
+    if isinstance(value, tuple):
+        return [
+            _described_path(path) if Path(path).exists() or "*" in path else public_uri(path)
+            for path in value
+        ]
+    return f"<{type(value).__name__} in memory>"
+
+
+def _without_secrets(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    """A job's settings are copied into its folder, its checkpoints and MLflow."""
+    variables = runtime_env.get("env_vars")
+    if not isinstance(variables, dict):
+        return runtime_env
+    public = {name: value for name, value in variables.items() if not _SECRET.search(str(name))}
+    return {**runtime_env, "env_vars": public}
 
 
 def _algorithm(value: Any) -> Algorithm:
@@ -54,6 +72,11 @@ def _algorithm(value: Any) -> Algorithm:
 
 Source = Annotated[
     Any, BeforeValidator(_source), PlainSerializer(_described_source, when_used="json")
+]
+PathOrUri = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    PlainSerializer(_described_path, when_used="json"),
 ]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -67,9 +90,13 @@ class DataSettings(DataOptions):
     source: Source = ()
     mix: tuple[MixedLog, ...] = ()  # each takes the options here unless it sets its own
 
+    @property
+    def has_source(self) -> bool:
+        return not isinstance(self.source, tuple) or bool(self.source)
+
     @model_validator(mode="after")
-    def _has_a_source(self) -> Self:
-        if isinstance(self.source, tuple) and not self.source and not self.mix:
+    def _has_a_log(self) -> Self:
+        if not self.has_source and not self.mix:
             raise SettingError((), "name the log to train on, as DATA or as data.source.")
         return self
 
@@ -95,15 +122,53 @@ class MlflowSettings(Settings):
     run_name: str | None = None
 
 
+class StopSettings(Settings):
+    """Reasons to stop besides `updates`. The first that is met ends the job."""
+
+    rows: PositiveInt | None = None
+    passes: PositiveFloat | None = None
+    seconds: PositiveFloat | None = None
+    metric: str | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    patience: PositiveInt | None = None  # readings of the metric without a gain
+    min_delta: NonNegativeFloat = 0.0
+    mode: Literal["min", "max"] | None = None
+
+    @model_validator(mode="after")
+    def _metric_has_a_rule(self) -> Self:
+        has_rule = any(rule is not None for rule in (self.at_least, self.at_most, self.patience))
+        if has_rule != (self.metric is not None):
+            raise SettingError(("metric",), "it goes together with at_least, at_most or patience.")
+        return self
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt = 1  # iterations
+    keep: PositiveInt = 3
+    best: str | None = None  # a metric; by default the score, in a job that has one
+    mode: Literal["min", "max"] | None = None
+    folder: PathOrUri | None = None
+
+
+class FaultSettings(Settings):
+    max_restarts: NonNegativeInt = 3
+    deadline: PositiveFloat = 300.0  # seconds without progress
+
+
 class Job(Settings):
     """A job file's keys, the command line's flags and these arguments are the same settings."""
 
     data: DataSettings
     algo: Annotated[Algorithm, PlainValidator(_algorithm), PlainSerializer(to_settings)]
-    updates: PositiveInt = 10_000
+    updates: PositiveInt | None = None
     out: Path | None = None
+    resume: bool = False
+    init_from: PathOrUri | None = None
     batch_size: PositiveInt = 256
     dataset_num_iters_per_learner: PositiveInt = 500
+    min_iteration_seconds: NonNegativeFloat = 0.0
+    min_iteration_rows: NonNegativeInt = 0
     seed: Seed = 0
     data_seed: Seed | None = None
     split_seed: Seed = 0
@@ -111,7 +176,18 @@ class Job(Settings):
     env: str | None = None
     memory_budget: Annotated[ByteSize, Field(gt=0)] = ByteSize(DEFAULT_MEMORY_BUDGET)
     window_rows: PositiveInt | None = None
+    learners: NonNegativeInt = 0
+    gpus_per_learner: Annotated[float, Field(ge=0, le=1)] = 0.0
+    cpus_per_learner: PositiveInt | None = None
+    precision: Precision = "float32"
+    cuda_graph: bool = True
     address: str | None = None
+    runtime_env: (
+        Annotated[dict[str, Any], PlainSerializer(_without_secrets, when_used="json")] | None
+    ) = None
+    stop: StopSettings = StopSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    faults: FaultSettings = FaultSettings()
     prelearner: PreLearnerSettings = PreLearnerSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     mlflow: MlflowSettings = MlflowSettings()
@@ -138,6 +214,26 @@ class Job(Settings):
     def _required_groups(cls, values: Any) -> Any:
         """So that leaving one out gets that group's own advice."""
         return {"data": {}, "algo": {}, **values} if isinstance(values, Mapping) else values
+
+    @model_validator(mode="after")
+    def _combinations(self) -> Self:
+        if self.out and self.out.parts and self.out.parts[0].endswith(":") and not self.out.drive:
+            raise SettingError(("out",), "it must be a folder; checkpoint.folder may be a URI.")
+        if self.resume and not self.out:
+            raise SettingError(("resume",), "name the run's folder with --out.")
+        if self.precision == "tf32" and not self.gpus_per_learner:
+            raise SettingError(("precision",), "tf32 needs a GPU: set gpus_per_learner.")
+        for key, metric in (
+            ("stop.metric", self.stop.metric),
+            ("checkpoint.best", self.checkpoint.best),
+        ):
+            if (
+                metric
+                and metric.startswith("evaluation/")
+                and not (self.env and self.evaluation.every)
+            ):
+                raise SettingError((key,), f"{metric} needs env and evaluation.every to be set.")
+        return self
 
     @field_validator("data", mode="before")
     @classmethod

@@ -1,13 +1,22 @@
 """The folder that a job leaves behind."""
 
 import json
+import logging
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from offbeat.datasets.places import Place
 from offbeat.errors import InputError
+from offbeat.policy.policy import Policy
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -15,34 +24,67 @@ class RunFolder:
         self.path = path
         self.job_file = path / "job.yaml"
         self.progress_file = path / "progress.txt"
+        self.checkpoints = path / "checkpoints"
         self.policy = path / "policy"
         self.result_file = path / "result.json"
+        self.mlflow_file = path / "mlflow.json"
+        self._lock_file = path / ".lock"
 
-    def refuse_if_used(self) -> None:
-        if self.path.is_file() or (self.path.is_dir() and any(self.path.iterdir())):
-            raise self._taken()
+    def refuse_if_used(self, resume: bool) -> None:
+        if resume and self.job_file.is_file():
+            return
+        if self.path.is_file() or (self.path.is_dir() and self._contents()):
+            advice = "Choose another --out" + (
+                ", or pass --resume" if self.job_file.exists() else ""
+            )
+            raise InputError(f"{self.path}: it already exists, and is never overwritten. {advice}.")
 
-    def claim(self, job_yaml: str) -> None:
-        """Create the folder. Of two jobs that race for it, one is refused."""
-        self.refuse_if_used()
+    @contextmanager
+    def held(self, resume: bool) -> Iterator[None]:
+        """Keep other jobs out. The system lifts the lock if this process dies."""
+        created = not self.path.exists()
+        lock = FileLock(self._lock_file, blocking=False, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with self.job_file.open("x", encoding="utf-8") as file:
-                file.write(job_yaml)
-        except FileExistsError:
-            raise self._taken() from None
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{self.path}: another job is already running in this folder."
+            ) from None
         except OSError as error:
-            raise InputError(f"{self.path}: cannot be created: {error.strerror}.") from None
+            raise InputError(f"{self.path}: cannot be written: {error.strerror}.") from None
+        try:
+            self.refuse_if_used(resume)
+            yield
+        finally:
+            if created and not self._contents():
+                shutil.rmtree(self.path, ignore_errors=True)
+            lock.release()
+
+    def write_job(self, job_yaml: str) -> None:
+        Place.parse(self.job_file).write(job_yaml.encode())
+
+    def write_json(self, file: Path, content: Mapping[str, Any]) -> None:
+        Place.parse(file).write(json.dumps(content, indent=2).encode() + b"\n")
 
     def write_result(self, result: Mapping[str, Any]) -> None:
-        draft = self.path / ".result.json.partial"
-        draft.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.result_file)
+        try:
+            self.write_json(self.result_file, result)
+        except OSError as error:  # on a full disk, this must not hide what stopped the job
+            logger.warning("Cannot write %s: %s.", self.result_file, error.strerror or error)
 
-    def _taken(self) -> InputError:
-        return InputError(
-            f"{self.path}: it already exists, and a run is never overwritten. Choose another --out."
-        )
+    def publish(self, policy: Policy) -> None:
+        """Write the policy. One from before a resume stays until the new one is whole."""
+        fresh = self.path / ".policy"
+        shutil.rmtree(fresh, ignore_errors=True)
+        policy.save(fresh)
+        shutil.rmtree(self.policy, ignore_errors=True)
+        fresh.rename(self.policy)
+
+    def _contents(self) -> list[Path]:
+        """Without the lock, and drafts that a killed job left."""
+        ours = (self._lock_file.name, f".{self.job_file.name}")
+        return [each for each in self.path.iterdir() if not each.name.startswith(ours)]
 
 
 def fresh_run_path(algorithm: str) -> Path:

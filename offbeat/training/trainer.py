@@ -1,30 +1,33 @@
 """One job, from its log to its policy."""
 
+import atexit
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from math import ceil
 from types import TracebackType
 from typing import Any, Self
 
-from offbeat.datasets.logs import Log
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import public_uri
-from offbeat.datasets.report import describe_data
-from offbeat.datasets.roles import missing_column
-from offbeat.errors import InputError
+from offbeat.errors import InputError, OffbeatError, TrainingError
 from offbeat.evaluation.rollouts import evaluate_in_env
-from offbeat.learners.learner import TorchLearner
+from offbeat.learners.group import LearnerGroup, check_resources
 from offbeat.policy.policy import Policy
-from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.runtime.startup import ray_session
 from offbeat.training.callbacks import Callback
+from offbeat.training.engine import Engine
 from offbeat.training.job import Job
-from offbeat.training.reporting import LogToMlflow, ShowProgress, WriteProgress
+from offbeat.training.progress import Iteration
+from offbeat.training.reporting import LogToMlflow, ShowProgress, WriteProgress, summary
 from offbeat.training.run_folder import RunFolder, fresh_run_path
+from offbeat.training.signals import SignalGuard
+from offbeat.training.value_range import WatchValueRange
 
 logger = logging.getLogger(__name__)
+
+_LAST_CHECKPOINT_SECONDS = 3
 
 
 class Trainer:
@@ -34,69 +37,67 @@ class Trainer:
     use the trainer in a `with` block: that writes the policy and stops what the trainer started.
     """
 
-    data: OfflineData
-    learner: TorchLearner
+    engine: Engine
 
     def __init__(
         self, job: Job, callbacks: Sequence[Callback] = (), *, progress: bool = False
     ) -> None:
         self.job = job
         self.folder = RunFolder(job.out or fresh_run_path(job.algo.name))
-        self.folder.refuse_if_used()
-        self.status = "new"  # then running, and at last finished, stopped or failed
-        self.updates = self.iteration = 0
+        self.folder.refuse_if_used(job.resume)
+        self.status = "new"  # then starting and running, and at last finished, stopped or failed
         self.result: dict[str, Any] = {}
+        self.setup_seconds = 0.0
         self._mlflow = LogToMlflow()
         self._callbacks = [
             *callbacks,
+            WatchValueRange(),
             WriteProgress(),
             *([self._mlflow] if job.mlflow.enabled else []),
             *([ShowProgress()] if progress else []),
         ]
-        self._metrics: dict[str, float] = {}
-        self._resources = ExitStack()
+        self._resources, self._signals = ExitStack(), SignalGuard()
+
+    @property
+    def data(self) -> OfflineData:
+        return self.setup().data
+
+    @property
+    def group(self) -> LearnerGroup:
+        return self.setup().group
+
+    @property
+    def updates(self) -> int:
+        return self.setup().progress.updates
 
     @property
     def done(self) -> bool:
-        return self.updates >= self.job.updates
+        progress = self.setup().progress
+        return not progress.current.updates and self.engine.rules.reason(progress) is not None
 
-    def setup(self) -> None:
-        """Prepare the data, start Ray and build the learner. Bad input leaves no run folder."""
-        if self.status != "new":
-            return
-        self._started = time.perf_counter()
-        try:
-            self._setup()
-        except BaseException:
-            self.status = "failed"
-            self._resources.close()
-            raise
+    def setup(self) -> Engine:
+        """Prepare the data and start Ray and the learners. Bad input leaves no run folder."""
+        if self.status == "new":
+            self.status = "starting"
+            with self._closing_on_error():
+                self._setup()
+        return self.engine
 
     def train(self) -> dict[str, float]:
         """Do `dataset_num_iters_per_learner` updates, or what is left of the job."""
-        self.setup()
-        if self.status != "running":
+        if self.status not in ("new", "running"):
             raise InputError(f"This trainer cannot train: its job has {self.status}.")
-        job, size = self.job, self.job.dataset_num_iters_per_learner
-        count = size if self.done else min(size, job.updates - self.updates)
-        try:
-            metrics = self.learner.update_from_iterator(self._stream, count)
-            self.updates, self.iteration = self.learner.updates, self.iteration + 1
-            result = {"iteration": self.iteration, "updates": self.updates, **metrics}
-            if self.done or (job.evaluation.every and self.iteration % job.evaluation.every == 0):
-                result |= self.evaluate()
-            result["seconds"] = time.perf_counter() - self._started
-            for callback in self._callbacks:
-                callback.after_result(self, result)
-        except BaseException as error:
-            self.close(error)
-            raise
-        self._metrics = result
-        return result
+        if past_end := self.done:
+            logger.warning("Training past the job's end, where its learning-rate schedules ended.")
+        with self._closing_on_error():
+            return self.engine.recovering(partial(self._iterate, past_end))
 
     def fit(self) -> dict[str, Any]:
-        """Run the job to its end, and return what `result.json` holds."""
-        with self:
+        """Run the job to its end, and return what `result.json` holds.
+
+        SIGINT and SIGTERM checkpoint the job, clean up and raise `Stopped`.
+        """
+        with self._signals.installed(), self:
             while not self.done:
                 self.train()
         return self.result
@@ -112,20 +113,18 @@ class Trainer:
         }
 
     def policy(self) -> Policy:
-        self.setup()
-        return self.learner.policy()
+        engine = self.setup()
+        return engine.group.policy() if self.status == "running" else engine.saved.policy
 
     def close(self, error: BaseException | None = None) -> None:
         """End the job. Unless `error` ended it, its policy is written. Later calls do nothing."""
-        if self.status != "running":
+        if self.status not in ("starting", "running"):
             return
-        with self._resources:
-            self.status = "failed" if isinstance(error, Exception | None) else "stopped"
-            if error is None:
-                self.policy().save(self.folder.policy)
-                self.status = "finished"
-            self.result = self._summary(error)
-            self.folder.write_result(self.result)
+        was_running = self.status == "running"
+        self.status = "failed" if isinstance(error, Exception | None) else "stopped"
+        with self._signals.deferred(), self._resources:
+            if was_running:
+                self._finish(error)
 
     def __enter__(self) -> Self:
         self.setup()
@@ -140,79 +139,83 @@ class Trainer:
         self.close(error)
 
     def _setup(self) -> None:
-        job = self.job
-        self._resources.enter_context(ray_session(job.address))
-        self.data = self._open_data()
-        for line in describe_data(self.data):
-            logger.info("%s", line)
-        for warning in self.data.warnings:
-            logger.warning("%s", warning)
-        self._check_rewards()
-        prelearner = OfflinePreLearner.for_algorithm(
-            job.algo, self.data.spec, **dict(job.prelearner)
+        job, started = self.job, time.perf_counter()
+        self._resources.enter_context(self.folder.held(job.resume))
+        self._resources.enter_context(
+            ray_session(job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env)
         )
-        [self._stream] = self.data.sample(
-            job.batch_size, prelearner=prelearner, window_rows=job.window_rows
-        )
-        self.learner = TorchLearner(
-            job.algo, self.data.spec, seed=job.seed, total_updates=job.updates
-        )
-        self._resources.callback(self.learner.close)
-        self.learner.attach(self._stream).warm_up()
-
-        settled = {
-            "out": self.folder.path,
-            "data_seed": self.data.data_seed,
-            "window_rows": self._stream.window_rows,
-        }
-        self.job = job.model_copy(update=settled)
-        self.folder.claim(self.job.to_yaml())
-        for callback in self._callbacks:
-            callback.after_setup(self)
-            self._resources.callback(callback.on_close, self)
-        self._setup_seconds = time.perf_counter() - self._started
+        check_resources(job.learners, job.cpus_per_learner, job.gpus_per_learner)
+        self.engine = Engine(job, self.folder, self._callbacks)
+        self._resources.enter_context(self.engine.group)
+        self.engine.start()
+        self.job = self.engine.job
+        self.folder.write_job(self.job.to_yaml())
         self.status = "running"
+        for callback in self._callbacks:
+            self._resources.callback(callback.on_close, self)
+            callback.after_setup(self)
+        self.engine.recovering(self.engine.take_restore_point)
+        self.setup_seconds = time.perf_counter() - started
+        at_exit = partial(self.close, SystemExit())
+        atexit.register(at_exit)
+        self._resources.callback(atexit.unregister, at_exit)
 
-    def _open_data(self) -> OfflineData:
-        job, data, names = self.job, self.job.data, DataOptions.model_fields.keys()
-        logs = [] if isinstance(data.source, tuple) and not data.source else [Log(data.source)]
-        for log in data.mix:
-            own = {name: getattr(log, name) for name in log.model_fields_set & names}
-            logs.append(Log(log.source, log.weight, **own))
-        return OfflineData(
-            logs,
-            env=job.env,
-            holdout=job.holdout,
-            split_seed=job.split_seed,
-            data_seed=job.seed if job.data_seed is None else job.data_seed,
-            memory_budget=job.memory_budget,
-            **{name: getattr(data, name) for name in names},
-        )
+    def _iterate(self, past_end: bool) -> dict[str, float]:
+        job, engine = self.job, self.engine
+        progress, rules = engine.progress, engine.rules
+        fewest = ceil(job.min_iteration_rows / (job.batch_size * engine.group.size))
+        size = max(job.dataset_num_iters_per_learner, fewest)
+        while (
+            progress.current.updates < size or progress.current.seconds < job.min_iteration_seconds
+        ):
+            if progress.current.updates and rules.reason(progress) and not past_end:
+                break
+            left = [size - progress.current.updates, (rules.last_update or 0) - progress.updates]
+            with self._signals.deferred():
+                engine.advance(min((count for count in left if count > 0), default=None))
 
-    def _check_rewards(self) -> None:
-        if {"reward", "return_to_go"} & set(self.job.algo.columns()):
-            for manifest in self.data.manifests:
-                if not manifest.has_rewards:
-                    used = [name for names in manifest.columns.values() for name in names]
-                    columns, where = [*used, *manifest.ignored_columns], manifest.name
-                    error = missing_column("reward", "reward", columns, where)
-                    raise InputError(f"{error} Only --algo bc trains without rewards.")
+        number = progress.iteration + 1
+        result = {"iteration": number, "updates": progress.updates, **progress.current.report()}
+        result["seconds"] = engine.read_clock()
+        ends = rules.reason(progress) or rules.ends_on(progress, result)
+        if ends or (job.evaluation.every and number % job.evaluation.every == 0):
+            result |= self.evaluate()
+        with self._signals.deferred():
+            progress.iteration, progress.current = number, Iteration()
+            for callback in self._callbacks:
+                callback.after_result(self, result)
+            rules.note(progress, result)
+            if engine.checkpointer.note(progress, result) or self.done:
+                engine.save()
+        return result
 
-    def _summary(self, error: BaseException | None) -> dict[str, Any]:
-        run = self._mlflow.run
-        return {
-            "status": self.status,
-            "error": str(error) if isinstance(error, Exception) else None,
-            "algorithm": self.job.algo.name,
-            "updates": self.learner.updates,
-            "weights_sha256": self.learner.weights_sha256(),
-            "mlflow_run_id": run.run_id if run else None,
-            "mlflow_tracking_uri": public_uri(run.tracking_uri) if run else None,
-            "out": str(self.folder.path),
-            "data_digest": self.data.digest,
-            "logged_return_mean": self.data.return_mean,
-            "return_mean": self._metrics.get("evaluation/return_mean"),
-            "setup_seconds": self._setup_seconds,
-            "seconds": time.perf_counter() - self._started,
-            "metrics": self._metrics,
-        }
+    def _finish(self, error: BaseException | None) -> None:
+        engine = self.engine
+        unsaved = engine.in_step and engine.saved.state.progress != engine.progress
+        try:
+            if self.status == "stopped" and unsaved:
+                engine.group.deadline = _LAST_CHECKPOINT_SECONDS
+                engine.save()
+            elif error is None:
+                if unsaved:
+                    engine.save()
+                self.folder.publish(engine.saved.policy)
+                self.status = "finished"
+        except (OffbeatError, OSError) as failure:
+            if error is None:
+                error = failure
+                raise TrainingError(f"The job in {self.folder.path} failed: {failure}") from failure
+            logger.warning("%s The last checkpoint stands.", failure)
+        finally:
+            self.result = summary(self, error, self._mlflow.run)
+            self.folder.write_result(self.result)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            if isinstance(error, OSError):
+                raise TrainingError(f"The job in {self.folder.path} failed: {error}") from error
+            raise

@@ -1,0 +1,166 @@
+"""One learner in this process, or many in Ray actors, behind the same calls."""
+
+from collections.abc import Sequence, Sized
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+from offbeat.algos.base import Algorithm
+from offbeat.errors import InputError
+from offbeat.learners.learner import Batches, TorchLearner
+from offbeat.learners.resources import Share, after_a_loss, plan_share
+from offbeat.learners.state import LearnerState
+from offbeat.policy.policy import Policy
+from offbeat.runtime.startup import live_nodes
+from offbeat.spec import DataSpec
+
+if TYPE_CHECKING:
+    from offbeat.learners.actors import Actors
+
+
+def check_resources(learners: int, cpus: int | None, gpus: float) -> Share:
+    """Each learner's share, or `InputError` if there is not enough. For actors it starts Ray."""
+    if learners < 0 or not 0 <= gpus <= 1:
+        raise InputError("learners must be 0 or more, and gpus_per_learner from 0 to 1.")
+    if not learners:
+        if gpus and not torch.cuda.is_available():
+            raise InputError(f"--gpus-per-learner {gpus:g} cannot be had: torch finds no CUDA GPU.")
+        return Share(cpus or torch.get_num_threads(), 0, gpus)
+    return plan_share(learners, cpus, gpus, live_nodes())
+
+
+class LearnerGroup:
+    """`learners` 0 trains in this process, and N in N actors that average their gradients.
+
+    Every learner pulls its own stream, so no batch passes through here. A call that sees no
+    progress for `deadline` seconds, or loses an actor, raises `WorkerLost`; `rebuild` then starts
+    new actors, or the first ones if `start` is false. `options` go to each `TorchLearner`.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        spec: DataSpec,
+        learners: int = 0,
+        *,
+        gpus_per_learner: float = 0,
+        cpus_per_learner: int | None = None,
+        deadline: float = 600,
+        start: bool = True,
+        **options: Any,
+    ) -> None:
+        self.size, self.deadline = max(learners, 1), deadline
+        self.share = check_resources(learners, cpus_per_learner, gpus_per_learner)
+        device = "cuda" if gpus_per_learner else "cpu"
+        self._arguments = {"algorithm": algorithm, "spec": spec, "device": device, **options}
+        self._is_remote = learners > 0
+        self.local: TorchLearner | None = None
+        self.actors: Actors | None = None
+        self._streams: list[Batches] = []
+        if cpus_per_learner and not learners:
+            torch.set_num_threads(cpus_per_learner)
+        self._has_run = False
+        if start:
+            self.rebuild()
+
+    def rebuild(self) -> None:
+        """Replace every learner with a new one at its initial weights."""
+        self.close()
+        if not self._is_remote:
+            self.local = TorchLearner(**self._arguments)
+            return
+        from offbeat.learners.actors import START_SECONDS, Actors
+
+        share = after_a_loss(self.share, self.size, live_nodes()) if self._has_run else self.share
+        self._has_run = True
+        self.actors = actors = Actors(self.size, share, self.deadline)
+        try:
+            actors.locate()
+            if self.share.gpus:
+                actors.call("check_gpu", at_least=START_SECONDS)
+            if self.size > 1:
+                one_node = len({place.node for place in actors.places}) == 1
+                rendezvous = actors.call_first("host", one_node)
+                # Longer than the driver's deadline, which can say who is at fault.
+                seconds = 2 * max(self.deadline, START_SECONDS)
+                actors.call("join", rendezvous, self.share.backend, seconds)
+            actors.call("build", self._arguments, at_least=START_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def attach(self, streams: Sequence[Batches]) -> None:
+        """Give each learner its stream, and wait until all have their first batch at hand."""
+        if not isinstance(streams, Sequence) or len(streams) != self.size:
+            raise InputError(f"This group takes a list of {self.size} streams, one a learner.")
+        if list(map(id, streams)) == list(map(id, self._streams)):
+            return
+        if self.local:
+            self.local.attach(streams[0]).warm_up()
+        else:
+            from offbeat.learners.actors import START_SECONDS
+
+            self._remote.call_each("open", [(stream,) for stream in streams], START_SECONDS)
+        self._streams = list(streams)
+
+    def update_from_iterator(
+        self, streams: Sequence[Batches], num_iters: int | None = None
+    ) -> dict[str, float]:
+        """`num_iters` updates on every learner; for None, as many as the longest stream has."""
+        self.attach(streams)
+        if self.local:
+            return self.local.update_from_iterator(streams[0], num_iters)
+        if num_iters is None and self.size > 1:
+            lengths = [len(stream) for stream in streams if isinstance(stream, Sized)]
+            if len(lengths) < self.size:
+                raise InputError("Several learners need num_iters, or streams that have a length.")
+            num_iters = max(lengths)
+        reports = self._remote.call("advance", num_iters)
+        # Counts are the group's already. The slowest reader holds everyone up.
+        return {
+            name: value if isinstance(value, int) else fmean(report[name] for report in reports)
+            for name, value in reports[0].items()
+        } | {"data_wait_share": max(report["data_wait_share"] for report in reports)}
+
+    def get_state(self) -> LearnerState:
+        if self.local:
+            return self.local.get_state()
+        state: LearnerState = self._remote.call_first("get_state")
+        positions = tuple(self._remote.call("get_position"))
+        return replace(state, counters=replace(state.counters, positions=positions))
+
+    def set_state(self, state: LearnerState) -> None:
+        self._streams = []
+        if self.local:
+            self.local.set_state(state)
+        else:
+            self._remote.call("set_state", state)
+
+    def policy(self) -> Policy:
+        return self.local.policy() if self.local else self._remote.call_first("policy")
+
+    def weights_sha256(self) -> str:
+        return self.get_state().weights_sha256()
+
+    def close(self) -> None:
+        """Release the learners and their data."""
+        self._streams = []
+        for member in (self.local, self.actors):
+            if member:
+                member.close()
+        self.actors = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def _remote(self) -> "Actors":
+        if self.actors is None:
+            raise InputError("This learner group is closed.")
+        self.actors.deadline = self.deadline
+        return self.actors

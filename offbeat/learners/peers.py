@@ -1,0 +1,38 @@
+"""The other learners of a group, joined by `torch.distributed`."""
+
+from datetime import timedelta
+from typing import Self
+
+import torch.distributed as dist
+from torch import Tensor
+
+from offbeat.errors import WorkerLost
+
+
+class Peers:
+    """The default is a learner on its own."""
+
+    def __init__(self, rank: int = 0, size: int = 1, backend: str | None = None) -> None:
+        self.rank, self.size, self.backend = rank, size, backend
+        self.waiting = (
+            False  # read from another thread, to tell a stuck rank from those it holds up
+        )
+
+    @classmethod
+    def join(cls, store: dist.Store, rank: int, size: int, backend: str, seconds: float) -> Self:
+        timeout = timedelta(seconds=seconds)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        return cls(rank, size, backend)
+
+    def average(self, values: Tensor) -> None:
+        """Replace `values` with their mean over the ranks, the same to the bit on each."""
+        if self.backend is None:
+            return
+        self.waiting = True
+        try:
+            dist.all_reduce(values)
+        except RuntimeError as error:
+            raise WorkerLost(f"Learner {self.rank} lost touch with the others: {error}") from error
+        finally:
+            self.waiting = False
+        values /= self.size

@@ -1,0 +1,55 @@
+"""What a group's learners ask of Ray, and whether it can be had."""
+
+from dataclasses import dataclass, replace
+from math import floor
+from typing import Any
+
+from offbeat.errors import InputError
+
+_LEARNERS_A_CORE = 2  # past this, learners spend their time waiting for one another
+
+
+@dataclass(frozen=True)
+class Share:
+    """One learner's."""
+
+    threads: int
+    reserved_cpus: int
+    gpus: float
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.gpus == 1 else "gloo"  # NCCL refuses two ranks on one GPU
+
+
+def plan_share(learners: int, cpus: int | None, gpus: float, nodes: list[dict[str, Any]]) -> Share:
+    """`nodes` holds each live node's resources. `cpus` None shares the cores out evenly."""
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    devices = sum(int(node.get("GPU", 0)) for node in nodes)
+    if gpus and (room := devices * floor(1 / gpus)) < learners:
+        raise InputError(
+            f"--learners {learners} with --gpus-per-learner {gpus:g} cannot be had: "
+            f"Ray has {devices} GPUs, which is room for {room} such learners."
+        )
+    room = sum(count // cpus for count in cores) if cpus else _LEARNERS_A_CORE * sum(cores)
+    if room < learners:
+        each = f" with cpus_per_learner {cpus}" if cpus else ""
+        raise InputError(
+            f"--learners {learners}{each} cannot be had: "
+            f"Ray has {sum(cores)} CPUs, which is room for {room} such learners."
+        )
+    usable = [count for count in cores if count]
+    threads = cpus or (1 if gpus else max(1, min(usable) // -(-learners // len(usable))))
+    return Share(threads, _reservation(learners, threads, cores), gpus)
+
+
+def after_a_loss(share: Share, learners: int, nodes: list[dict[str, Any]]) -> Share:
+    """Ray lists a dead node for a while, so CPUs are reserved only if any one node could go."""
+    cores = sorted(int(node.get("CPU", 0)) for node in nodes)
+    return replace(share, reserved_cpus=_reservation(learners, share.threads, cores[:-1] or cores))
+
+
+def _reservation(learners: int, threads: int, cores: list[int]) -> int:
+    # Reader tasks wait for ever if learners reserve every CPU, so then they reserve none.
+    fits = sum(count // threads for count in cores) >= learners
+    return threads if fits and learners * threads < sum(cores) else 0

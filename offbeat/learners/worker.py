@@ -1,0 +1,115 @@
+"""One learner of a group, inside a Ray actor."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch
+
+from offbeat.errors import InputError, OffbeatError
+from offbeat.learners.feeds import Position
+from offbeat.learners.learner import TorchLearner
+from offbeat.learners.peers import Peers
+from offbeat.learners.rendezvous import Rendezvous, host, keep_to_interface
+from offbeat.runtime.startup import limit_stalls
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node: str
+    address: str
+    pid: int
+    gpus: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"pid {self.pid} on {self.address}"
+
+
+@dataclass(frozen=True)
+class Pulse:
+    updates: int
+    waiting_for_peers: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Errors travel as values, so that they reach the user as written and not wrapped by Ray."""
+
+    value: Any = None
+    error: OffbeatError | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+class LearnerWorker:
+    def __init__(self, rank: int, size: int, threads: int, stall_seconds: float) -> None:
+        limit_stalls(stall_seconds)
+        self._rank, self._size, self._threads = rank, size, threads
+        self._peers = Peers()
+        self._learner: TorchLearner | None = None
+        self._batches: Any = None
+        self._warnings = _Warnings()
+        logging.getLogger("offbeat").addHandler(self._warnings)
+
+    def call(self, method: str, *arguments: Any) -> Reply:
+        """Run a method of this class or, failing that, of the learner."""
+        try:
+            value = getattr(self if hasattr(self, method) else self._learner, method)(*arguments)
+        except OffbeatError as error:
+            return Reply(error=error)
+        messages, self._warnings.messages = self._warnings.messages, []
+        return Reply(value, warnings=tuple(messages))
+
+    @ray.method(concurrency_group="pulse")
+    def pulse(self) -> Pulse:
+        """Answers on its own thread, also while the learner is busy."""
+        return Pulse(self._learner.updates if self._learner else 0, self._peers.waiting)
+
+    def whereabouts(self) -> Whereabouts:
+        node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
+        return Whereabouts(node, ray.util.get_node_ip_address(), os.getpid(), gpus)
+
+    def host(self, one_node: bool) -> Rendezvous:
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        rendezvous, self._store = host(self.whereabouts().address, self._size, one_node, folder)
+        return rendezvous
+
+    def join(self, rendezvous: Rendezvous, backend: str, seconds: float) -> None:
+        keep_to_interface("127.0.0.1" if rendezvous.port is None else self.whereabouts().address)
+        store = rendezvous.connect(self._size, seconds) if self._rank else self._store
+        self._peers = Peers.join(store, self._rank, self._size, backend, seconds)
+
+    def check_gpu(self) -> None:
+        if not torch.cuda.is_available():
+            here = self.whereabouts()
+            raise InputError(
+                f"Ray gave learner {self._rank} GPU {', '.join(here.gpus)} on {here.address}, "
+                "but torch finds no CUDA device there."
+            )
+
+    def build(self, arguments: dict[str, Any]) -> None:
+        torch.set_num_threads(self._threads)
+        self._learner = TorchLearner(**arguments, peers=self._peers)
+
+    def open(self, batches: Any) -> None:
+        assert self._learner is not None
+        self._batches = batches
+        self._learner.attach(batches).warm_up()
+
+    def get_position(self) -> Position:
+        assert self._learner is not None
+        return self._learner.position
+
+    def advance(self, num_iters: int | None) -> dict[str, float]:
+        assert self._learner is not None
+        return self._learner.update_from_iterator(self._batches, num_iters)

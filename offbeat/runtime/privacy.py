@@ -1,0 +1,99 @@
+"""Keeping a Ray that we start to this machine.
+
+Stock Ray listens on every interface, and its dashboard process asks the cloud metadata addresses
+where it runs, even with usage statistics off. Neither has a public switch, so this adjusts Ray's
+internals for the length of a start. It fails, and starts nothing, if those have moved.
+"""
+
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+# Ray asks Google's metadata server about any device that might be a TPU.
+NO_TPU_SEARCH = {"TPU": 0}
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Whatever Ray starts or connects inside the block listens on loopback only."""
+    from ray._private import ray_constants
+
+    # Despite its name, the variable works on Linux too. This process read it on import.
+    with (
+        _environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+@contextmanager
+def private_start(token: str, *, dashboard: bool = False) -> Iterator[None]:
+    """For starting nodes. `token` keeps the machine's other users out."""
+    from ray._private import node, services
+
+    environment = {
+        "RAY_AUTH_TOKEN": token,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Workers then find the user's own modules as this process does.
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+    }
+    start_dashboard = _without_metadata_requests(node.Node.start_api_server) if dashboard else _skip
+    forget_token()
+    with loopback_only(), _environment(environment), ExitStack() as patches:
+        patches.enter_context(patch.object(node.Node, "start_api_server", start_dashboard))
+        if sys.platform == "linux":
+            # A signal to our process group must leave Ray up until the checkpoint is written.
+            # The kernel still ends these processes when this one dies.
+            detached = partial(services.ConsolePopen, start_new_session=True)
+            patches.enter_context(patch.object(services, "ConsolePopen", detached))
+        yield
+
+
+def new_token() -> str:
+    """The user's token, or a fresh one: Ray would otherwise write one to the home folder."""
+    return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+
+
+def forget_token() -> None:
+    """Ray keeps the first token it finds, which the next cluster would refuse."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _skip(*arguments: Any, **options: Any) -> None:
+    pass
+
+
+def _without_metadata_requests(start: Any) -> Any:
+    """The dashboard makes none if its home holds a cluster file. Only it gets that home."""
+
+    def start_in_own_home(node: Any, **options: Any) -> None:
+        home = tempfile.mkdtemp(prefix="home-", dir=node.get_session_dir_path())
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        with _environment({"HOME": home}):
+            start(node, **options)
+
+    return start_in_own_home
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for the processes started inside the block; Ray's own changes stay."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

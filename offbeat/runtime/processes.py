@@ -1,0 +1,42 @@
+"""Ending the processes of a Ray node that we started."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+_EXIT_WAIT_SECONDS = 3
+
+
+def node_processes(node: Any) -> list[psutil.Process]:
+    """The node's own processes and all their descendants, as they are now."""
+    found = []
+    for member in (member for group in node.all_processes.values() for member in group):
+        with suppress(psutil.Error):
+            process = psutil.Process(member.process.pid)
+            found += (
+                [process, *process.children(recursive=True)]
+                if member.process.poll() is None
+                else []
+            )
+    return found
+
+
+def end_processes(processes: Iterable[psutil.Process]) -> None:
+    """Workers and agents would notice that their node has gone, but only after a while."""
+    left = list(processes)
+    for process in left:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    while (left := list(filter(is_alive, left))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        # An orphan stays a zombie until init collects it, which in a container may be never.
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

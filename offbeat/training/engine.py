@@ -1,0 +1,163 @@
+"""The part of a job that a checkpoint brings back: data, learners and progress."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import TypeVar
+
+from offbeat.datasets.places import Place
+from offbeat.datasets.report import describe_data
+from offbeat.errors import InputError, TrainingError, WorkerLost
+from offbeat.learners.group import LearnerGroup
+from offbeat.learners.state import LearnerState
+from offbeat.runtime.startup import start_ray
+from offbeat.training.callbacks import Callback
+from offbeat.training.checkpointer import Checkpointer
+from offbeat.training.checkpoints import Checkpoint, CheckpointFolder
+from offbeat.training.inputs import make_prelearner, open_data
+from offbeat.training.job import Job
+from offbeat.training.progress import Progress
+from offbeat.training.resuming import Origin, resumed_state
+from offbeat.training.run_folder import RunFolder
+from offbeat.training.stopping import StopRules
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# Updates run in stretches this long, between which a signal or the clock can stop the job.
+STRETCH_SECONDS = 0.5
+
+
+class Engine:
+    """Creating one checks the job against its data and checkpoints; `start` brings up learners."""
+
+    saved: Checkpoint  # where the job goes back to if a worker is lost
+
+    def __init__(self, job: Job, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
+        started = time.perf_counter()
+        place = Place.parse(job.checkpoint.folder or folder.checkpoints)
+        checkpoints = CheckpointFolder(place)
+        if not job.resume and checkpoints.updates():
+            raise InputError(f"{place.name}: it holds another job's checkpoints. Pass --resume.")
+        resumed = checkpoints.newest()
+        self._origin = Origin(job.init_from) if job.init_from and not resumed else None
+
+        self.data = open_data(job)
+        earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
+        self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
+        for line in describe_data(self.data):
+            logger.info("%s", line)
+        for warning in self.data.warnings:
+            logger.warning("%s", warning)
+        self._streams = self.data.sample(
+            job.batch_size,
+            max(job.learners, 1),
+            prelearner=self.prelearner,
+            window_rows=job.window_rows,
+        )
+        settled = {
+            "out": folder.path,
+            "data_seed": self.data.data_seed,
+            "window_rows": self._streams[0].window_rows,
+            "init_from": resumed.state.job["init_from"] if resumed else job.init_from,
+        }
+        self.job = job.model_copy(update=settled)
+
+        self.checkpointer = Checkpointer(self.job, checkpoints, self.data.digest, callbacks)
+        self.progress = deepcopy(resumed.state.progress) if resumed else Progress()
+        self._state: LearnerState | None = None
+        if resumed:
+            scalers = self.prelearner.scalers
+            self._state = resumed_state(resumed, self.job, self.data.digest, scalers)
+            self.checkpointer.restore_callbacks(resumed)
+            logger.info("Resuming from update %s.", f"{self.progress.updates:,}")
+        self.rules = StopRules(job, self.progress, len(self._streams[0]))
+        self.restarts = 0
+        self.in_step = True  # false while the learners may be ahead of `progress`
+        self._callbacks, self._stretch = callbacks, 1
+        self._clock_zero = started - self.progress.seconds
+        self.group = LearnerGroup(
+            job.algo,
+            self.prelearner.spec,
+            job.learners,
+            gpus_per_learner=job.gpus_per_learner,
+            cpus_per_learner=job.cpus_per_learner,
+            deadline=job.faults.deadline,
+            start=False,
+            seed=job.seed,
+            total_updates=self.rules.last_update,
+            precision=job.precision,
+            cuda_graph=job.cuda_graph,
+        )
+
+    def start(self) -> None:
+        start_ray()
+        self.recovering(self.take_restore_point, learners_are_up=False)
+
+    def advance(self, most: int | None) -> None:
+        """Do a stretch of at most `most` updates."""
+        count, progress = min(self._stretch, most or self._stretch), self.progress
+        self.in_step, started = False, time.perf_counter()
+        report = self.group.update_from_iterator(self._streams, count)
+        seconds = time.perf_counter() - started
+        progress.current.add(report, count, seconds)
+        progress.updates += count
+        progress.rows = int(report["num_rows_trained_lifetime"])
+        progress.passes += count / len(self._streams[0])
+        self.in_step = True
+        self.read_clock()
+        self._stretch = max(1, min(int(count * STRETCH_SECONDS / seconds), 8 * self._stretch))
+
+    def read_clock(self) -> float:
+        self.progress.seconds = time.perf_counter() - self._clock_zero
+        return self.progress.seconds
+
+    def take_restore_point(self) -> None:
+        self.saved = self.checkpointer.take(self.group, self.progress)
+        self._state = self.saved.learner
+
+    def save(self) -> None:
+        checkpoint = self.checkpointer.take(self.group, self.progress)
+        self.checkpointer.save(checkpoint)
+        self.saved, self._state = checkpoint, checkpoint.learner
+
+    def recovering(self, work: Callable[[], Result], learners_are_up: bool = True) -> Result:
+        """Do `work`. If a worker is lost, go back to the last checkpoint and do it again."""
+        while True:
+            try:
+                if not learners_are_up:
+                    self._bring_up_learners()
+                return work()
+            except WorkerLost as error:
+                self.in_step, learners_are_up = False, False
+                self._go_back(error)
+
+    def _bring_up_learners(self) -> None:
+        self.group.rebuild()
+        if self._state:
+            self.group.set_state(self._state)
+        elif self._origin:
+            sources = {name: target.source for name, target in self.job.algo.targets().items()}
+            self.group.set_state(self._origin.seed_state(self.group.get_state(), sources))
+        self.group.attach(self._streams)
+        self.in_step = True
+
+    def _go_back(self, error: WorkerLost) -> None:
+        allowed = self.job.faults.max_restarts
+        if self.restarts >= allowed:
+            raise TrainingError(
+                f"{error} No restarts are left (faults.max_restarts is {allowed}); "
+                "--resume carries on from the last checkpoint."
+            ) from error
+        self.restarts += 1
+        if hasattr(self, "saved"):
+            self.progress = deepcopy(self.saved.state.progress)
+            self.checkpointer.restore_callbacks(self.saved)
+            for callback in self._callbacks:
+                callback.after_recovery(self.progress)
+        update = f"{self.progress.updates:,}"
+        logger.warning(
+            "%s Restart %d of %d, from update %s.", error, self.restarts, allowed, update
+        )

@@ -1,0 +1,84 @@
+"""Stopping cleanly on SIGINT and SIGTERM."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+PATIENCE_SECONDS = 7  # for the learners to reach a point where they can be saved
+EXIT_SECONDS = 14
+
+
+class Stopped(SystemExit):
+    """A signal stopped the job. Uncaught, it exits with 128 + the signal's number."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.signal = signal.Signals(number)
+
+
+class SignalGuard:
+    """The first signal raises `Stopped`, but never in the middle of `deferred` work.
+
+    A second signal exits at once, as does clean-up that outlasts `EXIT_SECONDS`.
+    """
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._depth = 0
+        self._raised = self._overdue = False
+        self._timers: list[threading.Timer] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for timer in self._timers:
+                timer.cancel()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._stop()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._overdue:
+            self._overdue = False
+            self._stop()
+            return
+        if self._received is not None:
+            os._exit(128 + number)
+        self._received = number
+        self._timers = [
+            threading.Timer(PATIENCE_SECONDS, self._lose_patience, [number]),
+            threading.Timer(EXIT_SECONDS, os._exit, [128 + number]),
+        ]
+        for timer in self._timers:
+            timer.daemon = True
+            timer.start()
+        if not self._depth:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._received is not None and not self._raised:
+            self._raised = True
+            raise Stopped(self._received)
+
+    def _lose_patience(self, number: int) -> None:
+        if not self._raised:
+            self._overdue = True
+            signal.pthread_kill(threading.main_thread().ident or 0, number)

@@ -1,0 +1,85 @@
+"""When a job ends. The driver alone decides, so all ranks stop at the same update."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import ceil
+
+from offbeat.errors import SettingError, suggestion
+from offbeat.training.job import Job
+from offbeat.training.progress import Best, Progress
+
+DEFAULT_UPDATES = 10_000
+
+
+class StopRules:
+    def __init__(self, job: Job, progress: Progress, updates_per_pass: int) -> None:
+        self._stop = stop = job.stop
+        rows_an_update = job.batch_size * max(job.learners, 1)
+        limits = {}
+        if job.updates or not (stop.rows or stop.passes or stop.seconds):
+            limits["updates"] = job.updates or DEFAULT_UPDATES
+        if stop.rows:
+            limits["rows"] = progress.updates + ceil((stop.rows - progress.rows) / rows_an_update)
+        if stop.passes:
+            left = round((stop.passes - progress.passes) * updates_per_pass, 3)
+            limits["passes"] = progress.updates + ceil(left)
+        self._first_limit = min(limits, key=limits.__getitem__, default="")
+        self.last_update = limits.get(self._first_limit)  # None if only the clock limits the job
+
+    def note(self, progress: Progress, result: Mapping[str, float]) -> None:
+        """Follow the watched metric through a finished iteration."""
+        stop = self._stop
+        progress.last_result = {name: _plain(value) for name, value in result.items()}
+        if stop.metric is None or (value := reading(result, stop.metric, "stop.metric")) is None:
+            return
+        progress.readings_since_gain += 1
+        if improves(stop.metric, stop.mode, value, progress.plateau, stop.min_delta):
+            progress.plateau = Best(value, progress.iteration, progress.updates)
+            progress.readings_since_gain = 0
+
+    def ends_on(self, progress: Progress, result: Mapping[str, float]) -> bool:
+        """Whether `result` is going to end the job, which then deserves a final score."""
+        if self._stop.metric not in result:
+            return False
+        trial = replace(progress)
+        self.note(trial, result)
+        return self.reason(trial) is not None
+
+    def reason(self, progress: Progress) -> str | None:
+        """Why the job is over, or None if it is not."""
+        stop = self._stop
+        if self.last_update is not None and progress.updates >= self.last_update:
+            return self._first_limit
+        if stop.seconds and progress.seconds >= stop.seconds and progress.updates:
+            return "seconds"
+        if stop.metric and (value := progress.last_result.get(stop.metric)) is not None:
+            if stop.at_least is not None and value >= stop.at_least:
+                return "threshold"
+            if stop.at_most is not None and value <= stop.at_most:
+                return "threshold"
+        if stop.patience and progress.readings_since_gain >= stop.patience:
+            return "plateau"
+        return None
+
+
+def _plain(value: float) -> float:
+    """A callback may add NumPy or torch scalars, which JSON cannot hold."""
+    return value if isinstance(value, int) else float(value)
+
+
+def reading(result: Mapping[str, float], metric: str, setting: str) -> float | None:
+    """A metric's value. Only scores may be absent, as not every iteration is evaluated."""
+    evaluated = any(name.startswith("evaluation/") for name in result)
+    if metric not in result and (evaluated or not metric.startswith("evaluation/")):
+        raise SettingError(
+            (setting,), f"there is no metric {metric!r}. {suggestion(metric, result)}"
+        )
+    return result.get(metric)
+
+
+def improves(
+    metric: str, mode: str | None, value: float, best: Best | None, margin: float = 0
+) -> bool:
+    """Without a `mode`, a loss should fall and anything else rise."""
+    sign = -1 if mode == "min" or (mode is None and metric.endswith("loss")) else 1
+    return best is None or sign * (value - best.value) > margin
