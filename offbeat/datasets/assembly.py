@@ -13,6 +13,8 @@ from offbeat.datasets.seams import Seam
 from offbeat.datasets.tally import Sightings, Tally
 from offbeat.spec import Moments
 
+_CROWD = 8  # this many rows of an episode at one step mean that episodes were mixed up
+
 
 @dataclass(frozen=True)
 class Assembled:
@@ -45,7 +47,7 @@ class Assembler:
         self.end_flags = self.flags[self.lasts] | self.flags[self.last_steps]
 
     def assemble(self, options: DataOptions, has_steps: bool) -> Assembled:
-        misplaced = misplaced_gaps(self.flags, self.starts)
+        misplaced = misplaced_gaps(self.flags, self.starts) | (options.one_step & ~self.acted)
         bad = has(self.flags, rows.BAD) | misplaced
         spoiled = np.logical_or.reduceat(bad, self.begins)
         spoiled[0] |= self.seam.first.bad
@@ -147,6 +149,9 @@ class Assembler:
                 gap = np.diff(order, prepend=order[0])
             whole = np.isfinite(order) & (order == np.floor(order))
             tally.duplicate_steps = self._seen(follows & (gap == 0))
+            index = np.arange(len(order))
+            repeats = index - np.maximum.accumulate(np.where(follows & (gap == 0), 0, index))
+            tally.crowded_steps = int((self.own & (repeats + 1 >= _CROWD)).sum())
             tally.missing_steps = self._seen(follows & whole & (gap > 1) & (gap == np.floor(gap)))
         if "next_obs" in self.table.column_names:
             expected, obs = to_numpy(self.table["next_obs"])[:-1], to_numpy(self.table["obs"])[1:]

@@ -13,7 +13,8 @@ import pyarrow as pa
 from offbeat.datasets import rows
 from offbeat.datasets.numbering import episode_numbers
 from offbeat.datasets.places import Place
-from offbeat.datasets.rows import to_numpy
+from offbeat.datasets.reuse import ReusedIds, find_reused
+from offbeat.datasets.rows import has, to_numpy
 from offbeat.datasets.staging import Run
 from offbeat.datasets.vocabulary import Vocabulary
 
@@ -27,6 +28,7 @@ class Buckets:
 
     bounds: np.ndarray  # the sort key that each bucket but the first begins at
     spills: tuple[Place, ...]
+    reused: ReusedIds  # among the ids too long for one bucket, which sees too little to judge them
 
     def __len__(self) -> int:
         return len(self.bounds) + 1
@@ -46,54 +48,56 @@ class Buckets:
         table = pa.Table.from_batches(batches).combine_chunks()
         # Spills are in file order, and the sorts are stable, so ties keep it.
         keys = to_numpy(table["key"])
-        by_key = np.argsort(keys, kind="stable")
         if "order" not in table.column_names:
-            return table.take(by_key)
-        order = to_numpy(table["order"])
-        if steps_restart and len(table):
-            rounds = np.empty(len(table), np.int64)
-            rounds[by_key] = _rounds(keys[by_key], order[by_key], self._cut_keys())
-            table = table.take(ordered := np.lexsort((order, rounds, keys)))
-            restarts = np.append(False, np.diff(rounds[ordered]) > 0)
-            flags = to_numpy(table["flags"]) | restarts * np.uint8(rows.START)
-            return table.set_column(table.column_names.index("flags"), "flags", pa.array(flags))
-        return table.take(np.lexsort((order, keys)))
+            return table.take(np.argsort(keys, kind="stable"))
+        in_file_order = self.reused.keys
+        if steps_restart:
+            reused = find_reused(np.setdiff1d(keys, self.cut_keys), [table])
+            table, in_file_order = reused.with_starts(table), np.append(in_file_order, reused.keys)
+        order = np.where(np.isin(keys, in_file_order), 0, to_numpy(table["order"]))
+        unplaced = np.isinf(order) & has(to_numpy(table["flags"]), rows.BAD)
+        return rows.with_flag(table, rows.UNPLACED, unplaced).take(np.lexsort((order, keys)))
 
-    def _cut_keys(self) -> np.ndarray:
+    @property
+    def cut_keys(self) -> np.ndarray:
         return self.bounds["key"][self.bounds["row"] >= 0]
 
 
-def plan_buckets(runs: Sequence[Run], first_rows: Sequence[int], bucket_rows: int) -> Buckets:
+def plan_buckets(
+    runs: Sequence[Run], first_rows: Sequence[int], bucket_rows: int, *, steps_restart: bool
+) -> Buckets:
     """Choose bounds from a sample of the sort keys, so that buckets come out about equal."""
     stride = max(1, bucket_rows // _SAMPLES_PER_BUCKET)
     per_bucket = bucket_rows // stride
     samples = []
     for run, first_row in zip(runs, first_rows, strict=True):
         picked = np.arange(-first_row % stride, run.rows, stride)
-        samples.append(_sort_keys(run, run.read(), first_row, picked))
-    sample = np.sort(np.concatenate(samples))
-    bounds = sample[per_bucket : len(sample) - per_bucket // 2 : per_bucket].copy()
-    samples_of_key = np.searchsorted(sample["key"], bounds["key"], "right") - np.searchsorted(
-        sample["key"], bounds["key"], "left"
-    )
-    fits = samples_of_key <= per_bucket
+        samples.append(_sort_keys(_keyed(run, run.read()), first_row, picked))
+    sample = np.concatenate(samples)
+    distinct, counts = np.unique(sample["key"], return_counts=True)
+    long_keys, reused = distinct[counts > per_bucket], ReusedIds()
+    if steps_restart:
+        reused = find_reused(long_keys, (_keyed(run, run.read()) for run in runs))
+    sample["order"][np.isin(sample["key"], reused.keys)] = 0
+    bounds = np.sort(sample)[per_bucket : len(sample) - per_bucket // 2 : per_bucket].copy()
+    fits = ~np.isin(bounds["key"], long_keys)
     bounds["order"][fits], bounds["row"][fits] = -np.inf, -1
     spills = tuple(run.place.sibling(f"{run.place.basename}.spill") for run in runs)
-    return Buckets(np.unique(bounds), spills)
+    return Buckets(np.unique(bounds), spills, reused)
 
 
-def scatter(bounds: np.ndarray, vocabulary: Vocabulary, task: tuple[Run, int, Place]) -> None:
+def scatter(buckets: Buckets, vocabulary: Vocabulary, task: tuple[Run, int, Place]) -> None:
     """Write a run again as one record batch a bucket."""
-    run, first_row, spill = task
-    table = vocabulary.encode(run.read(), run.decoded)
-    keys = _sort_keys(run, table, first_row, np.arange(run.rows))
-    if "key" not in table.column_names:
-        table = table.append_column("key", pa.array(keys["key"]))
+    (run, first_row, spill), bounds = task, buckets.bounds
+    table = buckets.reused.with_starts(_keyed(run, vocabulary.encode(run.read(), run.decoded)))
+    keys = _sort_keys(table, first_row, np.arange(run.rows))
+    keys["order"][np.isin(keys["key"], buckets.reused.keys)] = 0
+    if "episode_id" not in table.column_names:
         table = table.append_column("episode_id", pa.array(episode_numbers(run)).cast(pa.string()))
     table = table.append_column("row", pa.array(keys["row"]))
 
     bucket = np.searchsorted(bounds["key"], keys["key"], "right")
-    cut = np.isin(keys["key"], bounds["key"][bounds["row"] >= 0])
+    cut = np.isin(keys["key"], buckets.cut_keys)
     bucket[cut] = np.searchsorted(bounds, keys[cut], "right")
     by_bucket = np.argsort(bucket, kind="stable")
     edges = np.searchsorted(bucket[by_bucket], np.arange(len(bounds) + 2))
@@ -105,27 +109,15 @@ def scatter(bounds: np.ndarray, vocabulary: Vocabulary, task: tuple[Run, int, Pl
     run.place.filesystem.delete_file(run.place.path)
 
 
-def _sort_keys(run: Run, table: pa.Table, first_row: int, picked: np.ndarray) -> np.ndarray:
-    keys = np.zeros(len(picked), _SORT_KEY)
+def _keyed(run: Run, table: pa.Table) -> pa.Table:
     if "key" in table.column_names:
-        keys["key"] = to_numpy(table["key"])[picked]
-    else:
-        keys["key"] = rows.hashed(episode_numbers(run)[picked])
+        return table
+    return table.append_column("key", pa.array(rows.hashed(episode_numbers(run))))
+
+
+def _sort_keys(table: pa.Table, first_row: int, picked: np.ndarray) -> np.ndarray:
+    keys = np.zeros(len(picked), _SORT_KEY)
+    keys["key"], keys["row"] = to_numpy(table["key"])[picked], first_row + picked
     if "order" in table.column_names:
         keys["order"] = to_numpy(table["order"])[picked]
-    keys["row"] = first_row + picked
     return keys
-
-
-def _rounds(keys: np.ndarray, steps: np.ndarray, exempt: np.ndarray) -> np.ndarray:
-    """How often each row's id has been reused before it. Rows are by key, then in file order.
-
-    An id counts as reused only if its steps rise and then fall back to exactly where they began,
-    which shuffled rows without duplicates never do.
-    """
-    first = np.append(True, keys[1:] != keys[:-1])
-    group, begins = np.cumsum(first) - 1, np.flatnonzero(first)
-    falls = ~first & np.append(False, steps[1:] < steps[:-1])
-    shuffled = np.logical_or.reduceat(falls & (steps != steps[begins][group]), begins)
-    restarts = np.cumsum(falls & ~shuffled[group] & ~np.isin(keys, exempt))
-    return restarts - restarts[begins][group]

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 # Bits of the `flags` column.
 TERMINATED, TRUNCATED, DONE, START, NO_ACTION, NO_NEXT_OBS, BAD = (1 << bit for bit in range(7))
+UNPLACED = 1 << 7  # a bad row that was sorted last for want of a step or time
 ENDED = TERMINATED | TRUNCATED | DONE
 
 
@@ -28,16 +29,22 @@ def has(flags: np.ndarray, bits: int) -> np.ndarray:
     return (flags & bits) != 0
 
 
+def with_flag(table: pa.Table, bit: int, where: np.ndarray) -> pa.Table:
+    flags = to_numpy(table["flags"]) | where * np.uint8(bit)
+    return table.set_column(table.column_names.index("flags"), "flags", pa.array(flags))
+
+
 def episode_starts(flags: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
     """Which of these ordered rows begin an episode. Each answer rests on the two rows before it."""
     ended, state_only = has(flags, ENDED), has(flags, NO_ACTION)
-    # A state-only row after a flagged step is that episode's final observation.
-    trailing = np.zeros(len(flags), bool)
-    trailing[1:] = state_only[1:] & ended[:-1] & ~state_only[:-1]
-    starts = has(flags, START)
-    starts[1:] |= (ended | trailing)[:-1] & ~trailing[1:]
+    placed = ~has(flags, UNPLACED)
+    starts = has(flags, START) & placed
     if keys is not None:
         starts[1:] |= keys[1:] != keys[:-1]
+    # A state-only row after a flagged step is that episode's final observation.
+    trailing = np.zeros(len(flags), bool)
+    trailing[1:] = state_only[1:] & ~starts[1:] & ended[:-1] & ~state_only[:-1]
+    starts[1:] |= (ended | trailing)[:-1] & ~trailing[1:] & placed[1:]
     starts[:1] = True
     return starts
 

@@ -42,6 +42,7 @@ class Tally:
     no_next_obs: Sightings = field(default_factory=Sightings)
     reused_ids: Sightings = field(default_factory=Sightings)
     duplicate_steps: Sightings = field(default_factory=Sightings)
+    crowded_steps: int = 0  # rows whose step too many others share for a stray duplicate
     missing_steps: Sightings = field(default_factory=Sightings)
     next_obs_differs: Sightings = field(default_factory=Sightings)
     unusable_propensities: Sightings = field(default_factory=Sightings)
