@@ -133,11 +133,10 @@ class Preparation:
         on_ray = locator.rows * layout.row_bytes > IN_PROCESS_BYTES
         if "episode" not in layout.roles:
             number_episodes(runs, layout, self.options)
-        buckets = plan_buckets(
-            runs, locator.run_first_rows, max(1, SHARD_BYTES // layout.row_bytes)
-        )
+        bucket_rows = max(1, SHARD_BYTES // layout.row_bytes)
+        buckets = plan_buckets(runs, locator.run_first_rows, bucket_rows, steps_restart=has_steps)
         spilling = list(zip(runs, locator.run_first_rows, buckets.spills, strict=True))
-        list(map_items(partial(scatter, buckets.bounds, vocabulary), spilling, on_ray=on_ray))
+        list(map_items(partial(scatter, buckets, vocabulary), spilling, on_ray=on_ray))
         cut = [bucket for bucket in range(len(buckets)) if buckets.is_cut(bucket)]
         list(map_items(partial(sort_cut_bucket, buckets, has_steps, scratch), cut, on_ray=on_ray))
         seams = find_seams(scratch, cut)
@@ -174,7 +173,7 @@ class Preparation:
                 f"{self.name}: no row has both an action and a next observation. "
                 "If each row is a whole decision, pass --one-step."
             )
-        if 4 * tally.duplicate_steps.count > tally.rows:
+        if tally.crowded_steps or 4 * tally.duplicate_steps.count > tally.rows:
             raise InputError(
                 f"{locator.place(tally.duplicate_steps.first_row)}: a duplicate step, one of "
                 f"{tally.duplicate_steps.count:,} in {tally.rows:,} rows. If different episodes "
