@@ -18,8 +18,9 @@ class Affine:
     scale: tuple[float, ...]
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        scaled = values - np.array(self.shift, values.dtype)
-        scaled /= np.array(self.scale, values.dtype)
+        dtype = np.result_type(values.dtype, np.float32)
+        scaled = values - np.array(self.shift, dtype)
+        scaled /= np.array(self.scale, dtype)
         return scaled
 
     def invert(self, values: np.ndarray) -> np.ndarray:

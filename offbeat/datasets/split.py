@@ -5,7 +5,6 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from math import ceil
 
 import numpy as np
 import pyarrow as pa
@@ -29,22 +28,24 @@ class Split:
 
     share: float
     seed: int
-    block_steps: int | None = None
+    continuing_steps: int | None = None  # the log's length, if it is a single episode
 
     @classmethod
     def of(cls, store: PreparedStore, share: float, seed: int) -> "Split":
         counts = store.manifest.accounting
-        return cls(share, seed, ceil(counts.rows / TIME_BLOCKS) if counts.episodes == 1 else None)
+        return cls(share, seed, counts.transitions if counts.episodes == 1 else None)
 
     def held_out(self, shard: pa.Table) -> np.ndarray:
         if not self.share:
             return np.zeros(len(shard), bool)
         salt = hashed(np.array([self.seed + 1], np.uint64))
-        if self.block_steps is None:
+        if self.continuing_steps is None:
             return hashed(to_numpy(shard["episode"]) ^ salt) / 2.0**64 < self.share
-        ranked = np.argsort(hashed(np.arange(TIME_BLOCKS, dtype=np.uint64) ^ salt))
-        chosen = ranked[: max(1, round(self.share * TIME_BLOCKS))]
-        return np.isin(to_numpy(shard["step"]) // self.block_steps, chosen)
+        blocks = min(TIME_BLOCKS, self.continuing_steps)
+        ranked = np.argsort(hashed(np.arange(blocks, dtype=np.uint64) ^ salt))
+        # The final observation belongs to the last block.
+        block = np.minimum(to_numpy(shard["step"]) * blocks // self.continuing_steps, blocks - 1)
+        return np.isin(block, ranked[: max(1, round(self.share * blocks))])
 
 
 @dataclass(frozen=True)
@@ -91,5 +92,5 @@ def _count(split: Split, place: Place) -> Census:
     held_out = split.held_out(shard)
     statistics, weight_sum = measure(shard, trained_rows(shard) & ~held_out)
     begins = (to_numpy(shard["step"]) == 0) & ~to_numpy(shard["overlap"])
-    episodes = 0 if split.block_steps else int((begins & held_out).sum())
+    episodes = 0 if split.continuing_steps else int((begins & held_out).sum())
     return Census((statistics.transitions,), statistics, weight_sum, episodes)

@@ -73,11 +73,15 @@ class Episodes:
         if wanted.all():
             return self
         after_gap = np.append(False, ~wanted[:-1])
-        masks = (self.step, self.transition, self.has_action, self.overlap, self.keep)
-        return type(self)(
-            {name: values[wanted] for name, values in self.columns.items()},
-            (self.starts | after_gap)[wanted],
-            *(mask[wanted] for mask in masks),
+        return replace(
+            self,
+            columns={name: values[wanted] for name, values in self.columns.items()},
+            starts=(self.starts | after_gap)[wanted],
+            step=self.step[wanted],
+            transition=self.transition[wanted],
+            has_action=self.has_action[wanted],
+            overlap=self.overlap[wanted],
+            keep=self.keep[wanted],
         )
 
     @cached_property
@@ -92,9 +96,10 @@ class Episodes:
         return np.maximum(last[self.episode], index)
 
     @property
-    def goes_on(self) -> bool:
-        """Whether the last episode has more transitions in the next block."""
+    def unfinished(self) -> np.ndarray:
+        """The block's own rows of an episode that has more transitions in the next block."""
         own = np.flatnonzero(~self.overlap)
-        if not len(own) or own[-1] + 1 == len(self):
-            return False
-        return bool(self.transition[own[-1] + 1] and not self.starts[own[-1] + 1])
+        following = own[-1] + 1 if len(own) else len(self)
+        if following == len(self) or not self.transition[following]:
+            return np.zeros(len(self), bool)
+        return ~self.overlap & (self.episode == self.episode[following])

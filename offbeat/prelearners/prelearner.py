@@ -21,6 +21,9 @@ from offbeat.prelearners.transforms import (
 from offbeat.scalers import Scalers
 from offbeat.spec import DataSpec
 
+# Scaling twice would escape the policy's scalers, and a second NStep would count rewards twice.
+_ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep)
+
 
 class Consumer(Protocol):
     """What a pre-learner needs to know of an algorithm."""
@@ -49,11 +52,16 @@ class OfflinePreLearner:
         gamma: float = 0.99,
         columns: Collection[str] | None = None,
     ) -> None:
+        if not 0 <= gamma <= 1:
+            raise InputError(f"gamma must be from 0 to 1, not {gamma}.")
         self.spec, self.gamma, self.columns = spec, gamma, columns
         self.transforms = (
             (ScaleObservations(), ScaleActions()) if transforms is None else tuple(transforms)
         )
         self.module_spec, self.module_state = module_spec, module_state
+        for kind in _ONCE_ONLY:
+            if sum(isinstance(transform, kind) for transform in self.transforms) > 1:
+                raise InputError(f"{kind.__name__} is in the list of transforms more than once.")
 
     @classmethod
     def for_algorithm(
@@ -92,8 +100,11 @@ class OfflinePreLearner:
             )
         if "weight" in done and "weight" not in names:
             names.append("weight")
-        rows = slice(None) if done.keep.all() else done.keep
-        return {name: _single_precision(done[name][rows]) for name in names}
+        columns = {name: _single_precision(done[name]) for name in names}
+        if done.keep.all():
+            return columns
+        rows = np.flatnonzero(done.keep)  # `take` is much faster than a mask on a matrix
+        return {name: values.take(rows, axis=0) for name, values in columns.items()}
 
     def process(self, episodes: Episodes) -> Episodes:
         """The episodes with every transform applied, before any row or column is left out."""
@@ -103,6 +114,11 @@ class OfflinePreLearner:
     def transform(self, episodes: Episodes) -> Episodes:
         for transform in self.transforms:
             episodes = transform(episodes, self.spec)
+            if not isinstance(episodes, Episodes):
+                name = getattr(transform, "__name__", type(transform).__name__)
+                raise InputError(
+                    f"The transform {name} must return Episodes, not {type(episodes).__name__}."
+                )
         return episodes
 
     @property

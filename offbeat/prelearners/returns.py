@@ -28,7 +28,7 @@ class NStep(Transform):
     def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
         index = np.arange(len(episodes))
         last = np.minimum(index + self.n - 1, episodes.last_of(episodes.transition))
-        reward, discount = episodes["reward"].copy(), episodes["discount"].copy()
+        reward, discount = episodes["reward"].astype(np.float64), episodes["discount"].copy()
         for ahead in range(1, int((last - index).max(initial=0)) + 1):
             reaches = (index + ahead <= last)[:-ahead]
             reward[:-ahead] += reaches * discount[:-ahead] * episodes["reward"][ahead:]
@@ -53,17 +53,22 @@ class ReturnToGo(Transform):
         value, discount = discounted_sums(episodes["reward"], episodes["discount"], last)
         final_obs = episodes["next_obs"][last]
 
-        unfinished = own & (episodes.episode == episodes.episode[-1]) & episodes.goes_on
+        unfinished = episodes.unfinished
         if unfinished.any():
             if episodes.tail is None:
-                raise ValueError("ReturnToGo must be in the pre-learner's list of transforms.")
+                raise InputError(
+                    "Episodes this long need ReturnToGo in the pre-learner's list of transforms."
+                )
             value[unfinished] += discount[unfinished] * episodes.tail.value
             discount[unfinished] *= episodes.tail.discount
             if episodes.tail.final_obs is not None:
                 final_obs[unfinished] = episodes.tail.final_obs
 
-        first = int(own.argmax())
-        head = Tail(value[first], discount[first], None if unfinished[first] else final_obs[first])
+        head = None
+        if own.any():
+            first = int(own.argmax())
+            head_obs = None if unfinished[first] else final_obs[first]
+            head = Tail(value[first], discount[first], head_obs)
         # Far from the end the product is denormal in float32, which slows arithmetic on it.
         discount[discount < 1e-20] = 0
         return replace(episodes, head=head).with_columns(

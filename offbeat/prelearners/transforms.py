@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from offbeat import scalers
+from offbeat.errors import InputError
 from offbeat.prelearners.episodes import Episodes
 from offbeat.scalers import Affine, Scalers
 from offbeat.spaces import Continuous
@@ -47,6 +48,10 @@ class ScaleRewards(Transform):
     scale: float | None = None
     shift: float = 0.0
 
+    def __post_init__(self) -> None:
+        if self.scale is not None and not 0 < self.scale < np.inf:
+            raise InputError(f"The scale of rewards must be a positive number, not {self.scale}.")
+
     def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
         refuse_after(episodes, "return_to_go", "ScaleRewards", "ReturnToGo")
         refuse_after(episodes, "steps", "ScaleRewards", "NStep")
@@ -84,19 +89,18 @@ class ScaleActions(Transform):
 class NextAction(Transform):
     """Add `next_action`, the action logged at `next_obs`.
 
-    Where the log has none, `has_next_action` is 0 and the row's own action stands in.
+    Where the log has none, `has_next_action` is 0 and the action before stands in.
     """
 
     def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
-        index = np.arange(len(episodes))
-        following = index + episodes.columns.get("steps", 1)
-        known = following <= episodes.last_of(episodes.has_action)
+        following = np.arange(len(episodes)) + episodes.columns.get("steps", 1)
+        last = episodes.last_of(episodes.has_action)
         return episodes.with_columns(
-            next_action=episodes["action"][np.where(known, following, index)],
-            has_next_action=known.astype(np.float32),
+            next_action=episodes["action"][np.minimum(following, last)],
+            has_next_action=(following <= last).astype(np.float32),
         )
 
 
 def refuse_after(episodes: Episodes, column: str, transform: str, earlier: str) -> None:
     if column in episodes:
-        raise ValueError(f"{transform} must come before {earlier} in the list of transforms.")
+        raise InputError(f"{transform} must come before {earlier} in the list of transforms.")
