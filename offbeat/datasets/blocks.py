@@ -27,6 +27,7 @@ class Conformance:
     categories: Mapping[int, Relabelling]  # by position in the observation
     actions: Relabelling | None
     weight: float | None  # a factor on its rows' weights; None when all rows count alike
+    lacks_propensities: bool  # although another log of the dataset has them
 
     def apply(self, episodes: Episodes) -> Episodes:
         changed = {}
@@ -39,6 +40,8 @@ class Conformance:
         if self.weight is not None:
             own = episodes.columns.get("weight", np.ones(len(episodes), np.float32))
             changed["weight"] = own * np.float32(self.weight)
+        if self.lacks_propensities:
+            changed["log_propensity"] = np.full(len(episodes), np.nan)
         return episodes.with_columns(**changed)
 
 

@@ -25,6 +25,10 @@ class Member:
     def name(self) -> str:
         return self.store.manifest.name
 
+    @property
+    def has_propensities(self) -> bool:
+        return bool({"propensity", "log_propensity"} & self.store.manifest.columns.keys())
+
 
 def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSpace]:
     """The first log's spaces, widened to hold the categories and actions of all."""
@@ -45,7 +49,7 @@ def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSp
 
 
 def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list[Block]:
-    blocks = []
+    blocks, any_propensities = [], any(member.has_propensities for member in members)
     for member in members:
         manifest, vocabularies = member.store.manifest, spec.observations.vocabularies
         categories = {
@@ -53,15 +57,16 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
             for position, own in manifest.observations.vocabularies.items()
             if own != vocabularies[position]
         }
-        labels = None
-        if isinstance(manifest.actions, Discrete) and isinstance(spec.actions, Discrete):
-            labels = (manifest.actions.labels, spec.actions.labels)
+        labels, actions = None, manifest.actions
+        if isinstance(actions, Discrete) and isinstance(spec.actions, Discrete):
+            labels = None if actions == spec.actions else (actions.labels, spec.actions.labels)
         weight = None
         if len(members) > 1 or manifest.weight_sum is not None:
             # Weights average 1 over the training rows, and each log's add up to its share.
             share = member.weight / sum(other.weight for other in members)
             weight = share * spec.statistics.transitions / member.census.weight_sum
-        conformance = Conformance(categories, labels, weight)
+        lacks_propensities = any_propensities and not member.has_propensities
+        conformance = Conformance(categories, labels, weight, lacks_propensities)
         shards = zip(member.store.shards, manifest.shards, member.census.transitions, strict=True)
         for place, info, training in shards:
             count = info.transitions - training if held_out else training

@@ -42,6 +42,9 @@ class OfflineData:
     ) -> None:
         if not 0 <= holdout < 1:
             raise InputError(f"holdout must be at least 0 and less than 1, not {holdout}.")
+        for name, seed in (("data_seed", data_seed), ("split_seed", split_seed)):
+            if not 0 <= seed < 2**63:
+                raise InputError(f"{name} must be from 0 to 2**63 - 1, not {seed}.")
         self.data_seed, self.memory_budget = data_seed, memory_budget
         self.env = EnvFacts.read(env) if env else None
         self.warnings: list[str] = []

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from offbeat.datasets.blocks import Block
+from offbeat.errors import InputError, listing
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.runtime.pipelines import map_blocks
 
@@ -112,6 +113,8 @@ class Stream:
         start, stop = (
             n * self.rows // self.updates_per_pass for n in (updates.start, updates.stop)
         )
+        # At batch size 1, a rank with a row fewer than the others has to repeat one.
+        stop = max(stop, start + 1)
         return range(self._first_row + start, self._first_row + stop)
 
     def _batches(self, pass_index: int) -> Iterator[Columns]:
@@ -138,6 +141,10 @@ class _Buffer:
         self._arrays: Columns = {}
 
     def append(self, block: Columns) -> None:
+        if self._arrays and (odd := block.keys() ^ self._arrays.keys()):
+            raise InputError(
+                f"The pre-learner makes the column {listing(sorted(odd))} for some blocks only."
+            )
         end = self._rows + len(next(iter(block.values())))
         self._capacity = self._capacity if end <= self._capacity else 2 * end
         for name, values in block.items():
