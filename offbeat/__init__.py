@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from offbeat.datasets.logs import Log as Log
     from offbeat.datasets.offline_data import OfflineData as OfflineData
     from offbeat.errors import InputError as InputError
     from offbeat.errors import TrainingError as TrainingError
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "InputError": "errors",
     "Job": "training.job",
+    "Log": "datasets.logs",
     "OfflineData": "datasets.offline_data",
     "OfflinePreLearner": "prelearners.prelearner",
     "Policy": "policy.policy",

@@ -4,7 +4,7 @@ import hashlib
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,7 +12,7 @@ from filelock import FileLock
 from offbeat import __version__
 from offbeat.datasets.manifest import MANIFEST_FILE, MANIFEST_FORMAT
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import Place, public_uri
+from offbeat.datasets.places import Place, absolute_name
 from offbeat.datasets.preparation import Preparation
 from offbeat.datasets.sources import Listing, list_files
 from offbeat.datasets.store import PreparedStore, is_store
@@ -29,7 +29,7 @@ def prepare(
 ) -> PreparedStore:
     """The store of the log in these files: in `out` if given, else in the cache."""
     files = list_files(sources)
-    return prepare_files(files, files.identity(), tuple(map(public_uri, sources)), options, out)
+    return prepare_files(files, files.identity(), tuple(map(absolute_name, sources)), options, out)
 
 
 def prepare_files(
@@ -40,45 +40,67 @@ def prepare_files(
     out: Place | None,
 ) -> PreparedStore:
     """`identity` is anything whose `repr` changes when the files' rows do."""
-    key = (MANIFEST_FORMAT.version, __version__, identity, files.partitions, options.model_dump())
+    if out is None:
+        # It changes no row. Only a store that the user keeps has to remember it.
+        options = options.model_copy(update={"normalized_actions": False})
+    settings = options.model_dump(exclude={"on_bad_rows"})
+    key = (MANIFEST_FORMAT.version, __version__, identity, files.partitions, settings)
     fingerprint = hashlib.sha256(repr(key).encode()).hexdigest()
     target = out or cache_root() / fingerprint[:32]
-    if store := _finished(target, fingerprint):
+    if store := _finished(target, fingerprint, options):
         return store
-    if out and (out.info().is_file or out.children()):
-        raise InputError(f"{out.name}: it already exists. Choose a new folder, or remove this one.")
     preparation = Preparation(files, names, options)
-    try:
-        with _one_writer(target):
-            if store := _finished(target, fingerprint):
-                return store
-            with _workspace(target) as (shards, scratch):
-                manifest = preparation.run(shards, scratch, fingerprint)
-                (shards / MANIFEST_FILE).write(MANIFEST_FORMAT.dumps(manifest))
-                if target.is_local and not out:
-                    target.remove_folder()  # a damaged entry of the cache
-                _publish(shards, target)
-    except OSError as error:
-        where = out.name if out else f"{cache_root().name} (OFFBEAT_CACHE)"
-        raise InputError(f"Cannot write the prepared store in {where}: {error}") from error
+    with writing_to(out), _one_writer(target):
+        if store := _finished(target, fingerprint, options):
+            return store
+        if out and (out.info().is_file or out.children()):
+            raise InputError(
+                f"{out.name}: it already exists. Choose a new folder, or remove this one."
+            )
+        with _workspace(target) as (shards, scratch):
+            manifest = preparation.run(shards, scratch, fingerprint)
+            (shards / MANIFEST_FILE).write(MANIFEST_FORMAT.dumps(manifest))
+            if target.is_local and not out:
+                target.remove_folder()  # a damaged entry of the cache
+            _publish(shards, target)
     return PreparedStore(target, manifest)
 
 
-def _finished(place: Place, fingerprint: str) -> PreparedStore | None:
+@contextmanager
+def writing_to(out: Place | None) -> Iterator[None]:
+    """Reports a failure to write in `out`, or else in the cache, as the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        where = out.name if out else f"{cache_root().name} (OFFBEAT_CACHE)"
+        raise InputError(f"Cannot write the prepared store in {where}: {error}") from error
+
+
+def _finished(place: Place, fingerprint: str, options: DataOptions) -> PreparedStore | None:
     with suppress(InputError, OSError):
-        if (
-            is_store(place)
-            and (store := PreparedStore.open(place)).manifest.fingerprint == fingerprint
-        ):
-            return store
+        if is_store(place):
+            store = PreparedStore.open(place)
+            # A job that must stop at bad rows reads the log again, so as to name them.
+            acceptable = options.on_bad_rows != "error" or not store.manifest.accounting.dropped
+            if acceptable and store.manifest.fingerprint == fingerprint:
+                return store
     return None
 
 
-def _one_writer(target: Place) -> AbstractContextManager[object]:
+@contextmanager
+def _one_writer(target: Place) -> Iterator[None]:
     # Object stores have no locks. Writers there publish identical files, so a race is harmless.
     if not target.is_local:
-        return nullcontext()
-    return FileLock(target.sibling(f".{target.basename}.lock").path)
+        yield
+        return
+    path = Path(target.sibling(f".{target.basename}.lock").path)
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            # Removed while still held: filelock makes a waiter that had opened it try again.
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager

@@ -6,9 +6,8 @@ message names, so the fast path never has to.
 
 import json
 import math
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,25 +18,36 @@ import pyarrow.compute as pc
 from offbeat.datasets import limits
 from offbeat.datasets.roles import natural
 from offbeat.errors import printable
+from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
 
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
 _WHOLE = r"^[\[( ]*[+-]?\d+[\]) ]*$"
-_LIST = r"^(array|tensor)?[\[(]"
+_LIST = r"^(array|tensor)?[\[(][\[(\s\"']*([-+.\d\])]|np\.|(nan|inf|null)\b)"
+# [1,5 2,5] may be two numbers or four, and an accountant's (5) is negative.
+_TIGHT_COMMA, _LOOSE_SEPARATOR = r"\d,\d", r"\d(\s+|\s*;\s*|,\s+)[-+\d]"
+_BRACKETED = r"^\(\s*[\d.]+\s*\)$"
 _LIST_NOISE = r"np\.(float|int)\d+|array|tensor|,\s*dtype=[\w.]+"
-_LIST_PUNCTUATION = r"[\[\](),;\s]+"
+_LIST_PUNCTUATION = r"[\[\](),;\"'\s]+"
 _TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _SAMPLE_ROWS = 1000
 
 
 def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One contiguous array, without dictionary encoding or an extension type."""
+    """One contiguous array, without dictionary encoding or an extension type.
+
+    Text comes out trimmed, and blank text as null.
+    """
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if isinstance(array, pa.ExtensionArray):
         return unwrapped(array.storage)
     if pa.types.is_dictionary(array.type):
         return unwrapped(array.dictionary_decode())
     if pa.types.is_string_view(array.type):
-        return array.cast(pa.large_string())
+        return unwrapped(array.cast(pa.large_string()))
+    if is_text(array):
+        trimmed = pc.utf8_trim_whitespace(array)
+        blank = pc.equal(pc.binary_length(trimmed), 0)
+        return pc.if_else(blank, None, trimmed) if blank.true_count else trimmed
     return array
 
 
@@ -90,10 +100,15 @@ def holds_categories(array: pa.Array) -> bool:
     return is_words and not _mostly(array, f"{_NUMBER}|{_LIST}") and not holds_truths(array)
 
 
+def count_numbers(words: Sequence[str]) -> int:
+    return int(_matches(pa.array(words, pa.string()), _NUMBER).true_count)
+
+
 def holds_truths(array: pa.Array) -> bool:
     """Whether the cells are true or false, as booleans or spelled out."""
     if is_text(array):
-        return _mostly(array, "^(true|false)$", share=1)
+        # The first cell may be a unit, which is then a bad cell and no third category.
+        return _mostly(array[1:] if len(array) > 2 else array, "^(true|false)$", share=1)
     return pa.types.is_boolean(array.type)
 
 
@@ -101,7 +116,7 @@ def truths_as_numbers(array: pa.Array) -> pa.Array:
     """Spelled-out truths as "1" and "0". Elsewhere a stray TRUE is a bad cell, not a 1."""
     if not is_text(array):
         return array
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(array))
+    words = pc.utf8_lower(array)
     known = pc.index_in(words, pa.array(list(_TRUTHS), words.type))
     return pc.coalesce(pa.array(list(map(str, _TRUTHS.values())), words.type).take(known), array)
 
@@ -118,11 +133,8 @@ def holds_whole_numbers(array: pa.Array) -> bool:
 
 def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndarray:
     """A (rows, size) array. Rows whose cell does not hold `size` numbers hold NaN."""
-    if (
-        is_text(array)
-        and pc.any(pc.match_substring_regex(array, r"^\s*(array|tensor)?[\[(]")).as_py()
-    ):
-        array = _split_lists(array)
+    if is_text(array) and _matches(array, _LIST).true_count:
+        array = _split_lists(pc.if_else(_ambiguous(array), None, array))
     counts = np.ones(len(array), np.int64)
     while is_list(array):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
@@ -140,13 +152,13 @@ def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndar
 
 
 def texts(array: pa.Array) -> pa.Array:
-    """Cells as trimmed text, such that 7, 7.0 and "7" are the same. An empty text is null."""
+    """Cells as text, such that 7, 7.0 and "7" are the same."""
     if isinstance(array.type, pa.FixedSizeBinaryType) or array.type in (
         pa.binary(),
         pa.large_binary(),
     ):
         with suppress(pa.ArrowInvalid):
-            return texts(array.cast(pa.binary()).cast(pa.string()))
+            return texts(unwrapped(array.cast(pa.binary()).cast(pa.string())))
         return pa.array([cell and cell.hex() for cell in array.to_pylist()], pa.string())
     if is_list(array):
         single = pc.if_else(pc.equal(pc.list_value_length(array), 1), array, None)
@@ -154,13 +166,14 @@ def texts(array: pa.Array) -> pa.Array:
     if pa.types.is_floating(array.type):
         array = pc.if_else(pc.is_nan(array), None, array)
         with suppress(pa.ArrowInvalid):
-            array = array.cast(pa.int64())
-    if not is_text(array):
-        return array.cast(pa.string())
-    trimmed = pc.utf8_trim_whitespace(array.cast(pa.string()))
-    if pc.any(pc.ends_with(trimmed, ".0")).as_py():
-        trimmed = pc.replace_substring_regex(trimmed, r"^(\d+)\.0$", r"\1")
-    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+            return array.cast(pa.int64()).cast(pa.string())
+        encoded = array.dictionary_encode()
+        words = list(map(category_text, encoded.dictionary.to_numpy()))
+        return pa.array(words, pa.string()).take(encoded.indices)
+    array = array.cast(pa.string())
+    if pc.match_substring(array, ".0").true_count:
+        return pc.replace_substring_regex(array, WHOLE_WITH_DECIMALS, r"\1")
+    return array
 
 
 def instants(array: pa.Array) -> np.ndarray:
@@ -186,7 +199,14 @@ def fault(cell: pa.Array, size: int) -> str:
     """Why the one cell in `cell` did not give `size` finite numbers."""
     if not cell[0].is_valid:
         return "the cell is empty (null or NaN)"
-    parts = _split_lists(cell) if is_text(cell) and re.match(_LIST, cell[0].as_py()) else cell
+    parts = cell
+    if is_text(cell) and _matches(cell, _LIST).true_count:
+        if _ambiguous(cell).true_count:
+            return (
+                f"{printable(repr(cell[0].as_py()))} can be read in two ways; "
+                "write numbers with decimal points and minus signs"
+            )
+        parts = _split_lists(cell)
     while is_list(parts):
         parts = unwrapped(parts.flatten())
     for value, number in zip(parts.to_pylist(), _scalars(parts), strict=True):
@@ -216,8 +236,14 @@ def _scalars(array: pa.Array) -> np.ndarray:
 def _parsed_numbers(array: pa.Array) -> pa.Array:
     with suppress(pa.ArrowInvalid):
         return array.cast(pa.float64())
-    words = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(array)), "\u2212", "-")
+    words = pc.replace_substring(pc.utf8_lower(array), "\u2212", "-")
     return pc.if_else(pc.match_substring_regex(words, _NUMBER), words, None).cast(pa.float64())
+
+
+def _ambiguous(array: pa.Array) -> pa.Array:
+    mixed = pc.and_(_matches(array, _TIGHT_COMMA), _matches(array, _LOOSE_SEPARATOR))
+    mixed = pc.and_not(mixed, pc.match_substring(array, "."))
+    return pc.or_(mixed, _matches(array, _BRACKETED))
 
 
 def _split_lists(array: pa.Array) -> pa.Array:
@@ -247,7 +273,7 @@ def _parsed_maps(array: pa.Array) -> pa.Array:
 
 
 def _matches(array: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(pc.utf8_trim_whitespace(array), pattern, ignore_case=True)
+    return pc.match_substring_regex(array, pattern, ignore_case=True)
 
 
 def _mostly(array: pa.Array, pattern: str, share: float = 0.5) -> bool:

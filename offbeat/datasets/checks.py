@@ -4,16 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from offbeat.datasets.cells import count_numbers
 from offbeat.datasets.layout import Layout
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.roles import matching, outcome_columns
 from offbeat.datasets.sharding import Summary
 from offbeat.datasets.staging import Locator
 from offbeat.datasets.tally import Tally
+from offbeat.datasets.vocabulary import Vocabulary
 from offbeat.errors import listing, printable
 from offbeat.spaces import Continuous, entry_names
 from offbeat.spec import Moments
 
 _MANY_EPISODES = 3
+_MANY_NUMBERS = 3
 _BOUNDS_SLACK = 1e-4  # of the range; float32 logs land a hair outside float64 bounds
 
 
@@ -33,11 +37,34 @@ def episode_end_warnings(tally: Tally, options: DataOptions) -> Iterator[str]:
             yield "Every episode has one step. If each row is its own decision, pass --one-step."
     elif limit and longest > limit:
         yield f"An episode has {longest:,} steps, more than the --time-limit of {limit:,}."
-    if len(tally.lengths) > 1 and not tally.terminated_episodes:
+    # Where every end is flagged as a truncation, the log has settled the question.
+    if len(tally.lengths) > 1 and tally.unexplained_lengths and not tally.terminated_episodes:
         yield (
             "Episode lengths vary, but no episode terminates. If the shorter ones really ended, "
             "pass --episode-end terminated, or name the end flag with --column terminated=NAME."
         )
+
+
+def column_warnings(layout: Layout, vocabulary: Vocabulary, options: DataOptions) -> Iterator[str]:
+    outcomes = outcome_columns(layout.ignored)
+    if outcomes and not {"obs", "action"} <= options.columns.keys():
+        yield (
+            f"Left out {listing(outcomes)}: such a name suggests an outcome, which a policy cannot "
+            "know when it acts. To use it, list it in --column obs=... or --column action=..."
+        )
+    intended = matching(options.categorical, [*layout.columns, *layout.ignored], "", "")
+    texts = [
+        (f.name, f.categories) for f in vocabulary.observations.fields if f.column not in intended
+    ]
+    if layout.action[0].categories is not None:
+        texts.append((layout.action[0].name, tuple(map(str, vocabulary.labels or ()))))
+    for name, words in texts:
+        if words and (numbers := count_numbers(words)) >= _MANY_NUMBERS:
+            yield (
+                f"Column {printable(name)} begins mostly with text, so its values are taken as "
+                f"categories, but {numbers:,} of the {len(words):,} are numbers. If it holds "
+                "amounts, mend the cells that do not."
+            )
 
 
 def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:

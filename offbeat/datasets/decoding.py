@@ -11,6 +11,7 @@ from offbeat.datasets import cells, limits, rows
 from offbeat.datasets.layout import Layout, find_column
 from offbeat.datasets.rows import Fault, has, to_arrow
 from offbeat.errors import InputError, listing, printable
+from offbeat.policy.observations import category_text
 from offbeat.spaces import Field
 
 FAULTS_SHOWN = 10
@@ -32,11 +33,13 @@ class Decoder:
         self.bad_rows = 0
         self.faults: list[Fault] = []  # the first few, with rows counted within the run
         self.vocabularies: dict[tuple[str, int], dict[str, int]] = {}  # (role, field) -> codes
+        self.sound_codes: dict[tuple[str, int], set[int]] = {}  # those seen outside bad rows
         self.action_values: set[float] = set()  # stops growing once too many to be labels
         self.actions_written_whole = True
 
     def decode(self, table: pa.Table, file: str) -> pa.Table:
         layout, source = self.layout, _Cells(table, file)
+        layout.refuse_late_roles(table, file)
         action, no_action = self._fields(source, "action", layout.action, optional=True)
         source.acted = ~no_action
         flags = _flags(source, layout) | no_action * np.uint8(rows.NO_ACTION)
@@ -49,6 +52,9 @@ class Decoder:
         if "episode" in layout.roles:
             arrays |= _episode_ids(source, layout.roles["episode"])
         self._note_actions(source, action)
+        for key, codes in source.codes:
+            sound = np.unique(codes[np.isfinite(codes) & ~source.bad]).astype(int)
+            self.sound_codes.setdefault(key, set()).update(sound.tolist())
         arrays["flags"] = pa.array(flags | source.bad * np.uint8(rows.BAD))
 
         found = sorted(Fault(self.rows + row, *rest) for row, *rest in source.faults)
@@ -56,6 +62,11 @@ class Decoder:
         self.bad_rows += int(source.bad.sum())
         self.rows += len(table)
         return pa.table(arrays)
+
+    def words(self, role: str, index: int) -> set[str]:
+        """A field's categories, without those that only bad rows hold."""
+        sound = self.sound_codes[role, index]
+        return {word for word, code in self.vocabularies[role, index].items() if code in sound}
 
     def _fields(
         self, source: "_Cells", role: str, fields: tuple[Field, ...], optional: bool = False
@@ -76,15 +87,17 @@ class Decoder:
                 values = cells.numbers(array, field.size, dtype)
             else:
                 values = self._codes((role, index), field, array, source.file).astype(dtype)
+                source.codes.append(((role, index), values[:, 0]))
             parts.append(source.finite(values, field.name, array, excused=lacking))
         return parts[0] if len(parts) == 1 else np.hstack(parts), lacking
 
     def _codes(self, key: tuple[str, int], field: Field, texts: pa.Array, file: str) -> np.ndarray:
         vocabulary, encoded = self.vocabularies.setdefault(key, {}), texts.dictionary_encode()
-        words = encoded.dictionary[: limits.CATEGORIES + 1].to_pylist()
-        codes = [vocabulary.setdefault(word, len(vocabulary)) for word in words]
-        if len(vocabulary) > limits.CATEGORIES:
-            raise too_many_categories(field, file)
+        codes = []
+        for word in encoded.dictionary:
+            codes.append(vocabulary.setdefault(category_text(word.as_py()), len(vocabulary)))
+            if len(vocabulary) > limits.CATEGORIES:
+                raise too_many_categories(field, file)
         return cells.numbers(pa.array(codes, pa.int32()).take(encoded.indices))
 
     def _note_actions(self, source: "_Cells", action: np.ndarray) -> None:
@@ -118,6 +131,7 @@ class _Cells:
         self.acted = np.ones(len(table), bool)
         self.bad = np.zeros(len(table), bool)
         self.faults: list[tuple[int, str, str]] = []
+        self.codes: list[tuple[tuple[str, int], np.ndarray]] = []  # of each field of categories
 
     def column(self, name: str) -> pa.Array:
         position = find_column(self.table, name)
@@ -211,7 +225,8 @@ def _measures(source: _Cells, layout: Layout, action: np.ndarray) -> dict[str, n
 
 def _not_an_instant(array: pa.Array, row: int) -> str:
     if cells.is_text(array) and array[row].is_valid:
-        return f"{printable(repr(array[row].as_py()))} is not a number or an ISO 8601 time"
+        cell = printable(repr(array[row].as_py()))
+        return f"{cell} is not a number or an ISO 8601 time, such as 2024-01-31 09:30"
     return cells.fault(array[row : row + 1], 1)
 
 

@@ -1,15 +1,12 @@
 """What a log's columns hold, learned from its first rows."""
 
-import json
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import prod
-from typing import Any
 
 import pyarrow as pa
 
-from offbeat.datasets import cells, limits
+from offbeat.datasets import cells, extensions, limits
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import Declared
 from offbeat.datasets.roles import Roles, assign_roles, matching, plain
@@ -28,6 +25,30 @@ class Layout:
     obs: tuple[Field, ...]
     next_obs: tuple[Field, ...]
     action: tuple[Field, ...]
+    chosen: Roles  # what the user and the format said, which `roles` was found from
+    declared: Roles
+
+    def __contains__(self, name: object) -> bool:
+        """Whether to read a column: one that the first rows lack has yet to be judged."""
+        return name not in self.ignored
+
+    def refuse_late_roles(self, table: pa.Table, file: str) -> None:
+        """Stop at a column that would have played a role, had the log's first rows had it."""
+        first = [*self.columns, *self.ignored]
+        known = set(map(plain, first))
+        late = [
+            name
+            for name, column in zip(table.column_names, table.columns, strict=True)
+            if plain(name) not in known and column.null_count < len(column)
+        ]
+        roles = _roles(first + late, self.chosen, self.declared, file) if late else {}
+        for role, names in roles.items():
+            if added := [name for name in names if name in late]:
+                raise InputError(
+                    f"{file}: it has the {role} column {listing(added)}, which the log's first "
+                    "rows lack. Give all rows the same columns, or do without it: pass "
+                    f"--column {role}={','.join(map(printable, self.roles.get(role, ())))}"
+                )
 
     @property
     def columns(self) -> list[str]:
@@ -48,10 +69,10 @@ def infer_layout(
 ) -> Layout:
     """`tables` are the first of the log, and `file` holds the very first."""
     names = tables[0].column_names
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{file}: several columns are named {listing(repeated)}.")
     chosen = {**options.columns, **dict.fromkeys(_EPISODE_ROLES if options.one_step else (), ())}
-    roles = assign_roles(names, chosen, dict(declared.columns), file)
-    if "log_propensity" in roles and "propensity" in roles:
-        del roles["log_propensity" if "propensity" in options.columns else "propensity"]
+    roles = _roles(names, chosen, dict(declared.columns), file)
     categorical = matching(options.categorical, names, "--categorical", file)
     obs = _fields(tables, roles["obs"], categorical, file)
     action = _fields(tables, roles["action"], (), file)
@@ -70,7 +91,15 @@ def infer_layout(
         partner = dict(zip(roles["obs"], roles["next_obs"], strict=True))
         next_obs = tuple(replace(field, column=partner[field.column]) for field in obs)
     used = {name for columns in roles.values() for name in columns}
-    return Layout(roles, tuple(name for name in names if name not in used), obs, next_obs, action)
+    ignored = tuple(name for name in names if name not in used)
+    return Layout(roles, ignored, obs, next_obs, action, chosen, dict(declared.columns))
+
+
+def _roles(names: Sequence[str], chosen: Roles, declared: Roles, file: str) -> Roles:
+    roles = assign_roles(names, chosen, declared, file)
+    if "log_propensity" in roles and "propensity" in roles:
+        del roles["log_propensity" if "propensity" in chosen else "propensity"]
+    return roles
 
 
 def find_column(table: pa.Table, name: str) -> int | None:
@@ -89,16 +118,17 @@ def _fields(
         holders = [(table, at) for table in tables if (at := find_column(table, name)) is not None]
         table, at = max(holders, key=lambda pair: len(pair[0]) - pair[0][pair[1]].null_count)
         try:
+            extensions.refuse_unusable(table.field(at))
             for keys, array in cells.leaves(cells.unwrapped(table[at])):
                 shape = cells.cell_shape(array)
                 if not keys:
-                    shape = _tensor_shape(table.field(at), shape)
+                    shape = extensions.tensor_shape(table.field(at), shape)
                 if 0 in shape or len(shape) > limits.NESTING:
                     raise ValueError(f"its cells have the shape {shape}")
                 is_text = not shape and (name in categorical or cells.holds_categories(array))
                 is_boolean = not is_text and cells.holds_truths(array)
                 fields.append(Field(name, shape, keys, () if is_text else None, is_boolean))
-        except ValueError as error:
+        except (ValueError, pa.ArrowException) as error:
             raise InputError(f"{file}: column {printable(name)} cannot be used: {error}.") from None
     width = sum(field.size for field in fields)
     if not 0 < width <= limits.ROW_WIDTH:
@@ -107,15 +137,3 @@ def _fields(
             f"it must hold from 1 to {limits.ROW_WIDTH:,}."
         )
     return tuple(fields)
-
-
-def _tensor_shape(field: pa.Field, flat: tuple[int, ...]) -> tuple[int, ...]:
-    """Ray and Arrow store a tensor as a flat list, and its shape beside the type."""
-    stated: Any = getattr(field.type, "shape", None)
-    if stated is None:
-        with suppress(KeyError, TypeError, ValueError):
-            stated = json.loads(field.metadata[b"ARROW:extension:metadata"])
-    with suppress(TypeError):
-        if prod(stated) == prod(flat):
-            return tuple(map(int, stated))
-    return flat

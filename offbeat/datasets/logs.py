@@ -2,11 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from offbeat.datasets.cache import prepare
+from offbeat.datasets.memory import prepare_in_memory
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.places import Place
+from offbeat.datasets.readers.minari import local_dataset
 from offbeat.datasets.store import PreparedStore, is_store
 from offbeat.environments import EnvFacts
 from offbeat.errors import InputError
@@ -38,16 +41,28 @@ class Log:
 def open_log(
     source: Any, options: DataOptions, env: EnvFacts | None = None, out: Place | None = None
 ) -> PreparedStore:
-    """The store of a path, a list of paths or a prepared store, preparing it if need be."""
+    """The store of a log, prepared if need be: in `out` if given, else in the cache.
+
+    `source` is a path, glob, URI or Minari id, a list of those, a prepared store, or an Arrow
+    table, pandas frame, dict of arrays or `ray.data.Dataset`.
+    """
     paths = [source] if isinstance(source, str | os.PathLike) else source
-    if not isinstance(paths, list | tuple) or not paths:
-        raise InputError(f"Data must be a path or a list of paths, not {type(source).__name__}.")
-    names = tuple(map(os.fspath, paths))
+    if not isinstance(paths, list | tuple):
+        return prepare_in_memory(source, _with_env(options, env), out)
+    if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
+        raise InputError("A log needs at least one path, and a list may hold only paths or `Log`s.")
+    names = tuple(_located(os.fspath(path)) for path in paths)
     if len(names) == 1 and is_store(place := Place.parse(names[0])):
         if out:
             raise InputError(f"{place.name}: this is a prepared store already.")
         return _reopened(PreparedStore.open(place), options)
     return prepare(names, _with_env(options, env), out)
+
+
+def _located(name: str) -> str:
+    """A Minari id stands for its folder, unless a path of that name exists."""
+    folder = local_dataset(name)
+    return str(folder) if folder and not Path(name).exists() else name
 
 
 def _with_env(options: DataOptions, env: EnvFacts | None) -> DataOptions:

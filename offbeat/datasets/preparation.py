@@ -44,14 +44,16 @@ class Preparation:
         ]
         tables, first = self._first_tables()
         self.declared = self.pieces[first].reader.declared(self.pieces[first].part.file)
+        self.layout: Layout = infer_layout(
+            tables, options, self.declared, self.pieces[first].part.file.name
+        )
+        # Flags for both kinds of end outrank a stated limit, which recorders often overrun.
+        flagged = {"terminated", "truncated"} <= self.layout.roles.keys()
         stated = {
-            "time_limit": options.time_limit or self.declared.time_limit,
+            "time_limit": options.time_limit or (None if flagged else self.declared.time_limit),
             "action_space": options.action_space or self.declared.action_space,
         }
         self.options = options.model_copy(update=stated)
-        self.layout: Layout = infer_layout(
-            tables, self.options, self.declared, self.pieces[first].part.file.name
-        )
 
     def run(self, out: Place, scratch: Place, fingerprint: str) -> Manifest:
         """Write the shards into `out`, and return their manifest."""
@@ -71,6 +73,8 @@ class Preparation:
         vocabulary = settle(
             layout, [run.decoded for run in runs], self.options.action_space, self.name
         )
+        if self.options.normalized_actions and vocabulary.labels is not None:
+            raise InputError(f"{self.name}: --normalized-actions needs continuous actions.")
         summary = self._write_shards(runs, locator, vocabulary, out, scratch)
         faults += self._misplaced_gaps(summary)
         self._refuse_unusable(summary, locator, faults)
@@ -103,7 +107,10 @@ class Preparation:
             statistics=summary.statistics,
             weight_sum=summary.weight_sum if "weight" in layout.roles else None,
             profile=profile(summary, len(vocabulary.labels or ())),
-            warnings=tuple(self._warnings(summary, runs, locator, faults, actions)),
+            warnings=(
+                *checks.column_warnings(layout, vocabulary, self.options),
+                *self._warnings(summary, runs, locator, faults, actions),
+            ),
             shards=tuple(summary.shards),
         )
 

@@ -1,6 +1,7 @@
 """Deciding which of a log's columns plays which role."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -41,11 +42,16 @@ _LOOKALIKE = re.compile(
     r"(^|_)(next|new|prev|probs?|probability|probabilities|logp|logits|dist_inputs|masks?)(_|$)"
     r"|^state_(in|out)(_\d+)?$"
 )
+# A logger's estimates and results, which a policy will not have when it acts.
+_OUTCOME = re.compile(
+    r"[a-z]+_(values?|vals?|q|q_values?|vf|advantages?|returns?|rewards?|entropy)(_?\d+)?"
+)
+_ROW_NUMBERS = re.compile(r"(unnamed|index_level)_\d+")  # a pandas index in CSV or Parquet
 
 
 def plain(name: str) -> str:
     """A column name without the case, padding and punctuation that people vary."""
-    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name)
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", unicodedata.normalize("NFC", name))
     return re.sub(r"[\W_]+", "_", words.casefold()).strip("_")
 
 
@@ -103,7 +109,7 @@ def matching(
     for pattern in patterns:
         matches = (
             [name for name in columns if name == pattern]
-            or [name for name in columns if fnmatchcase(name.strip().lower(), pattern.lower())]
+            or [name for name in columns if _fits_glob(name, pattern)]
             or [name for name in columns if plain(name) == plain(pattern) and "*" not in pattern]
         )
         if not matches:
@@ -113,6 +119,21 @@ def matching(
             )
         found += _in_order(matches)
     return tuple(dict.fromkeys(found))
+
+
+def outcome_columns(columns: Sequence[str]) -> list[str]:
+    """Those that carry an observation's or action's prefix, but are named like an outcome."""
+    return [
+        name
+        for name in columns
+        if _OUTCOME.fullmatch(plain(name))
+        and any(prefix.fullmatch(plain(name)) for prefix in _PREFIXED.values())
+    ]
+
+
+def _fits_glob(name: str, pattern: str) -> bool:
+    fits = fnmatchcase(name.strip().lower(), pattern.lower())
+    return fits and not _ROW_NUMBERS.fullmatch(plain(name))
 
 
 def _known(role: str, columns: Sequence[str], file: str) -> tuple[str, ...]:
@@ -137,7 +158,9 @@ def _prefixed(role: str, columns: Sequence[str]) -> tuple[str, ...]:
         [
             name
             for name in columns
-            if _PREFIXED[role].fullmatch(plain(name)) and not _LOOKALIKE.search(plain(name))
+            if _PREFIXED[role].fullmatch(plain(name))
+            and not _LOOKALIKE.search(plain(name))
+            and not _OUTCOME.fullmatch(plain(name))
         ]
     )
 
@@ -164,4 +187,4 @@ def _in_order(names: list[str]) -> tuple[str, ...]:
 
 
 def _pieces(text: str) -> list[str]:
-    return re.split(r"([0-9]+)", text)
+    return re.split(r"([0-9]{1,100})", text)

@@ -1,9 +1,10 @@
 """From paths, folders and globs to the ordered files of a log."""
 
 import os
+import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -14,8 +15,9 @@ from offbeat.datasets.places import Place
 from offbeat.datasets.readers import READERS
 from offbeat.datasets.readers.base import SourceFile
 from offbeat.datasets.roles import natural
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, listing, printable
 
+_LONGEST_NAME = 1000
 _GLOB = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog|notes?)(\.(txt|rst))?"
@@ -54,7 +56,23 @@ def list_files(sources: Sequence[str]) -> Listing:
             _add_folder(found, root, pattern)
     # A file named twice, as overlapping globs do, still holds its rows once.
     found.files = list({file.path: file for file in found.files}.values())
+    if len(found.files) > 1:
+        # Only the path below the folder that all files share belongs to the log, wherever it is.
+        shared = posixpath.commonpath([posixpath.join("/", file.path) for file in found.files])
+        for index, file in enumerate(found.files):
+            label = PurePosixPath("/", file.path).relative_to(shared)
+            found.files[index] = replace(file, label=str(label))
+            if keys := _hive_keys(label):
+                found.partitions[file.path] = keys | found.partitions.get(file.path, {})
     return found
+
+
+def _hive_keys(file: PurePosixPath) -> dict[str, str | None]:
+    pairs = (folder.split("=", 1) for folder in file.parts[:-1] if "=" in folder)
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, value in pairs
+    }
 
 
 def _add_folder(found: Listing, root: Place, pattern: tuple[str, ...]) -> None:
@@ -67,11 +85,8 @@ def _add_folder(found: Listing, root: Place, pattern: tuple[str, ...]) -> None:
             skipped.append(str(relative))
             continue
         files.append(_source_file(root / str(relative), info))
-        keys = (part.split("=", 1) for part in relative.parts[:-1] if "=" in part)
-        found.partitions[info.path] = {
-            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for key, value in keys
-        }
+        if keys := _hive_keys(relative):
+            found.partitions[info.path] = keys
     sidecars = {file.path: file for reader in READERS for file in reader.sidecars(files)}
     files = [file for file in files if file.path not in sidecars]
     if not files and pattern:
@@ -123,7 +138,8 @@ def _hidden(steps: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 
 
 def _source_file(place: Place, info: pafs.FileInfo) -> SourceFile:
-    return SourceFile(place.filesystem, info.path, place.name, info.size or 0, info.mtime_ns or 0)
+    name = printable(place.name, most=_LONGEST_NAME)
+    return SourceFile(place.filesystem, info.path, name, info.size or 0, info.mtime_ns or 0)
 
 
 def _revision(file: SourceFile) -> object:

@@ -1,17 +1,18 @@
 """First step of preparing: read each run of the log's files once, into a scratch file."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from offbeat.datasets.decoding import FAULTS_SHOWN, Decoder
-from offbeat.datasets.layout import Layout
+from offbeat.datasets.layout import Layout, find_column
 from offbeat.datasets.places import Place
 from offbeat.datasets.readers import reader_for
 from offbeat.datasets.readers.base import PART_BYTES, Part, Reader, SourceFile
+from offbeat.datasets.readers.decoding import decoding
 from offbeat.datasets.rows import Fault
 from offbeat.errors import InputError, printable
 
@@ -24,12 +25,16 @@ class Piece:
     part: Part
     constants: dict[str, str | None]  # columns that the file's folder names give
 
-    def tables(self, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
-        for table in self.reader.read(self.part, columns):
+    def tables(self, layout: Layout | None = None) -> Iterator[pa.Table]:
+        """With a layout, the columns that it ignores may be left out."""
+        for table in self.reader.read(self.part, layout):
             for name, value in self.constants.items():
                 if name not in table.column_names:
                     constant = pa.repeat(pa.scalar(value, pa.string()), len(table))
                     table = table.append_column(name, constant)
+            for name in layout.columns if layout and self.reader.sparse else ():
+                if find_column(table, name) is None:
+                    table = table.append_column(name, pa.nulls(len(table)))
             if len(table):
                 yield table
 
@@ -77,11 +82,12 @@ def stage(layout: Layout, scratch: Place, task: tuple[int, list[Piece]]) -> list
     with ExitStack() as open_files:
         for piece in pieces:
             name = piece.part.file.name
-            for table in piece.tables(layout.columns):
+            for table in piece.tables(layout):
                 if is_new := size >= 2 * PART_BYTES:
                     open_files.close()
                     runs.append(Run(scratch / f"run-{number}-{len(runs)}", Decoder(layout), []))
-                decoded = runs[-1].decoded.decode(table, name)
+                with decoding(name, piece.reader.name):
+                    decoded = runs[-1].decoded.decode(table, name)
                 if is_new:
                     file = open_files.enter_context(runs[-1].place.writer())
                     writer, size = (

@@ -51,7 +51,7 @@ def settle(layout: Layout, runs: Sequence[Decoder], kind: str | None, source: st
     """`kind` is "discrete" or "continuous" where the user, the environment or the file says."""
 
     def words(role: str, index: int, field: Field) -> tuple[str, ...]:
-        seen = set().union(*(run.vocabularies[role, index] for run in runs))
+        seen = set().union(*(run.words(role, index) for run in runs))
         if len(seen) > limits.CATEGORIES:
             raise too_many_categories(field, source)
         return in_natural_order(seen)
@@ -84,7 +84,10 @@ def in_natural_order(words: set[str]) -> tuple[str, ...]:
 
 
 def recode(codes: np.ndarray, old: Sequence[Label], new: Sequence[Label]) -> np.ndarray:
-    """Positions in `old` as the positions of the same labels in `new`."""
+    """Positions in `old` as the positions of the same labels in `new`.
+
+    A label that `new` lacks was seen only in bad rows, whose values are never used.
+    """
     position = {label: index for index, label in enumerate(new)}
-    lookup = np.array([position[label] for label in old] or [0], np.int64)
+    lookup = np.array([position.get(label, 0) for label in old] or [0], np.int64)
     return lookup[codes.astype(np.int64)]

@@ -1,5 +1,6 @@
 """Raw observations, in the forms that callers have them, as rows of numbers."""
 
+import re
 import unicodedata
 import warnings
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ import numpy as np
 
 from offbeat.errors import InputError, listing, printable
 from offbeat.spaces import Field, ObservationSpace, field_offsets
+
+WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
 
 
 def observation_rows(space: ObservationSpace, obs: Any) -> tuple[np.ndarray, bool]:
@@ -79,7 +82,7 @@ def _numbers(field: Field, values: np.ndarray) -> np.ndarray:
     if field.categories is None:
         return values.astype(np.float32).reshape(-1, field.size)
     codes = {word: code for code, word in enumerate(field.categories)}
-    words = [category_text(value) for value in values.ravel().tolist()]
+    words = [category_text(value) for value in values.ravel()]
     if unknown := sorted(set(words) - codes.keys()):
         warnings.warn(
             f"{printable(field.name)} was never {listing(unknown, 3)} in the log; "
@@ -90,10 +93,10 @@ def _numbers(field: Field, values: np.ndarray) -> np.ndarray:
 
 
 def category_text(value: object) -> str:
-    """A category as preparing a log spells it."""
-    text = (
-        str(value).lower()
-        if isinstance(value, bool)
-        else unicodedata.normalize("NFC", str(value).strip())
-    )
-    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
+    """A category's one spelling, both when a log is prepared and when a policy acts."""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return re.sub(WHOLE_WITH_DECIMALS, r"\1", unicodedata.normalize("NFC", text.strip()))

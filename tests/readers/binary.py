@@ -14,7 +14,9 @@ ROLLOUTS = json.loads((FIXTURES / "rollouts.json").read_text())
 
 
 def source(path):
-    return SourceFile(pafs.LocalFileSystem(), str(path), path.name, path.stat().st_size, 0)
+    return SourceFile(
+        pafs.LocalFileSystem(), str(path), path.name, path.stat().st_size, 0, path.name
+    )
 
 
 def listed(folder):

@@ -13,7 +13,7 @@ ACTIONS = np.array([5, 6, 7])
 
 
 def rows(arrays, **options):
-    return pa.concat_tables(tables_from_arrays(arrays, "log", **options)).to_pydict()
+    return pa.concat_tables(tables_from_arrays(arrays, "log", label="log", **options)).to_pydict()
 
 
 def test_cells_keep_their_shape_and_notes_are_left_out():
@@ -122,7 +122,9 @@ def test_any_cut_gives_the_same_rows(lengths, table_bytes, cut):
     with pytest.MonkeyPatch.context() as monkeypatch:
         shrink(monkeypatch, table_bytes)
         halves = (range(steps)[:cut], range(steps)[cut:])
-        pieces = [t for half in halves for t in tables_from_arrays(arrays, "log", steps=half)]
+        pieces = [
+            t for half in halves for t in tables_from_arrays(arrays, "log", label="log", steps=half)
+        ]
     assert pa.concat_tables(pieces).to_pydict() == {
         "obs": list(range(steps + len(lengths))),
         "act": [cell for n in lengths for cell in [0] * n + [None]],

@@ -74,7 +74,7 @@ def test_binary_content_is_not_taken_for_text(tmp_path):
     arrays = io.BytesIO()
     np.savez(arrays, obs=np.array([44], np.uint8))
     noise = np.random.default_rng(0).bytes(5000)
-    for data in (arrays.getvalue(), noise, gzip.compress(noise), bytes(100)):
+    for data in (gzip.compress(arrays.getvalue()), noise, gzip.compress(noise), bytes(100)):
         with pytest.raises(InputError, match="not in a format"):
             rows(tmp_path, data)
 

@@ -1,7 +1,7 @@
 """A mapping of named arrays as tables: NPZ, flat HDF5 and Python dicts."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,26 +21,27 @@ _EPISODE_FLAG_NAMES = {"terminal": "done"}  # imitation sets it at a time limit 
 def tables_from_arrays(
     arrays: Mapping[str, Any],
     source: str,
-    columns: Collection[str] | None = None,
+    columns: Container[str] | None = None,
     steps: range | None = None,
+    label: str = "",
 ) -> Iterator[pa.Table]:
     """The rows of arrays whose first axis is the step. Nested mappings become structs.
 
     An observation beyond an episode's last step becomes a row that is otherwise null. Split
-    indices become an `episode` column. `source` names the data in messages and in those ids.
+    indices become an `episode` column. `source` names the data in messages, `label` in those ids.
     """
     with decoding(source, "arrays of steps"):
         data = {str(name): _column(array) for name, array in arrays.items() if name not in NOTES}
         layout = find_layout(data)
         stored = [*layout.per_step, *layout.with_finals]
         wanted = [name for name in stored if columns is None or name in columns] or stored
-        size = sum(row_bytes(data[name]) for name in wanted) + len(source) * layout.needs_ids
+        size = sum(row_bytes(data[name]) for name in wanted) + len(label) * layout.needs_ids
         flags = {
             _EPISODE_FLAG_NAMES.get(name, name): read_rows(data[name], 0, len(layout.ends))
             for name in layout.per_episode
         }
         for span in table_spans(range(layout.steps) if steps is None else steps, size):
-            yield _table({name: data[name] for name in wanted}, flags, layout, span, source)
+            yield _table({name: data[name] for name in wanted}, flags, layout, span, label)
 
 
 def _table(
@@ -48,7 +49,7 @@ def _table(
     episode_flags: Mapping[str, pa.Array],
     layout: Layout,
     span: range,
-    source: str,
+    label: str,
 ) -> pa.Table:
     # Episodes `first` to `last` (exclusive) end within the span.
     first, last = np.searchsorted(layout.ends, [span.start, span.stop], side="right").tolist()
@@ -72,7 +73,7 @@ def _table(
         is_set = as_scalars(flags).take(episode).cast(pa.bool_())
         table[name] = pc.and_(is_set, pa.array(np.isin(step + 1, ends), mask=is_final))
     if layout.needs_ids:
-        ids = [episode_id(source, number) for number in range(first, last + 1)]
+        ids = [episode_id(label, number) for number in range(first, last + 1)]
         table["episode"] = pa.array(ids).take(episode - first)
     return pa.table(table)
 

@@ -1,7 +1,7 @@
 """Arrow IPC files (Feather version 2) and streams."""
 
 import posixpath
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -30,7 +30,7 @@ class ArrowReader(Reader):
             first_bytes = reader.get_batch(0).get_total_buffer_size()  # after decompression
             return even_parts(file, count, max(first_bytes, file.size // count))
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with decoding(part.file.name, self.name), part.file.open() as source:
             if part.selector is None:
                 batches = _stream_batches(source)

@@ -1,7 +1,7 @@
 """What a file format has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -22,6 +22,7 @@ class SourceFile:
     name: str  # as the user would write it; for messages
     size: int
     modified_ns: int
+    label: str = ""  # its path among the log's other files; empty if there are none
 
     def open(self) -> pa.NativeFile:
         """The raw bytes, seekable."""
@@ -56,6 +57,7 @@ class Reader(ABC):
     """
 
     name: ClassVar[str]
+    sparse: ClassVar[bool] = False  # whether a table lacks a column that none of its rows fills
 
     @abstractmethod
     def recognises(self, file: SourceFile, head: bytes) -> bool:
@@ -66,7 +68,7 @@ class Reader(ABC):
         return [Part(file, file.size)]
 
     @abstractmethod
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         """The part's rows. Columns other than `columns` may be left out."""
 
     def declared(self, file: SourceFile) -> Declared:

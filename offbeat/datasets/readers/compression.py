@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from offbeat.datasets import limits
 from offbeat.datasets.readers.base import SourceFile
+from offbeat.datasets.roles import natural
 from offbeat.errors import InputError, printable
 
 _MAGIC_BYTES = 10
@@ -31,12 +32,6 @@ _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 def compression_of(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
-
-
-def natural_key(name: str) -> list[str | int]:
-    """Sorts `part2` before `part10`."""
-    pieces = re.split(r"(\d{1,100})", name)
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def contents(file: SourceFile) -> Generator[tuple[str, io.BufferedReader]]:
@@ -57,7 +52,7 @@ def _members(name: str, raw: pa.NativeFile) -> Iterator[tuple[str, Any]]:
         yield name, raw
         return
     with zipfile.ZipFile(raw) as archive:
-        for entry in sorted(archive.infolist(), key=lambda entry: natural_key(entry.filename)):
+        for entry in sorted(archive.infolist(), key=lambda entry: natural(entry.filename)):
             path = PurePosixPath(entry.filename)
             if entry.file_size and not any(map(_NOT_DATA.fullmatch, path.parts)):
                 with archive.open(entry) as member:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from functools import reduce
 from itertools import chain
 
@@ -24,7 +24,7 @@ class CsvReader(TextReader):
     def recognises_text(self, text: Text) -> bool:
         return find_layout(_sample(text, text.blocks())) is not None
 
-    def read_text(self, text: Text, columns: Collection[str] | None) -> Iterator[pa.Table]:
+    def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
         blocks = text.blocks()
         sample = _sample(text, blocks)
         layout = find_layout(sample)

@@ -1,6 +1,6 @@
 """d3rlpy's HDF5 files. Neither version stores the observation after an episode's last step."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from itertools import count, takewhile
 from typing import TYPE_CHECKING
 
@@ -30,7 +30,7 @@ class D3rlpyV1Reader(Reader):
             arrays = _flat_arrays(root)
             return even_parts(file, checked_steps("the file", arrays), row_bytes(arrays))
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
             arrays = _flat_arrays(root)
             for span in table_spans(part.selector, row_bytes(arrays)):
@@ -64,7 +64,7 @@ class D3rlpyV2Reader(Reader):
                 raise ValueError(f"it does not hold the {episodes:,} episodes that it states")
             return even_parts(file, episodes, file.size // max(episodes, 1))
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
             yield from merged(
                 table for number in part.selector for table in _episode(root, number, part.file)
@@ -81,7 +81,7 @@ def _episode(root: "h5py.File", number: int, file: SourceFile) -> Iterator[pa.Ta
     arrays = {name: _series(root, f"{stored}_{number}") for name, stored in _STORED_AS.items()}
     steps = checked_steps(f"episode {number}", arrays)
     terminated = bool(hdf5.member(root, f"terminated_{number}")[()])
-    episode = episode_id(file.name, number)
+    episode = episode_id(file.label, number)
     for span in table_spans(range(steps), row_bytes(arrays) + len(episode)):
         rows = {name: read_rows(array, span.start, span.stop) for name, array in arrays.items()}
         rows["terminated"] = end_flag(terminated, span, steps)

@@ -1,6 +1,6 @@
 """HDF5 files of flat arrays, one entry a step, as D4RL writes them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -29,9 +29,12 @@ class D4rlReader(Reader):
             size = sum(row_bytes(arrays[name]) for name in layout.per_step + layout.with_finals)
             return even_parts(file, layout.steps, size)
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
-            yield from tables_from_arrays(_arrays(root), part.file.name, columns, part.selector)
+            file = part.file
+            yield from tables_from_arrays(
+                _arrays(root), file.name, columns, part.selector, file.label
+            )
 
 
 def _arrays(root: "h5py.File") -> dict[str, Column]:

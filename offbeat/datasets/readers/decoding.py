@@ -18,7 +18,7 @@ def decoding(source: str, format_name: str) -> Iterator[None]:
         raise
     except Exception as error:  # on damaged bytes, decoders raise nearly every kind there is
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        reason = printable(reason or type(error).__name__, most=300)
+        reason = printable(" ".join(reason.split()) or type(error).__name__, most=300)
         raise InputError(f"{source}: cannot be read as {format_name}: {reason}") from error
 
 

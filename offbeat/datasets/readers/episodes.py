@@ -10,9 +10,9 @@ from offbeat.datasets.readers.tensors import Column, as_scalars, row_count
 _SCALAR_ROLES = ("reward", "terminated", "truncated")
 
 
-def episode_id(source: str, number: int) -> str:
-    """An id that no other file's episodes share."""
-    return f"{source}#{number}"
+def episode_id(label: str, number: int) -> str:
+    """An id that no other file of the log uses, and that stays the same when the log moves."""
+    return f"{label}#{number}" if label else str(number)
 
 
 def episode_table(episode: str, steps: range, columns: Mapping[str, pa.Array]) -> pa.Table:

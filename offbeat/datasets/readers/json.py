@@ -1,7 +1,7 @@
 """JSON Lines and JSON arrays with an object for each row."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +21,12 @@ _OBJECT_ON_ONE_LINE = re.compile(r"\s*\{(.*\}[ \t]*[\r\n]|[^\r\n]*\Z)")
 
 class JsonReader(TextReader):
     name = "JSON"
+    sparse = True
 
     def recognises_text(self, text: Text) -> bool:
         return starts_like_json(text)
 
-    def read_text(self, text: Text, columns: Collection[str] | None) -> Iterator[pa.Table]:
+    def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
         rows_before = 0
         for table in json_tables(text):
             wanted = [name for name in table.column_names if columns is None or name in columns]

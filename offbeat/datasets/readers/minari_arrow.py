@@ -3,10 +3,9 @@
 import math
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from offbeat.datasets.readers import minari
 from offbeat.datasets.readers.arrow import ArrowReader
@@ -15,6 +14,7 @@ from offbeat.datasets.readers.decoding import decoding, table_spans
 from offbeat.datasets.readers.episodes import episode_table
 from offbeat.datasets.readers.jpeg import decode_frames
 from offbeat.datasets.readers.parquet import ParquetReader
+from offbeat.datasets.readers.parquet_footer import open_parquet
 from offbeat.datasets.readers.tensors import nested, struct, to_arrow
 
 _EPISODE_FILE = re.compile(r"(^|/)\d+/part-0\.(arrow|parquet)$")
@@ -30,10 +30,12 @@ class MinariArrowReader(Reader):
             return False
         with decoding(file.name, storage.name), file.open() as source:
             is_arrow = isinstance(storage, ArrowReader)
-            schema = pa.ipc.open_file(source).schema if is_arrow else pq.read_schema(source)
+            schema = (
+                pa.ipc.open_file(source).schema if is_arrow else open_parquet(source).schema_arrow
+            )
             return set(minari.STORED_AS.values()) <= set(schema.names)
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         file, storage = part.file, _storage(part.file)
         stored = list(minari.STORED_AS.values())
         with decoding(file.name, self.name):
@@ -44,7 +46,7 @@ class MinariArrowReader(Reader):
                 for table in storage.read(piece, stored):
                     # A row is a step only once another follows it, so the last is held back.
                     rows = pa.concat_tables([*held, table.select(stored)])
-                    yield from _steps(file.name, step, rows, metadata)
+                    yield from _steps(posixpath.dirname(file.label) or "0", step, rows, metadata)
                     step, held = step + len(rows) - 1, [rows[-1:]]
 
     def declared(self, file: SourceFile) -> Declared:

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,7 +41,7 @@ class MinariHdf5Reader(Reader):
             for part in even_parts(file, len(numbers), size)
         ]
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
             yield from merged(_tables(root, part))
 
@@ -69,7 +69,7 @@ def _tables(root: "h5py.File", part: Part) -> Iterator[pa.Table]:
     metadata = _metadata(part.file, root)
     for number in part.selector:
         steps, arrays = _episode(root, number, metadata)
-        episode = episode_id(part.file.name, number)
+        episode = episode_id(part.file.label, number)
         for span in table_spans(range(steps), 2 * row_bytes(arrays) + len(episode)):
             rows = {
                 name: read_rows(array, span.start, span.stop + (name == "obs"))

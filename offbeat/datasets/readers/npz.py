@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import IO
@@ -31,7 +31,7 @@ class NpzReader(Reader):
         with self._opened(file) as archive:
             return [Part(file, sum(member.file_size for member in archive.infolist()))]
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with self._opened(part.file) as archive, ExitStack() as streams:
             arrays = {}
             for member in archive.infolist():
@@ -40,7 +40,7 @@ class NpzReader(Reader):
                 name = member.filename.removesuffix(".npy")
                 if name != member.filename and name not in NOTES:
                     arrays[name] = _Member(name, stream, member.file_size)
-            yield from tables_from_arrays(arrays, part.file.name, columns)
+            yield from tables_from_arrays(arrays, part.file.name, columns, label=part.file.label)
 
     @contextmanager
     def _opened(self, file: SourceFile) -> Iterator[zipfile.ZipFile]:

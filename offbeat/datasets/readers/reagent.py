@@ -1,7 +1,7 @@
 """ReAgent's JSON logs, before its timeline step and after it."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offbeat.datasets.readers.base import Declared, SourceFile
-from offbeat.datasets.readers.compression import natural_key
 from offbeat.datasets.readers.json import json_tables
 from offbeat.datasets.readers.json_columns import column_of
 from offbeat.datasets.readers.json_rows import first_row
 from offbeat.datasets.readers.text import Text, TextReader
+from offbeat.datasets.roles import natural
 
 _ROLES = {
     "obs": ("state_features",),
@@ -31,13 +31,14 @@ _OWN_END_FLAGS = {"done", "dones", "terminal", "terminated", "truncated"}
 
 class ReAgentReader(TextReader):
     name = "ReAgent JSON"
+    sparse = True
 
     def recognises_text(self, text: Text) -> bool:
         keys = first_row(text).keys()
         # A log that has end flags of its own is plain JSON that borrows the names.
         return keys >= {"mdp_id", "sequence_number", "state_features"} and not keys & _OWN_END_FLAGS
 
-    def read_text(self, text: Text, columns: Collection[str] | None) -> Iterator[pa.Table]:
+    def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
         has_next_action = False
         for table in json_tables(text):
             cells = dict(zip(table.column_names, table.columns, strict=True))
@@ -108,5 +109,5 @@ def _keys_in_order(maps: Any) -> Any:
     if not pa.types.is_struct(maps.type) or not maps.type.num_fields:
         return maps
     maps = maps.combine_chunks()
-    keys = sorted(maps.type.names, key=natural_key)
+    keys = sorted(maps.type.names, key=natural)
     return pa.StructArray.from_arrays(list(map(maps.field, keys)), keys, mask=maps.is_null())

@@ -1,6 +1,6 @@
 """RLlib's columnar output: Parquet with a row a step, whose array cells may be packed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 import pyarrow as pa
 
@@ -25,7 +25,7 @@ class RllibPackedReader(ParquetReader):
         row = first_row(file, lambda schema: _text_columns(schema) if "obs" in schema.names else ())
         return any(cell and is_packed(cell) for cell in row.values())
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         for table in super().read(part, columns):
             packed = [name for name in _text_columns(table.schema) if _is_packed(table[name])]
             # Images can expand a thousandfold, so one row is measured first.

@@ -3,7 +3,7 @@
 import base64
 import io
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class RllibEpisodeReader(ParquetReader):
         item = _first_item(file) if super().recognises(file, head) else None
         return isinstance(item, bytes) and b"\xa3id_" in item[:8]  # an episode's first key
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with decoding(part.file.name, self.name):
             items = (item for table in super().read(part, ["item"]) for item in table["item"])
             yield from merged(filter(len, (_table(_state(item.as_py())) for item in items)))

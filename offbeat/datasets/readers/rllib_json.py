@@ -1,6 +1,6 @@
 """The JSON output of RLlib's old stack: a batch of steps on each line, stored by column."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -40,7 +40,7 @@ class SampleBatchReader(TextReader):
         is_step = isinstance(row.get("rewards"), int | float)
         return row.get("type") in _TYPES and not is_step
 
-    def read_text(self, text: Text, columns: Collection[str] | None) -> Iterator[pa.Table]:
+    def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
         return _joined(_batches(text, columns))
 
     def declared(self, file: SourceFile) -> Declared:
@@ -51,7 +51,7 @@ class SampleBatchReader(TextReader):
         )
 
 
-def _batches(text: Text, columns: Collection[str] | None) -> Iterator[pa.Table]:
+def _batches(text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
     policies: set[str] = set()
     agents: set[str] = set()
     for row in rows(text):
@@ -86,7 +86,7 @@ def _require_one(kind: str, seen: set[str]) -> None:
         )
 
 
-def _steps(batch: dict[str, Any], wanted: Collection[str] | None) -> pa.Table:
+def _steps(batch: dict[str, Any], wanted: Container[str] | None) -> pa.Table:
     """A row for each step. Extras without a value a step, such as `seq_lens`, are left out."""
     if len(batch) > limits.COLUMNS:
         raise ValueError(f"more than the limit of {limits.COLUMNS:,} columns")

@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -85,7 +85,7 @@ class TextReader(Reader):
     def recognises_text(self, text: Text) -> bool: ...
 
     @abstractmethod
-    def read_text(self, text: Text, columns: Collection[str] | None) -> Iterator[pa.Table]: ...
+    def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]: ...
 
     def recognises(self, file: SourceFile, head: bytes) -> bool:
         with closing(contents(file)) as members:
@@ -99,7 +99,7 @@ class TextReader(Reader):
             compressed = compression_of(source.read(HEAD_BYTES))
         return [Part(file, file.size * (_TYPICAL_EXPANSION if compressed else 1))]
 
-    def read(self, part: Part, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with closing(contents(part.file)) as members:
             for member in members:
                 text = Text(*member)
