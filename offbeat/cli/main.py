@@ -8,14 +8,16 @@ from types import FrameType
 import click
 
 from offbeat import __version__
+from offbeat.cli.convert import convert
 from offbeat.cli.evaluate import evaluate
+from offbeat.cli.inspect import inspect
 from offbeat.cli.record import record
 from offbeat.cli.train import train
 from offbeat.errors import InputError, OffbeatError
 
 
 @click.group(
-    commands=[train, evaluate, record],
+    commands=[inspect, convert, train, evaluate, record],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="offbeat")

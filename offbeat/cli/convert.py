@@ -1,0 +1,32 @@
+"""offbeat convert"""
+
+import logging
+from typing import Any
+
+import click
+
+from offbeat.cli.options import data_options, json_option, print_json, take_data_options
+
+
+@click.command()
+@click.argument("data", nargs=-1, required=True)
+@click.argument("out")
+@data_options
+@json_option
+def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
+    """Prepare the log DATA into the new folder OUT, as plain Parquet."""
+    from offbeat.datasets.inspection import inspection_facts
+    from offbeat.datasets.logs import open_log
+    from offbeat.datasets.offline_data import OfflineData
+    from offbeat.datasets.options import DataOptions
+    from offbeat.datasets.places import Place
+    from offbeat.datasets.report import describe_data, labelled
+
+    store = open_log(data, DataOptions(**take_data_options(flags)), out=Place.parse(out))
+    log = OfflineData(out)
+    if as_json:
+        print_json(inspection_facts(log) | {"out": store.place.name})
+        return
+    click.echo("\n".join([*describe_data(log), labelled("Written to", store.place.name)]))
+    for warning in log.warnings:
+        logging.getLogger("offbeat").warning(warning)

@@ -1,0 +1,123 @@
+"""All that `offbeat inspect` shows of one log, for people and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from math import ceil
+from typing import Any
+
+from offbeat.datasets.manifest import Histogram, Manifest
+from offbeat.datasets.offline_data import OfflineData
+from offbeat.datasets.report import describe_data, labelled
+from offbeat.errors import listing, printable
+from offbeat.spaces import Discrete, entry_names
+from offbeat.spec import Moments
+
+_BAR_WIDTH = 40
+_ROWS_SHOWN = 20
+_SHADES = " .:-=+*#"  # ASCII, so that any terminal and any log file can show them
+
+
+def inspection_facts(data: OfflineData) -> dict[str, Any]:
+    [manifest] = data.manifests
+    profile, observations = manifest.profile, data.spec.observations
+    returns = _distribution(profile.returns, profile.return_histogram)
+    return {
+        **asdict(manifest.accounting),
+        "return_mean": data.return_mean,
+        "warnings": data.warnings,
+        "sources": manifest.sources,
+        "formats": manifest.formats,
+        "files": manifest.files,
+        "digest": manifest.digest,
+        "columns": manifest.columns,
+        "ignored_columns": manifest.ignored_columns,
+        "time_limit": manifest.options.time_limit,
+        "observations": {"shape": observations.shape, **asdict(observations)},
+        "actions": asdict(data.spec.actions),
+        "action_counts": profile.action_counts,
+        "action_histograms": list(map(asdict, profile.action_histograms)),
+        "lengths": _distribution(profile.lengths, profile.length_histogram),
+        "returns": returns if manifest.has_rewards else None,
+    }
+
+
+def inspection_lines(data: OfflineData) -> Iterator[str]:
+    [manifest] = data.manifests
+    profile = manifest.profile
+    yield from describe_data(data)
+    yield from _distribution_lines("Lengths", profile.lengths, profile.length_histogram, whole=True)
+    if manifest.has_rewards:
+        yield from _distribution_lines("Returns", profile.returns, profile.return_histogram)
+    yield ""
+    if isinstance(manifest.actions, Discrete):
+        yield from _choices(manifest.actions, profile.action_counts, data)
+    else:
+        yield from _amounts(manifest)
+    yield ""
+    yield from (f"Warning: {warning}" for warning in data.warnings)
+    if not data.warnings:
+        yield "No warnings."
+
+
+def _distribution(moments: Moments, histogram: Histogram) -> dict[str, Any]:
+    centre = {"mean": moments.mean[0], "std": float(moments.std[0])}
+    return centre | {"min": moments.low[0], "max": moments.high[0]} | asdict(histogram)
+
+
+def _distribution_lines(
+    title: str, moments: Moments, histogram: Histogram, whole: bool = False
+) -> Iterator[str]:
+    low, high = moments.low[0], moments.high[0]
+    yield ""
+    if low == high:
+        yield labelled(title, f"all {_figure(low)}")
+        return
+    yield labelled(
+        title,
+        f"mean {_figure(moments.mean[0])}, deviation {_figure(moments.std[0])}, "
+        f"from {_figure(low)} to {_figure(high)}",
+    )
+    spans = list(pairwise(histogram.edges))
+    if whole:  # the whole numbers in each bin; only the last bin includes its upper edge
+        spans = [(ceil(start), high if end == high else ceil(end) - 1) for start, end in spans]
+    names = [" to ".join(map(_figure, dict.fromkeys(span))) for span in spans]
+    yield from _bars(names, histogram.shares)
+
+
+def _choices(space: Discrete, counts: Sequence[int], data: OfflineData) -> Iterator[str]:
+    total = sum(counts)
+    yield labelled("Coverage", f"the rarest action is taken {min(counts):,} times in {total:,}")
+    commonest = sorted(sorted(range(space.size), key=lambda code: -counts[code])[:_ROWS_SHOWN])
+    names = [printable(str(space.labels[code]), 30) for code in commonest]
+    yield from _bars(names, [counts[code] / total for code in commonest])
+    if space.size > _ROWS_SHOWN:
+        yield f"  and {space.size - _ROWS_SHOWN:,} rarer actions"
+    possible = data.env.actions if data.env else None
+    if isinstance(possible, Discrete) and (unseen := set(possible.labels) - set(space.labels)):
+        yield f"  never taken: {listing(sorted(unseen))}"
+
+
+def _amounts(manifest: Manifest) -> Iterator[str]:
+    yield labelled("Coverage", "each action as logged, from its lowest value to its highest")
+    histograms = manifest.profile.action_histograms[:_ROWS_SHOWN]
+    names = [printable(name, 30) for name in entry_names(manifest.action_fields)]
+    width = max(map(len, names[:_ROWS_SHOWN]))
+    for name, histogram in zip(names, histograms, strict=False):
+        steps = (len(_SHADES) - 2) / max(histogram.shares)
+        shades = "".join(_SHADES[bool(share) + round(share * steps)] for share in histogram.shares)
+        low, high = _figure(histogram.edges[0]), _figure(histogram.edges[-1])
+        yield f"  {name:<{width}}  {low:>10} |{shades}| {high}"
+    if len(names) > len(histograms):
+        yield f"  and {len(names) - len(histograms):,} more"
+
+
+def _bars(names: Sequence[str], shares: Sequence[float]) -> Iterator[str]:
+    width = max(map(len, names))
+    for name, share in zip(names, shares, strict=True):
+        bar = "#" * max(round(_BAR_WIDTH * share / max(shares)), share > 0)
+        yield f"  {name:>{width}}  {share:6.1%}  {bar}".rstrip()
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:,.4g}"
