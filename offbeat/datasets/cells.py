@@ -4,32 +4,19 @@ A cell that is not what it should be comes out as NaN. `fault` then explains the
 message names, so the fast path never has to.
 """
 
-import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offbeat.datasets import limits
+from offbeat.datasets import limits, spellings
 from offbeat.datasets.roles import natural
 from offbeat.errors import printable
 from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
-
-_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
-_WHOLE = r"^[\[( ]*[+-]?\d+[\]) ]*$"
-_LIST = r"^(array|tensor)?[\[(][\[(\s\"']*([-+.\d\])]|np\.|(nan|inf|null)\b)"
-# [1,5 2,5] may be two numbers or four, and an accountant's (5) is negative.
-_TIGHT_COMMA, _LOOSE_SEPARATOR = r"\d,\d", r"\d(\s+|\s*;\s*|,\s+)[-+\d]"
-_BRACKETED = r"^\(\s*[\d.]+\s*\)$"
-_LIST_NOISE = r"np\.(float|int)\d+|array|tensor|,\s*dtype=[\w.]+"
-_LIST_PUNCTUATION = r"[\[\](),;\"'\s]+"
-_TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
-_SAMPLE_ROWS = 1000
 
 
 def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -45,7 +32,7 @@ def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if pa.types.is_string_view(array.type):
         return unwrapped(array.cast(pa.large_string()))
     if is_text(array):
-        trimmed = pc.utf8_trim_whitespace(array)
+        trimmed = pc.utf8_trim(array, spellings.PADDING)
         blank = pc.equal(pc.binary_length(trimmed), 0)
         return pc.if_else(blank, None, trimmed) if blank.true_count else trimmed
     return array
@@ -65,8 +52,8 @@ def leaves(
     """The arrays inside a column of structs or maps, each with the keys that lead to it."""
     if len(keys) > limits.NESTING:
         raise ValueError(f"it is nested more than {limits.NESTING} deep")
-    if is_text(array) and _mostly(array, r"^\{"):
-        array = _parsed_maps(array)
+    if is_text(array) and spellings.mostly(array, r"^\{"):
+        array = spellings.parsed_maps(array)
     if pa.types.is_struct(array.type):
         children = dict(zip(array.type.names, array.flatten(), strict=True))
     elif pa.types.is_map(array.type):
@@ -84,9 +71,9 @@ def leaves(
 
 def cell_shape(array: pa.Array) -> tuple[int, ...]:
     """The shape that most of the first cells have."""
-    sample = array.drop_null()[:_SAMPLE_ROWS]
-    if is_text(sample) and _mostly(sample, _LIST):
-        shapes = Counter(_text_shape(text) for text in sample[:50].to_pylist())
+    sample = array.drop_null()[: spellings.SAMPLE_ROWS]
+    if is_text(sample) and spellings.mostly(sample, spellings.LIST):
+        shapes = Counter(spellings.text_shape(text) for text in sample[:50].to_pylist())
         return shapes.most_common(1)[0][0]
     if not is_list(sample) or not len(sample):
         return ()
@@ -97,18 +84,18 @@ def cell_shape(array: pa.Array) -> tuple[int, ...]:
 def holds_categories(array: pa.Array) -> bool:
     """Whether this is text that stands for itself, and not numbers with a stray word among them."""
     is_words = is_text(array) and array.null_count < len(array)
-    return is_words and not _mostly(array, f"{_NUMBER}|{_LIST}") and not holds_truths(array)
-
-
-def count_numbers(words: Sequence[str]) -> int:
-    return int(_matches(pa.array(words, pa.string()), _NUMBER).true_count)
+    return (
+        is_words
+        and not spellings.mostly(array, f"{spellings.NUMBER}|{spellings.LIST}")
+        and not holds_truths(array)
+    )
 
 
 def holds_truths(array: pa.Array) -> bool:
     """Whether the cells are true or false, as booleans or spelled out."""
     if is_text(array):
         # The first cell may be a unit, which is then a bad cell and no third category.
-        return _mostly(array[1:] if len(array) > 2 else array, "^(true|false)$", share=1)
+        return spellings.mostly(array[1:] if len(array) > 2 else array, "^(true|false)$", share=1)
     return pa.types.is_boolean(array.type)
 
 
@@ -117,8 +104,10 @@ def truths_as_numbers(array: pa.Array) -> pa.Array:
     if not is_text(array):
         return array
     words = pc.utf8_lower(array)
-    known = pc.index_in(words, pa.array(list(_TRUTHS), words.type))
-    return pc.coalesce(pa.array(list(map(str, _TRUTHS.values())), words.type).take(known), array)
+    known = pc.index_in(words, pa.array(list(spellings.TRUTHS), words.type))
+    return pc.coalesce(
+        pa.array(list(map(str, spellings.TRUTHS.values())), words.type).take(known), array
+    )
 
 
 def holds_whole_numbers(array: pa.Array) -> bool:
@@ -126,15 +115,17 @@ def holds_whole_numbers(array: pa.Array) -> bool:
     if is_list(array):
         return holds_whole_numbers(unwrapped(array.flatten()))
     if is_text(array):
-        numeric = _matches(array, f"{_NUMBER}|{_LIST}")
-        return not pc.any(pc.and_not(numeric, _matches(array, f"{_WHOLE}|^nan$"))).as_py()
+        numeric = spellings.matches(array, f"{spellings.NUMBER}|{spellings.LIST}")
+        return not pc.any(
+            pc.and_not(numeric, spellings.matches(array, f"{spellings.WHOLE}|^nan$"))
+        ).as_py()
     return not (pa.types.is_floating(array.type) or pa.types.is_decimal(array.type))
 
 
 def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndarray:
     """A (rows, size) array. Rows whose cell does not hold `size` numbers hold NaN."""
-    if is_text(array) and _matches(array, _LIST).true_count:
-        array = _split_lists(pc.if_else(_ambiguous(array), None, array))
+    if is_text(array) and spellings.matches(array, spellings.LIST).true_count:
+        array = spellings.split_lists(pc.if_else(spellings.ambiguous(array), None, array))
     counts = np.ones(len(array), np.int64)
     while is_list(array):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
@@ -200,13 +191,13 @@ def fault(cell: pa.Array, size: int) -> str:
     if not cell[0].is_valid:
         return "the cell is empty (null or NaN)"
     parts = cell
-    if is_text(cell) and _matches(cell, _LIST).true_count:
-        if _ambiguous(cell).true_count:
+    if is_text(cell) and spellings.matches(cell, spellings.LIST).true_count:
+        if spellings.ambiguous(cell).true_count:
             return (
                 f"{printable(repr(cell[0].as_py()))} can be read in two ways; "
                 "write numbers with decimal points and minus signs"
             )
-        parts = _split_lists(cell)
+        parts = spellings.split_lists(cell)
     while is_list(parts):
         parts = unwrapped(parts.flatten())
     for value, number in zip(parts.to_pylist(), _scalars(parts), strict=True):
@@ -225,57 +216,9 @@ def fault(cell: pa.Array, size: int) -> str:
 def _scalars(array: pa.Array) -> np.ndarray:
     kind = array.type
     if is_text(array):
-        array = _parsed_numbers(array)
+        array = spellings.parsed_numbers(array)
     elif pa.types.is_boolean(kind) or pa.types.is_decimal(kind) or pa.types.is_float16(kind):
         array = array.cast(pa.float64(), safe=False)
     elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return np.full(len(array), np.nan)
     return array.to_numpy(zero_copy_only=False)
-
-
-def _parsed_numbers(array: pa.Array) -> pa.Array:
-    with suppress(pa.ArrowInvalid):
-        return array.cast(pa.float64())
-    words = pc.replace_substring(pc.utf8_lower(array), "\u2212", "-")
-    return pc.if_else(pc.match_substring_regex(words, _NUMBER), words, None).cast(pa.float64())
-
-
-def _ambiguous(array: pa.Array) -> pa.Array:
-    mixed = pc.and_(_matches(array, _TIGHT_COMMA), _matches(array, _LOOSE_SEPARATOR))
-    mixed = pc.and_not(mixed, pc.match_substring(array, "."))
-    return pc.or_(mixed, _matches(array, _BRACKETED))
-
-
-def _split_lists(array: pa.Array) -> pa.Array:
-    bare = pc.replace_substring_regex(array, _LIST_NOISE, "")
-    spaced = pc.replace_substring_regex(bare, _LIST_PUNCTUATION, " ")
-    return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(spaced))
-
-
-def _text_shape(text: str) -> tuple[int, ...]:
-    with suppress(ValueError, RecursionError):
-        return np.shape(json.loads(text))
-    return (len(_split_lists(pa.array([text]))[0]),)
-
-
-def _parsed_maps(array: pa.Array) -> pa.Array:
-    """JSON objects written as text, as a column of maps whose values are text again."""
-
-    def entries(text: str | None) -> Any:
-        with suppress(TypeError, ValueError, AttributeError, RecursionError):
-            return [
-                (key, value if value is None or isinstance(value, str) else json.dumps(value))
-                for key, value in json.loads(text or "").items()
-            ]
-        return None
-
-    return pa.array(map(entries, array.to_pylist()), pa.map_(pa.string(), pa.string()))
-
-
-def _matches(array: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(array, pattern, ignore_case=True)
-
-
-def _mostly(array: pa.Array, pattern: str, share: float = 0.5) -> bool:
-    sample = array.drop_null()[:_SAMPLE_ROWS]
-    return len(sample) > 0 and _matches(sample, pattern).true_count >= share * len(sample)

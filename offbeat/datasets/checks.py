@@ -1,14 +1,16 @@
 """What a user should be told about a log that can be trained on all the same."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from unicodedata import normalize
 
 import numpy as np
 
-from offbeat.datasets.cells import count_numbers
 from offbeat.datasets.layout import Layout
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.roles import matching, outcome_columns
 from offbeat.datasets.sharding import Summary
+from offbeat.datasets.spellings import count_numbers
 from offbeat.datasets.staging import Locator
 from offbeat.datasets.tally import Tally
 from offbeat.datasets.vocabulary import Vocabulary
@@ -59,12 +61,25 @@ def column_warnings(layout: Layout, vocabulary: Vocabulary, options: DataOptions
     if layout.action[0].categories is not None:
         texts.append((layout.action[0].name, tuple(map(str, vocabulary.labels or ()))))
     for name, words in texts:
+        if twins := _spelling_twins(words or ()):
+            yield (
+                f"Column {printable(name)} has the values {listing(twins, 4)}, which differ only "
+                "in spelling. Each counts as a category of its own."
+            )
         if words and (numbers := count_numbers(words)) >= _MANY_NUMBERS:
             yield (
                 f"Column {printable(name)} begins mostly with text, so its values are taken as "
                 f"categories, but {numbers:,} of the {len(words):,} are numbers. If it holds "
                 "amounts, mend the cells that do not."
             )
+
+
+def _spelling_twins(words: Sequence[str]) -> list[str]:
+    """The first words that are alike but for case, character width, spacing or a full stop."""
+    groups = defaultdict(list)
+    for word in words:
+        groups["".join(normalize("NFKC", word).casefold().rstrip(".").split())].append(repr(word))
+    return next((group for group in groups.values() if len(group) > 1), [])
 
 
 def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:

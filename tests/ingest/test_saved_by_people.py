@@ -158,6 +158,24 @@ def test_text_among_many_numbers_is_announced(tmp_path):
     assert "Categories   obs (4)" in run("inspect", path)
 
 
+def test_amounts_with_units_are_announced():
+    log = {"obs": ["12%", "$5.50", "3,5 kg", "north"], "action": [0, 1, 0, 1]}
+    assert "3 of the 4 are numbers" in warnings_of(log)
+
+
+def test_spaced_thousands_and_padding_are_numbers():
+    log = {"obs": ["1 158", "\u22122\u202f000.5", "7\0\0"], "action": [0] * 3}
+    found = transitions(prepared(log, one_step=True))
+    assert [transition[0] for transition in found] == [[-2000.5], [7], [1158]]
+
+
+@pytest.mark.parametrize("twin", ["IDLE", "idle.", "\uff49dle"])
+def test_labels_that_differ_only_in_spelling_are_announced(twin):
+    warnings = warnings_of({"obs": [1, 2, 3], "action": ["idle", twin, "heat"]})
+    assert repr(twin) in warnings
+    assert "differ only in spelling" in warnings
+
+
 @pytest.mark.parametrize("save", ["to_csv", "to_parquet"])
 def test_a_pandas_index_is_no_observation(tmp_path, save):
     frame = pd.DataFrame({"_n": [1.0, 2.0, 3.0], "action": [0, 1, 0]}, index=[7, 3, 4])
