@@ -1,6 +1,9 @@
 """Logs and prepared stores in S3, against moto's server on loopback."""
 
+import json
 import os
+import subprocess
+import sys
 import uuid
 from types import SimpleNamespace
 
@@ -19,6 +22,7 @@ from tests.ingest.logs import (
     with_cell,
     write_csv,
 )
+from tests.support import child_environment
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +100,32 @@ def test_convert_records_no_credentials(tmp_path, bucket, endpoint, monkeypatch)
     assert objects(bucket) == ["_manifest.json", "log.csv", "shard-00000.parquet"]
     assert len(transitions(prepared(f"{bucket}/store"))) == 5
     assert "dummy" not in shown + Place.parse(f"{bucket}/store/_manifest.json").read().decode()
+
+
+ON_RAY_AT_ANY_SIZE = """
+from offbeat.cli.main import main
+from offbeat.datasets import preparation
+preparation.IN_PROCESS_BYTES = 0
+main()
+"""
+
+
+@pytest.mark.slow
+def test_ray_workers_prepare_from_and_into_s3(tmp_path, bucket):
+    """In a process of its own, so that its workers inherit the dummy settings."""
+    upload(write_csv(tmp_path / "log.csv"), f"{bucket}/log.csv")
+    flags = "--algo bc --updates 3 --out run --set mlflow.enabled=false --json"
+    process = subprocess.run(
+        [sys.executable, "-c", ON_RAY_AT_ANY_SIZE, "train", f"{bucket}/log.csv", *flags.split()],
+        cwd=tmp_path,
+        env=child_environment(OFFBEAT_CACHE=f"{bucket}/cache"),
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout)["logged_return_mean"] == 3.0
+    assert objects(f"{bucket}/cache") == ["_manifest.json", "shard-00000.parquet"]
 
 
 @pytest.mark.parametrize(
