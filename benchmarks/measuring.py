@@ -1,0 +1,65 @@
+"""Running a command while watching its whole process tree, and the machine under it."""
+
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+
+import psutil
+
+_SAMPLE_SECONDS = 0.5  # reading PSS walks page tables, so doing it often would slow the job
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int
+    steal_share: float  # of the machine's CPU time; much above 0, timings mean little
+    output: str
+
+
+def tree_bytes(root: psutil.Process) -> int:
+    """The proportional set size of a process and its descendants: shared pages count once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is just ending
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)  # only Linux has PSS
+    return total
+
+
+class StealMeter:
+    """The CPU time that a virtual machine's host has given to others since this was created."""
+
+    def __init__(self) -> None:
+        self._before = psutil.cpu_times()
+
+    def share(self) -> float:
+        now = psutil.cpu_times()
+        stolen = getattr(now, "steal", 0.0) - getattr(self._before, "steal", 0.0)
+        return stolen / max(sum(now) - sum(self._before), 1e-9)
+
+
+def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Measured:
+    """Run the command to its end. If it fails, raise with its standard error."""
+    arguments, steal, peak = list(map(str, command)), StealMeter(), 0
+    with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        with subprocess.Popen(arguments, env=env, stdout=output, stderr=errors) as job:
+            try:
+                root = psutil.Process(job.pid)
+                while job.returncode is None:
+                    peak = max(peak, tree_bytes(root))
+                    with suppress(subprocess.TimeoutExpired):
+                        job.wait(_SAMPLE_SECONDS)
+            finally:
+                job.terminate()
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if job.returncode:
+            raise RuntimeError(f"{' '.join(arguments)} exited {job.returncode}:\n{errors.read()}")
+        return Measured(seconds, peak, steal.share(), output.read())
