@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from offbeat.datasets.logs import Log as Log
     from offbeat.datasets.offline_data import OfflineData as OfflineData
     from offbeat.errors import InputError as InputError
     from offbeat.errors import TrainingError as TrainingError
@@ -24,6 +25,7 @@ _HOMES = {
     "InputError": "errors",
     "Job": "training.job",
     "LearnerGroup": "learners.group",
+    "Log": "datasets.logs",
     "OfflineData": "datasets.offline_data",
     "OfflinePreLearner": "prelearners.prelearner",
     "Policy": "policy.policy",
