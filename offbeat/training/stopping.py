@@ -74,7 +74,7 @@ def reading(result: Mapping[str, float], metric: str, setting: str) -> float | N
         raise SettingError(
             (setting,), f"there is no metric {metric!r}. {suggestion(metric, result)}"
         )
-    return result.get(metric)
+    return float(result[metric]) if metric in result else None
 
 
 def improves(
