@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo lint test test-full
+.PHONY: install demo lint test test-full gpu
 
 install: $(INSTALLED)
 
@@ -26,3 +26,8 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest
+
+# For a GPU machine's own Python: torch, numpy, pydantic, safetensors, psutil and pytest suffice.
+gpu:
+	$(PYTHON) -m pytest tests/gpu --noconftest
+	$(PYTHON) -m benchmarks.learner

@@ -43,7 +43,9 @@ class StealMeter:
         return stolen / max(sum(now) - sum(self._before), 1e-9)
 
 
-def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Measured:
+def measure(
+    command: Sequence[object], env: Mapping[str, str] | None = None, watch_memory: bool = False
+) -> Measured:
     """Run the command to its end. If it fails, raise with its standard error."""
     arguments, steal, peak = list(map(str, command)), StealMeter(), 0
     with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
@@ -52,7 +54,7 @@ def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
             try:
                 root = psutil.Process(job.pid)
                 while job.returncode is None:
-                    peak = max(peak, tree_bytes(root))
+                    peak = max(peak, tree_bytes(root) if watch_memory else 0)
                     with suppress(subprocess.TimeoutExpired):
                         job.wait(_SAMPLE_SECONDS)
             finally:

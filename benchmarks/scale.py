@@ -1,57 +1,43 @@
 """Memory, prepare time and update rate as a log grows, through the real command line.
 
-    python -m benchmarks.scale [sizes] [long] [sorted] [--json FILE]
+    python -m benchmarks.scale [sizes] [long] [sorted]
 
 sizes   IQL on logs of growing size under one memory budget
 long    IQL and MARWIL on one very long episode
 sorted  IQL on a log sorted by return, five times the budget, and on its shuffled copy
 
 Logs are made under benchmarks/.work and deleted after use. At the default sizes that takes about
-20 GB of disk. The exit status is 1 if a target is missed.
+20 GB of disk.
 """
 
 import json
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import click
 import yaml
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks import synthetic
-from benchmarks.measuring import Measured, measure
-from offbeat.tracking.progress_file import ProgressFile
+from benchmarks.jobs import offbeat, scratch, steady_rates
+from benchmarks.reporting import Result, Target, benchmark_command, conclude, save, show
 
-ROOT = Path(__file__).parents[1]
-WORK = ROOT / "benchmarks" / ".work"
 BATCH_SIZE = 256
 MIB = 1 << 20
-
-Result = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-    @property
-    def met(self) -> bool:
-        above = self.low is None or self.value >= self.low
-        return above and (self.high is None or self.value <= self.high)
-
-    def __str__(self) -> str:
-        bound = f"at most {self.high:g}" if self.low is None else f"at least {self.low:g}"
-        return f"{'met   ' if self.met else 'MISSED'}  {self.name}: {self.value:.2f} ({bound})"
+COLUMNS = {
+    "log": ("Log", ""),
+    "rows": ("Rows", ","),
+    "algo": ("Algo", ""),
+    "prepare_us_per_row": ("Prepare us/row", ".2f"),
+    "prepare_peak_mib": ("Prepare MiB", ",.0f"),
+    "train_peak_mib": ("Train MiB", ",.0f"),
+    "window_changes": ("Window changes", ""),
+    "updates_per_second": ("Updates/s", ".1f"),
+    "data_wait_share": ("Waiting", ".1%"),
+    "score": ("Score", ".1f"),
+    "steal_share": ("Steal", ".1%"),
+}
 
 
 @dataclass(frozen=True)
@@ -66,14 +52,8 @@ class Store:
             *("train", self.folder / "store", "--out", run, "--algo", algo, "--updates", updates),
             *("--batch-size", BATCH_SIZE, "--updates-per-iteration", min(250, updates // 4 + 1)),
             *("--set", f"memory_budget={budget_mib}MiB", "--set", "mlflow.enabled=false"),
+            watch_memory=True,
         )
-        # The first iteration warms up. Times are summed, so that a stall counts in full.
-        iterations = ProgressFile(run / "progress.txt").rows()[1:]
-        counts = [float(row["dataset_num_iters_trained"]) for row in iterations]
-        seconds = waited = 0.0
-        for row, count in zip(iterations, counts, strict=True):
-            seconds += (taken := count / float(row["updates_per_second"]))
-            waited += taken * float(row["data_wait_share"])
         window_rows = yaml.safe_load((run / "job.yaml").read_text())["window_rows"]
         resident = self.figures["transitions"] <= 2 * window_rows
         return self.figures | {
@@ -81,26 +61,19 @@ class Store:
             "budget_mib": budget_mib,
             "resident": resident,
             "window_changes": 0 if resident else updates * BATCH_SIZE // window_rows,
-            "updates_per_second": sum(counts) / seconds,
-            "data_wait_share": waited / seconds,
+            **steady_rates(run),
             "train_peak_mib": measured.peak_bytes / MIB,
             "steal_share": max(measured.steal_share, self.figures["steal_share"]),
         }
 
 
-def offbeat(folder: Path, *arguments: object) -> Measured:
-    click.echo(f"offbeat {' '.join(map(str, arguments))}", err=True)
-    env = os.environ | {"OFFBEAT_CACHE": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
-    return measure([sys.executable, "-m", "offbeat", *arguments, "--json"], env)
-
-
 @contextmanager
 def converted(name: str, seeds: Sequence[int], one_episode: bool = False) -> Iterator[Store]:
-    WORK.mkdir(exist_ok=True)
-    with TemporaryDirectory(dir=WORK) as temporary:
-        folder = Path(temporary)
+    with scratch() as folder:
         synthetic.write_log(folder / "log.parquet", seeds, one_episode)
-        measured = offbeat(folder, "convert", folder / "log.parquet", folder / "store")
+        measured = offbeat(
+            folder, "convert", folder / "log.parquet", folder / "store", watch_memory=True
+        )
         (folder / "log.parquet").unlink()
         facts = json.loads(measured.output)
         figures = {key: facts[key] for key in ("rows", "episodes", "transitions", "return_mean")}
@@ -153,36 +126,13 @@ def sorted_log(updates: int, budget: int) -> tuple[list[Result], list[Target]]:
     return results, [Target("gain on the log, sorted over shuffled", gains[0] / gains[1], low=0.9)]
 
 
-def table(results: Sequence[Result]) -> Table:
-    columns = {
-        "log": ("Log", ""),
-        "rows": ("Rows", ","),
-        "algo": ("Algo", ""),
-        "prepare_us_per_row": ("Prepare us/row", ".2f"),
-        "prepare_peak_mib": ("Prepare MiB", ",.0f"),
-        "train_peak_mib": ("Train MiB", ",.0f"),
-        "window_changes": ("Window changes", ""),
-        "updates_per_second": ("Updates/s", ".1f"),
-        "data_wait_share": ("Waiting", ".1%"),
-        "score": ("Score", ".1f"),
-        "steal_share": ("Steal", ".1%"),
-    }
-    shown = Table(*(title for title, _ in columns.values()), box=None)
-    for run in results:
-        shown.add_row(
-            *(format(run[k], form) if k in run else "" for k, (_, form) in columns.items())
-        )
-    return shown
-
-
-@click.command(help=__doc__.replace("\n\n", "\n\n\b\n"), context_settings={"show_default": True})
+@benchmark_command(__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(["sizes", "long", "sorted"]))
 @click.option("--rows", nargs=3, type=int, default=(1_000_000, 10_000_000, 50_000_000))
 @click.option("--long-rows", default=10_000_000)
 @click.option("--budget", default=256, help="In MiB.")
 @click.option("--sorted-budget", default=64, help="In MiB.")
 @click.option("--updates", type=click.IntRange(12), default=9000, help="A sixth for long, sorted.")
-@click.option("--json", "json_file", type=Path, default=WORK / "scale.json")
 def main(
     parts: tuple[str, ...],
     rows: tuple[int, int, int],
@@ -190,7 +140,6 @@ def main(
     budget: int,
     sorted_budget: int,
     updates: int,
-    json_file: Path,
 ) -> None:
     runners = {
         "sizes": lambda: growing(rows, updates, budget),
@@ -203,12 +152,9 @@ def main(
         found, aims = runners[part]()
         results += found
         targets += aims
-        # Written after each part, so that a later failure loses nothing.
-        judged = [vars(target) | {"met": target.met} for target in targets]
-        json_file.write_text(json.dumps({"runs": results, "targets": judged}, indent=1) + "\n")
-    Console(width=140).print(table(results))
-    click.echo("\n".join(map(str, targets)))
-    sys.exit(not all(target.met for target in targets))
+        save("scale", results, targets)  # so that a later failure loses nothing
+    show(results, COLUMNS)
+    conclude("scale", results, targets)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,14 @@ def write_log(path: Path, seeds: Sequence[int], one_episode: bool = False) -> No
             writer.write(group(first))
 
 
+def write_arrays(path: Path, seeds: Sequence[int]) -> None:
+    """The same episodes under D4RL's names, for the peers."""
+    obs, action, reward = map(np.concatenate, zip(*map(episode, seeds), strict=True))
+    ends = np.arange(1, len(obs) + 1) % EPISODE_STEPS == 0
+    flags = {"terminals": np.zeros(len(obs), np.float32), "timeouts": ends.astype(np.float32)}
+    np.savez(path, observations=obs, actions=action, rewards=reward, **flags)
+
+
 def score(act: Callable[[np.ndarray], np.ndarray]) -> float:
     """A policy's expected episode return, on observations that no log holds."""
     obs = np.random.default_rng([2, 0]).standard_normal((20_000, OBSERVATIONS), np.float32)

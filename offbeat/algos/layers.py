@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from offbeat import kernels
 from offbeat.spaces import ObservationSpace
 
 
@@ -43,6 +44,13 @@ class MLP(nn.Sequential):
             *(Dense(*pair, copies, relu=True) for pair in pairwise(widths)),
             Dense(widths[-1], outputs, copies, relu=False),
         )
+
+    def forward(self, x: Tensor) -> Tensor:
+        parameters = [each for layer in self for each in (layer.weight, layer.bias)]
+        if kernels.suits(x, parameters[::2]):
+            return kernels.dense_chain(x, parameters, relu_last=False)
+        result: Tensor = super().forward(x)
+        return result
 
 
 class Features(nn.Module):

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offbeat.errors import TrainingError, WorkerLost
-from offbeat.learners.resources import Share
+from offbeat.learners.resources import Share, place_ranks
 from offbeat.learners.worker import LearnerWorker, Pulse, Reply, Whereabouts
+from offbeat.runtime.startup import live_nodes
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +27,17 @@ class Actors:
         self.deadline = deadline
         threads: dict[str, Any] = {"concurrency_groups": {"pulse": 1}}
         worker: Any = ray.remote(**threads)(LearnerWorker)
+        strategies = [
+            "SPREAD"
+            if share.gpus or share.reserved_cpus
+            else NodeAffinitySchedulingStrategy(node, soft=True)
+            for node in place_ranks(size, live_nodes())
+        ]
         self.handles = [
             worker.options(
-                num_cpus=share.reserved_cpus, num_gpus=share.gpus, scheduling_strategy="SPREAD"
+                num_cpus=share.reserved_cpus, num_gpus=share.gpus, scheduling_strategy=strategy
             ).remote(rank, size, share.threads, deadline)
-            for rank in range(size)
+            for rank, strategy in enumerate(strategies)
         ]
         self.places: list[Whereabouts] = []
 

@@ -28,7 +28,7 @@ def check_resources(learners: int, cpus: int | None, gpus: float) -> Share:
         if gpus and not torch.cuda.is_available():
             raise InputError(f"--gpus-per-learner {gpus:g} cannot be had: torch finds no CUDA GPU.")
         return Share(cpus or torch.get_num_threads(), 0, gpus)
-    return plan_share(learners, cpus, gpus, live_nodes())
+    return plan_share(learners, cpus, gpus, live_nodes().values())
 
 
 class LearnerGroup:
@@ -73,7 +73,9 @@ class LearnerGroup:
             return
         from offbeat.learners.actors import START_SECONDS, Actors
 
-        share = after_a_loss(self.share, self.size, live_nodes()) if self._has_run else self.share
+        share = self.share
+        if self._has_run:
+            share = after_a_loss(share, self.size, live_nodes().values())
         self._has_run = True
         self.actors = actors = Actors(self.size, share, self.deadline)
         try:

@@ -1,12 +1,14 @@
 """What a group's learners ask of Ray, and whether it can be had."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import floor
-from typing import Any
 
 from offbeat.errors import InputError
 
 _LEARNERS_A_CORE = 2  # past this, learners spend their time waiting for one another
+
+Resources = Mapping[str, float]  # one node's
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class Share:
         return "nccl" if self.gpus == 1 else "gloo"  # NCCL refuses two ranks on one GPU
 
 
-def plan_share(learners: int, cpus: int | None, gpus: float, nodes: list[dict[str, Any]]) -> Share:
-    """`nodes` holds each live node's resources. `cpus` None shares the cores out evenly."""
+def plan_share(learners: int, cpus: int | None, gpus: float, nodes: Collection[Resources]) -> Share:
+    """`cpus` None shares the cores out evenly."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
     devices = sum(int(node.get("GPU", 0)) for node in nodes)
     if gpus and (room := devices * floor(1 / gpus)) < learners:
@@ -43,10 +45,22 @@ def plan_share(learners: int, cpus: int | None, gpus: float, nodes: list[dict[st
     return Share(threads, _reservation(learners, threads, cores), gpus)
 
 
-def after_a_loss(share: Share, learners: int, nodes: list[dict[str, Any]]) -> Share:
+def after_a_loss(share: Share, learners: int, nodes: Collection[Resources]) -> Share:
     """Ray lists a dead node for a while, so CPUs are reserved only if any one node could go."""
     cores = sorted(int(node.get("CPU", 0)) for node in nodes)
     return replace(share, reserved_cpus=_reservation(learners, share.threads, cores[:-1] or cores))
+
+
+def place_ranks(learners: int, nodes: Mapping[str, Resources]) -> list[str]:
+    """A node for each rank: the one that leaves it the most cores.
+
+    Ray would put learners that reserve nothing all on one node.
+    """
+    taken, places = dict.fromkeys(nodes, 0), []
+    for _ in range(learners):
+        places.append(max(nodes, key=lambda node: nodes[node].get("CPU", 0) / (taken[node] + 1)))
+        taken[places[-1]] += 1
+    return places
 
 
 def _reservation(learners: int, threads: int, cores: list[int]) -> int:

@@ -10,17 +10,19 @@ import psutil
 _EXIT_WAIT_SECONDS = 3
 
 
+def node_pids(node: Any) -> list[int]:
+    """The processes that were started for the node itself, and still run."""
+    members = (member.process for group in node.all_processes.values() for member in group)
+    return [member.pid for member in members if member.poll() is None]
+
+
 def node_processes(node: Any) -> list[psutil.Process]:
     """The node's own processes and all their descendants, as they are now."""
     found = []
-    for member in (member for group in node.all_processes.values() for member in group):
+    for pid in node_pids(node):
         with suppress(psutil.Error):
-            process = psutil.Process(member.process.pid)
-            found += (
-                [process, *process.children(recursive=True)]
-                if member.process.poll() is None
-                else []
-            )
+            process = psutil.Process(pid)
+            found += [process, *process.children(recursive=True)]
     return found
 
 

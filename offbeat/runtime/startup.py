@@ -5,6 +5,8 @@ import logging
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -14,7 +16,8 @@ from typing import Any
 
 from offbeat.errors import InputError, SettingError, suggestion
 from offbeat.runtime import privacy
-from offbeat.runtime.processes import end_processes, node_processes
+from offbeat.runtime.processes import end_processes, node_pids, node_processes
+from offbeat.runtime.reaper import start_reaper
 
 _CONNECT_SECONDS = 10
 
@@ -26,6 +29,7 @@ class _Connection:
     ends_with_sessions: bool = False
     sessions: list[dict[str, Any]] = field(default_factory=list)
     stall_seconds: float = 1800
+    reaper: subprocess.Popen[bytes] | None = None
 
 
 _lock, _connection = threading.RLock(), _Connection()
@@ -55,6 +59,8 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
                 resources = privacy.NO_TPU_SEARCH | options.pop("resources", {})
                 with privacy.private_start(privacy.new_token()):
                     ray.init("local", include_dashboard=False, resources=resources, **options)
+                if sys.platform == "linux":
+                    _connection.reaper = start_reaper(node_pids(ray._private.worker._global_node))
             else:
                 _join(address, options)
         atexit.unregister(stop_ray)
@@ -74,6 +80,10 @@ def stop_ray() -> None:
         processes = node_processes(node) if node is not None else ()
         ray.shutdown()
         end_processes(processes)
+        if reaper := _connection.reaper:
+            _connection.reaper = None
+            reaper.kill()
+            reaper.communicate()
         privacy.forget_token()
 
 
@@ -101,12 +111,12 @@ def ray_session(
                 stop_ray()
 
 
-def live_nodes() -> list[dict[str, float]]:
-    """The resources of each node that Ray takes to be alive."""
+def live_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each node that Ray takes to be alive, by its id."""
     start_ray()
     import ray
 
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def limit_stalls(seconds: float) -> None:

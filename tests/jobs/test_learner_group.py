@@ -15,7 +15,7 @@ from offbeat import (
     TrainingError,
 )
 from offbeat.errors import WorkerLost
-from offbeat.learners.resources import Share, after_a_loss, plan_share
+from offbeat.learners.resources import Share, after_a_loss, place_ranks, plan_share
 from offbeat.runtime.processes import is_alive
 from tests.jobs.test_checkpoints import interrupt
 from tests.jobs.test_trainer import column
@@ -165,6 +165,11 @@ def test_resources_that_cannot_be_had_are_refused_up_front(make_job, settings, m
 )
 def test_shares(request_, nodes, share):
     assert plan_share(*request_, nodes) == share
+
+
+def test_ranks_are_placed_in_proportion_to_the_cores():
+    nodes = {"head": {}, "small": {"CPU": 4}, "large": {"CPU": 12}}
+    assert sorted(place_ranks(4, nodes)) == ["large", "large", "large", "small"]
 
 
 def test_fractions_do_not_add_up_across_gpus_and_sharers_use_gloo():

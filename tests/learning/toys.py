@@ -95,8 +95,8 @@ def assert_states_close(first, second, tolerance):
     assert first.tensors.keys() == second.tensors.keys()
     for name, values in first.tensors.items():
         torch.testing.assert_close(
-            values,
-            second.tensors[name],
+            values.copy(),  # Ray's arrays are read-only, which torch warns of
+            second.tensors[name].copy(),
             rtol=tolerance,
             atol=tolerance,
             msg=lambda m, n=name: f"{n}: {m}",

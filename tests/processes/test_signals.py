@@ -60,7 +60,7 @@ def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
         )
         job.process.kill()
         assert job.wait() == -signal.SIGKILL
-        assert job.leftovers(grace=30) == []
+        assert job.leftovers(grace=5) == []
     with RunningJob("--resume", out=out) as job:
         assert job.wait() == 0, job.output
 
@@ -106,7 +106,7 @@ def test_a_frozen_learner_does_not_hold_up_the_exit(tmp_path, config, signals):
             time.sleep(1)
             job.process.terminate()
         assert job.wait(15 if signals == 1 else 2) == 143
-        assert job.leftovers(grace=0 if signals == 1 else 30) == []
+        assert job.leftovers(grace=0 if signals == 1 else 5) == []
 
 
 @slow

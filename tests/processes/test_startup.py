@@ -164,6 +164,7 @@ print(json.dumps([seen, sorted(ips), signal.getsignal(signal.SIGTERM) is signal.
 
 
 def test_importing_offbeat_and_its_command_loads_nothing_heavy():
-    script = "import sys, offbeat.cli.main; print({'torch', 'ray', 'mlflow', 'numpy'} & set(sys.modules))"
+    heavy = {"torch", "ray", "mlflow", "numpy"}
+    script = f"import sys, offbeat.cli.main; print({heavy} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", script], env=child_environment())
     assert output == b"set()\n"
