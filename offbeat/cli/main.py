@@ -32,19 +32,23 @@ class _Messages(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def _exit_by_signal(number: int, frame: FrameType | None) -> None:
-    signal.signal(number, signal.SIG_DFL)
-    raise SystemExit(128 + number)
-
-
 def main() -> None:
     logger = logging.getLogger("offbeat")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    received: list[int] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)
+        raise KeyboardInterrupt  # a waiting Ray call turns any other into an error of its own
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _exit_by_signal)
+        signal.signal(number, interrupt)
     try:
         cli(prog_name="offbeat")
+    except SystemExit as ending:
+        sys.exit(128 + received[0] if received else ending.code)
     except OffbeatError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

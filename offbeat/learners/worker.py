@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import torch
 
-from offbeat.errors import InputError, OffbeatError
+from offbeat.errors import InputError, OffbeatError, WorkerLost
 from offbeat.learners.feeds import Position
 from offbeat.learners.learner import TorchLearner
 from offbeat.learners.peers import Peers
@@ -85,9 +85,13 @@ class LearnerWorker:
         return rendezvous
 
     def join(self, rendezvous: Rendezvous, backend: str, seconds: float) -> None:
-        keep_to_interface("127.0.0.1" if rendezvous.port is None else self.whereabouts().address)
+        one_node = rendezvous.port is None
+        keep_to_interface("127.0.0.1" if one_node else self.whereabouts().address)
         store = rendezvous.connect(self._size, seconds) if self._rank else self._store
-        self._peers = Peers.join(store, self._rank, self._size, backend, seconds)
+        try:
+            self._peers = Peers.join(store, self._rank, self._size, backend, seconds, one_node)
+        except RuntimeError as error:
+            raise WorkerLost(f"Learner {self._rank} could not join the others: {error}") from error
 
     def check_gpu(self) -> None:
         if not torch.cuda.is_available():

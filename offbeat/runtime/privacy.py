@@ -25,6 +25,10 @@ def loopback_only() -> Iterator[None]:
     """Whatever Ray starts or connects inside the block listens on loopback only."""
     from ray._private import ray_constants
 
+    # gRPC would send Ray's metrics through the user's proxy. It connects late, so this stays set.
+    direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy") or "localhost"  # noqa: SIM112
+    if "127.0.0.1" not in direct.split(","):
+        os.environ["no_grpc_proxy"] = f"{direct},127.0.0.1"  # noqa: SIM112
     # Despite its name, the variable works on Linux too. This process read it on import.
     with (
         _environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
@@ -44,10 +48,15 @@ def private_start(token: str, *, dashboard: bool = False) -> Iterator[None]:
         # Workers then find the user's own modules as this process does.
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
     }
+    if not dashboard:  # nothing would show these reports, which take cores from the learners
+        reports = ("RAY_enable_metrics_collection", "RAY_task_events_report_interval_ms")
+        environment |= {name: os.environ.get(name, "0") for name in reports}
     start_dashboard = _without_metadata_requests(node.Node.start_api_server) if dashboard else _skip
     forget_token()
     with loopback_only(), _environment(environment), ExitStack() as patches:
         patches.enter_context(patch.object(node.Node, "start_api_server", start_dashboard))
+        for unused in () if dashboard else ("start_monitor", "start_log_monitor"):
+            patches.enter_context(patch.object(node.Node, unused, _skip))  # a second of start each
         if sys.platform == "linux":
             # A signal to our process group must leave Ray up until the checkpoint is written.
             # The kernel still ends these processes when this one dies.

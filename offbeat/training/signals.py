@@ -20,7 +20,7 @@ class Stopped(SystemExit):
 
 
 class SignalGuard:
-    """The first signal raises `Stopped`, but never in the middle of `deferred` work.
+    """The first signal ends the block with `Stopped`, but never in the middle of `deferred` work.
 
     A second signal exits at once, as does clean-up that outlasts `EXIT_SECONDS`.
     """
@@ -39,6 +39,8 @@ class SignalGuard:
         before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
+        except KeyboardInterrupt as error:
+            raise self.explained(error) from None
         finally:
             for timer in self._timers:
                 timer.cancel()
@@ -54,6 +56,11 @@ class SignalGuard:
             self._depth -= 1
             if not self._depth:
                 self._stop()
+
+    def explained(self, error: BaseException) -> BaseException:
+        if isinstance(error, KeyboardInterrupt) and self._received is not None:
+            return Stopped(self._received)
+        return error
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._overdue:
@@ -76,7 +83,7 @@ class SignalGuard:
     def _stop(self) -> None:
         if self._received is not None and not self._raised:
             self._raised = True
-            raise Stopped(self._received)
+            raise KeyboardInterrupt  # a waiting Ray call turns any other into an error of its own
 
     def _lose_patience(self, number: int) -> None:
         if not self._raised:

@@ -124,7 +124,7 @@ class Trainer:
         self.status = "failed" if isinstance(error, Exception | None) else "stopped"
         with self._signals.deferred(), self._resources:
             if was_running:
-                self._finish(error)
+                self._finish(error and self._signals.explained(error))
 
     def __enter__(self) -> Self:
         self.setup()

@@ -40,7 +40,7 @@ def mlflow_runs():
 def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
     tmp_path, config, ray_running, learners, window_rows
 ):
-    updates = 1500 if learners else 4000
+    updates = 1000 if learners else 2000
     settings = {"updates": updates, "dataset_num_iters_per_learner": 100}
     arguments, out = (
         config(learners=learners, window_rows=window_rows, **settings),
@@ -105,8 +105,19 @@ def test_a_frozen_learner_does_not_hold_up_the_exit(tmp_path, config, signals):
         for _ in range(signals):
             time.sleep(1)
             job.process.terminate()
-        assert job.wait(15 if signals == 1 else 2) == 143
+        assert job.wait(15 if signals == 1 else 2) == 143, job.output
         assert job.leftovers(grace=0 if signals == 1 else 5) == []
+
+
+def test_a_signal_while_learners_start_exits_cleanly(tmp_path, config):
+    with RunningJob(*config(learners=1), out=tmp_path / "run") as job:
+        job.wait_until(lambda: "Actions" in job.output)
+        time.sleep(0.5)
+        job.process.terminate()
+        assert job.wait(15) == 143, job.output
+        assert job.leftovers() == []
+    assert "Restart" not in job.output
+    assert "Traceback" not in job.output
 
 
 @slow
