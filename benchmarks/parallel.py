@@ -73,7 +73,11 @@ def main(rounds: int, updates: int) -> None:
             )
             runs.append({"learners": learners, "steal": measured.steal_share} | steady_rates(run))
         pa.set_cpu_count(1)
-        sizing = [costs(folder / "store", name) for name in ALGORITHMS]
+        sizing = [
+            costs(folder / "store", name)
+            for name, kind in ALGORITHMS.items()
+            if "continuous" in kind.handles
+        ]
 
     columns = {
         "learners": ("Learners", ""),

@@ -1,16 +1,18 @@
-"""Memory, prepare time and update rate as a log grows, through the real command line.
+"""Memory, prepare time and update rate as a log grows.
 
-    python -m benchmarks.scale [sizes] [long] [sorted]
+    python -m benchmarks.scale [sizes] [rate] [long] [sorted]
 
 sizes   IQL on logs of growing size under one memory budget
+rate    IQL on a log five times the small budget, streamed and resident in turn
 long    IQL and MARWIL on one very long episode
-sorted  IQL on a log sorted by return, five times the budget, and on its shuffled copy
+sorted  IQL on a log sorted by return, five times the small budget, and on its shuffled copy
 
 Logs are made under benchmarks/.work and deleted after use. At the default sizes that takes about
 20 GB of disk.
 """
 
 import json
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ import yaml
 from benchmarks import synthetic
 from benchmarks.jobs import offbeat, scratch, steady_rates
 from benchmarks.reporting import Result, Target, benchmark_command, conclude, save, show
+from offbeat.runtime.startup import ray_session
 
 BATCH_SIZE = 256
 MIB = 1 << 20
@@ -88,23 +91,47 @@ def converted(name: str, seeds: Sequence[int], one_episode: bool = False) -> Ite
 
 def growing(sizes: Sequence[int], updates: int, budget: int) -> tuple[list[Result], list[Target]]:
     results = []
-    for index, rows in enumerate(sizes):
+    for rows in sizes:
         with converted("episodes", synthetic.seeds_for(rows)) as store:
-            # The first two give the rates. Later ones need only reach a change of window.
-            results.append(store.train("iql", updates if index < 2 else updates * 2 // 5, budget))
-    small, middle, large = results
+            results.append(store.train("iql", updates, budget))
+    _, middle, large = results
     peaks = [max(run["prepare_peak_mib"], run["train_peak_mib"]) for run in (middle, large)]
     slowing = large["prepare_us_per_row"] / middle["prepare_us_per_row"]
     targets = [
         Target("peak memory, large over middle", peaks[1] / peaks[0], high=1.5),
         Target("prepare time a row, large over middle", slowing, high=1.3),
     ]
-    if small["resident"] and not middle["resident"]:
-        rate = middle["updates_per_second"] / small["updates_per_second"]
-        targets.append(Target("update rate, streaming over resident", rate, low=0.9))
-    else:
-        click.echo("No rates to compare: the small log must be resident, the middle not.", err=True)
     return results, targets
+
+
+def streaming_rate(budget: int, turns: int = 10) -> tuple[list[Result], list[Target]]:
+    """Both learners take turns in this process, so that a change in the machine's speed hits both.
+
+    A turn is one window, during which the streaming learner loads its next.
+    """
+    from offbeat import OfflineData, OfflinePreLearner, TorchLearner
+    from offbeat.algos import IQL
+
+    rows = 5 * budget * MIB // synthetic.ROW_BYTES
+    with converted("turns", synthetic.seeds_for(rows)) as store, ray_session("local"):
+        data = OfflineData(store.folder / "store", memory_budget=budget * MIB)
+        prelearner = OfflinePreLearner.for_algorithm(IQL(), data.spec)
+        streams = [
+            data.sample(BATCH_SIZE, prelearner=prelearner, window_rows=window_rows)[0]
+            for window_rows in (None, rows)
+        ]
+        learners = [TorchLearner(IQL(), data.spec) for _ in streams]
+        updates, rates = len(streams[0]) // streams[0].windows_per_pass, []
+        for _ in range(1 + turns):  # the first loads the first windows
+            reports = map(TorchLearner.update_from_iterator, learners, streams, [updates] * 2)
+            rates.append([report["updates_per_second"] for report in reports])
+        learners[0].close()
+    streaming, resident = map(statistics.harmonic_mean, zip(*rates[1:], strict=True))
+    results = [
+        {"log": name, "rows": rows, "algo": "iql", "updates_per_second": rate}
+        for name, rate in (("streaming", streaming), ("resident", resident))
+    ]
+    return results, [Target("update rate, streaming over resident", streaming / resident, low=0.9)]
 
 
 def long_episode(rows: int, updates: int, budget: int) -> tuple[list[Result], list[Target]]:
@@ -127,24 +154,25 @@ def sorted_log(updates: int, budget: int) -> tuple[list[Result], list[Target]]:
 
 
 @benchmark_command(__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["sizes", "long", "sorted"]))
+@click.argument("parts", nargs=-1, type=click.Choice(["sizes", "rate", "long", "sorted"]))
 @click.option("--rows", nargs=3, type=int, default=(1_000_000, 10_000_000, 50_000_000))
 @click.option("--long-rows", default=10_000_000)
 @click.option("--budget", default=256, help="In MiB.")
-@click.option("--sorted-budget", default=64, help="In MiB.")
-@click.option("--updates", type=click.IntRange(12), default=9000, help="A sixth for long, sorted.")
+@click.option("--small-budget", default=64, help="In MiB.")
+@click.option("--updates", type=click.IntRange(12), default=3600, help="Enough for a new window.")
 def main(
     parts: tuple[str, ...],
     rows: tuple[int, int, int],
     long_rows: int,
     budget: int,
-    sorted_budget: int,
+    small_budget: int,
     updates: int,
 ) -> None:
     runners = {
         "sizes": lambda: growing(rows, updates, budget),
-        "long": lambda: long_episode(long_rows, updates // 6, budget),
-        "sorted": lambda: sorted_log(updates // 6, sorted_budget),
+        "rate": lambda: streaming_rate(small_budget),
+        "long": lambda: long_episode(long_rows, updates * 5 // 12, budget),
+        "sorted": lambda: sorted_log(updates * 5 // 12, small_budget),
     }
     results: list[Result] = []
     targets: list[Target] = []

@@ -15,6 +15,8 @@ from benchmarks import synthetic
 from benchmarks.jobs import offbeat, scratch, steady_rates
 from benchmarks.peers import run_peer
 from benchmarks.reporting import Target, benchmark_command, conclude, median_and_range, show
+from offbeat.algos import IQL
+from offbeat.algos.registry import to_settings
 
 
 @benchmark_command(__doc__)
@@ -31,8 +33,12 @@ def main(rounds: int, rows: int, updates: int) -> None:
             flags = ("--algo", "iql", "--updates", updates, "--seed", seed, "--out", run)
             measured = offbeat(folder, "train", folder / "log.parquet", *flags)
             runs.append({"name": "offbeat", "steal": measured.steal_share} | steady_rates(run))
-            task = {"config": "IQLConfig", "settings": {"batch_size": 256}, "seed": seed}
-            task |= {"updates": updates // 3, "updates_per_iteration": 100}
+            task = {
+                "algo": to_settings(IQL()),
+                "batch_size": 256,
+                "seed": seed,
+                "updates": updates // 3,
+            }
             result, measured = run_peer("d3rlpy", task | {"data": folder / "log.npz"})
             runs.append({"name": "d3rlpy", "steal": measured.steal_share} | result)
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from offbeat.policy.policy import Policy as Policy
     from offbeat.policy.storage import load_policy as load_policy
     from offbeat.prelearners.prelearner import OfflinePreLearner as OfflinePreLearner
+    from offbeat.training.building import build_trainer as build_trainer
     from offbeat.training.callbacks import Callback as Callback
     from offbeat.training.job import Job as Job
     from offbeat.training.trainer import Trainer as Trainer
@@ -32,6 +33,7 @@ _HOMES = {
     "TorchLearner": "learners.learner",
     "Trainer": "training.trainer",
     "TrainingError": "errors",
+    "build_trainer": "training.building",
     "load_policy": "policy.storage",
 }
 __all__ = list(_HOMES)

@@ -9,7 +9,15 @@ from typing import Self
 import gymnasium as gym
 
 from offbeat.errors import InputError, listing
-from offbeat.spaces import ActionSpace, Continuous, Discrete, ObservationSpace
+from offbeat.spaces import (
+    MASK_KEY,
+    ActionSpace,
+    Continuous,
+    Discrete,
+    ObservationSpace,
+    choices_of,
+    space_of_choices,
+)
 from offbeat.spec import floats
 
 
@@ -29,27 +37,33 @@ class EnvFacts:
     observation_size: int
     actions: ActionSpace
     time_limit: int | None
+    mask_size: int = 0  # of the observation, if it holds a mask
 
     @classmethod
     def read(cls, env_id: str) -> Self:
         with closing(make_env(env_id)) as env:
             time_limit = env.spec.max_episode_steps if env.spec else None
             size = _observation_size(env_id, env.observation_space)
-            return cls(env_id, size, _action_space(env_id, env.action_space), time_limit)
+            actions, space = _action_space(env_id, env.action_space), env.observation_space
+            is_masked = isinstance(space, gym.spaces.Dict) and MASK_KEY in space.spaces
+            return cls(env_id, size, actions, time_limit, is_masked * actions.size)
 
     def check_fits(self, observations: ObservationSpace, actions: ActionSpace, owner: str) -> None:
         """Refuse the spaces of `owner`, a log or a policy, unless this environment has them too."""
-        if observations.size != self.observation_size:
+        size = observations.size + observations.pixels
+        if self.observation_size not in (size, size + self.mask_size):
             raise InputError(
                 f"--env {self.id} gives observations of {self.observation_size} numbers, "
-                f"but {owner} has {observations.size}."
+                f"but {owner} has {size}."
             )
-        if isinstance(actions, Discrete) and isinstance(self.actions, Discrete):
-            if unknown := [label for label in actions.labels if label not in self.actions.labels]:
-                raise InputError(
-                    f"--env {self.id} takes the actions {listing(self.actions.labels)}, "
-                    f"but {owner} also has {listing(unknown)}."
-                )
+        given, taken = choices_of(actions), choices_of(self.actions)
+        if given and len(given) == len(taken):
+            for choice, possible in zip(given, taken, strict=True):
+                if unknown := [label for label in choice.labels if label not in possible.labels]:
+                    raise InputError(
+                        f"--env {self.id} takes the actions {listing(possible.labels)}, "
+                        f"but {owner} also has {listing(unknown)}."
+                    )
         elif (actions.kind, actions.size) != (self.actions.kind, self.actions.size):
             raise InputError(
                 f"--env {self.id} takes actions that are {self.actions}, "
@@ -69,6 +83,13 @@ def _observation_size(env_id: str, space: gym.Space) -> int:
 def _action_space(env_id: str, space: gym.Space) -> ActionSpace:
     if isinstance(space, gym.spaces.Discrete):
         return Discrete(tuple(range(int(space.start), int(space.start + space.n))))
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        spans = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
+        return space_of_choices([Discrete(tuple(range(low, low + n))) for low, n in spans])
+    if isinstance(space, gym.spaces.MultiBinary):
+        return space_of_choices([Discrete((0, 1))] * prod(space.shape))
     if isinstance(space, gym.spaces.Box):
         return Continuous(space.shape, floats(space.low), floats(space.high))
-    raise InputError(f"--env {env_id}: actions must be Discrete or Box, not {space}.")
+    raise InputError(
+        f"--env {env_id}: actions must be Discrete, MultiDiscrete, MultiBinary or Box, not {space}."
+    )

@@ -25,7 +25,7 @@ def suits(x: Tensor, weights: Sequence[Tensor]) -> bool:
         and x.dtype == torch.float32
         and x.shape[-2] >= _FEWEST_ROWS
         and _has_onednn()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and any(map(_is_large, weights))
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()

@@ -3,9 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 Label = bool | int | float | str
+
+MASK_KEY = "action_mask"  # where environments put a mask, in an observation or its info
+_SMALLEST_IMAGE = 8  # pixels a side
+
+# An observation's numbers, images and allowed actions are three columns, which travel together.
+OBSERVATION_PARTS = ("obs", "pixels", "mask")
+
+
+def parts_of(column: str) -> tuple[str, ...]:
+    """For "next_obs", itself, "next_pixels" and "next_mask". Any other column is just itself."""
+    if column not in ("obs", "next_obs", "final_obs"):
+        return (column,)
+    return tuple(column.removesuffix("obs") + part for part in OBSERVATION_PARTS)
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,15 @@ class Field:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+
+def image_axes(field: Field) -> tuple[int, int, int] | None:
+    """Its channels, height and width, if it has an image's shape. Channels are the shorter end."""
+    if len(field.shape) not in (2, 3):
+        return None
+    first, middle, last = (*field.shape, 1)[:3]
+    channels, *sides = (first, middle, last) if first < last else (last, first, middle)
+    return (channels, sides[0], sides[1]) if min(sides) >= _SMALLEST_IMAGE else None
 
 
 def entry_names(fields: tuple[Field, ...]) -> list[str]:
@@ -47,9 +69,12 @@ def field_offsets(fields: tuple[Field, ...]) -> list[int]:
 
 @dataclass(frozen=True)
 class ObservationSpace:
-    """An observation is its fields, flattened and laid end to end as float32."""
+    """Its `fields` are flattened and laid end to end as float32, and its `images` as uint8."""
 
     fields: tuple[Field, ...]
+    images: tuple[Field, ...] = ()
+    history: int = 1  # the observations that a network sees at once, oldest first
+    embedding: int | None = None  # the numbers that a frozen module makes of each, if one does
 
     @classmethod
     def vector(cls, size: int) -> Self:
@@ -61,8 +86,27 @@ class ObservationSpace:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of one raw observation."""
-        return (len(self.fields) == 1 and self.fields[0].shape) or (self.size,)
+        """The shape of one raw observation, given as an array."""
+        parts = self.fields + self.images
+        return (len(parts) == 1 and parts[0].shape) or (self.size + self.pixels,)
+
+    @property
+    def pixels(self) -> int:
+        return sum(image.size for image in self.images)
+
+    def is_laid_out_like(self, other: "ObservationSpace") -> bool:
+        mine, theirs = (
+            (each.size, each.vocabularies.keys(), [image.shape for image in each.images])
+            for each in (self, other)
+        )
+        return mine == theirs
+
+    def split_images(self, pixels: Any) -> list[Any]:
+        """Each image in its own shape, from an array or tensor whose last axis has them all."""
+        return [
+            pixels[..., offset : offset + image.size].reshape(*pixels.shape[:-1], *image.shape)
+            for offset, image in zip(field_offsets(self.images), self.images, strict=True)
+        ]
 
     @property
     def vocabularies(self) -> dict[int, tuple[str, ...]]:
@@ -75,7 +119,10 @@ class ObservationSpace:
 
     def __str__(self) -> str:
         text = len(self.vocabularies)
-        return f"shape {self.shape}" + (f", {text} of them categories" if text else "")
+        shape = (self.size,) if self.images else self.shape
+        numbers = f"shape {shape}" + (f", {text} of them categories" if text else "")
+        images = [f"an image of shape {image.shape}" for image in self.images]
+        return "; ".join(([numbers] if self.size else []) + images)
 
 
 @dataclass(frozen=True)
@@ -91,6 +138,25 @@ class Discrete:
 
     def __str__(self) -> str:
         return f"discrete, {self.size} choices"
+
+
+@dataclass(frozen=True)
+class MultiDiscrete:
+    """Several choices, made at once."""
+
+    parts: tuple[Discrete, ...]
+    kind: Literal["multi-discrete"] = "multi-discrete"
+
+    @property
+    def size(self) -> int:
+        return len(self.parts)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(part.size for part in self.parts)
+
+    def __str__(self) -> str:
+        return f"multi-discrete, {' x '.join(map(str, self.sizes))} choices"
 
 
 @dataclass(frozen=True)
@@ -124,4 +190,15 @@ class Continuous:
         return f"continuous, shape {self.shape}, from {min(self.low):g} to {max(self.high):g}"
 
 
-ActionSpace = Discrete | Continuous
+ActionSpace = Discrete | MultiDiscrete | Continuous
+
+
+def choices_of(space: ActionSpace) -> tuple[Discrete, ...]:
+    """The choices that make up an action: one, several or none."""
+    if isinstance(space, Continuous):
+        return ()
+    return (space,) if isinstance(space, Discrete) else space.parts
+
+
+def space_of_choices(choices: Sequence[Discrete]) -> Discrete | MultiDiscrete:
+    return choices[0] if len(choices) == 1 else MultiDiscrete(tuple(choices))

@@ -71,6 +71,7 @@ class DataSpec:
     actions: ActionSpace
     statistics: Statistics = Statistics()
     has_rewards: bool = True
+    has_masks: bool = False
 
 
 def floats(values: np.ndarray) -> tuple[float, ...]:

@@ -12,7 +12,7 @@ from filelock import FileLock
 from benchmarks.measuring import Measured, measure
 from benchmarks.reporting import WORK
 
-REQUIREMENTS = {"d3rlpy": ("torch==2.13.0", "d3rlpy==2.8.1")}
+REQUIREMENTS = {"d3rlpy": ("torch==2.13.0", "d3rlpy==2.8.1", "gymnasium[mujoco]")}
 
 
 def run_peer(name: str, task: Mapping[str, Any]) -> tuple[dict[str, Any], Measured]:

@@ -1,34 +1,124 @@
-"""Train d3rlpy as a JSON task says, and print its steady rate. Runs in d3rlpy's environment."""
+"""Train d3rlpy with offbeat's settings, given as JSON. It runs in d3rlpy's own environment."""
 
 import json
 import sys
 import time
 
 import d3rlpy
+import gymnasium
 import numpy as np
+from d3rlpy import algos, preprocessing
 from d3rlpy.logging import NoopAdapterFactory
+from d3rlpy.models import VectorEncoderFactory
+from d3rlpy.optimizers import AdamFactory, CosineAnnealingLRFactory
+
+UPDATES_AN_EPOCH = 100
 
 
 def load(path):
+    if path.endswith(".h5"):
+        with open(path, "rb") as file:  # noqa: PTH123
+            return d3rlpy.dataset.create_infinite_replay_buffer(d3rlpy.dataset.load_v1(file))
     arrays = np.load(path)
     names = ("observations", "actions", "rewards", "terminals", "timeouts")
     return d3rlpy.dataset.MDPDataset(*(arrays[name] for name in names))
 
 
+def configure(ours, updates, is_discrete):
+    """d3rlpy's config class, and the arguments that make it as like `ours` as it can be."""
+    encoder = VectorEncoderFactory(ours["hidden"])
+    cosine = AdamFactory(lr_scheduler_factory=CosineAnnealingLRFactory(updates))
+    name, single = ours["name"], {"encoder_factory": encoder, "optim_factory": cosine}
+    if name == "bc":
+        return algos.BCConfig, single | {"learning_rate": ours["lr"]}
+    if is_discrete:
+        # It has only hard target updates; this period gives the same lag as our soft ones.
+        single["target_update_interval"] = round(ours["target_period"] / ours["tau"])
+        if name == "cql":
+            return algos.DiscreteCQLConfig, single | {
+                "learning_rate": ours["critic_lr"],
+                "alpha": ours["penalty"],
+            }
+        own = {"action_flexibility": ours["threshold"], "beta": ours["logit_penalty"]}
+        return algos.DiscreteBCQConfig, single | own | {
+            "learning_rate": ours["lr"],
+            "share_encoder": False,
+        }
+    settings = {
+        "actor_encoder_factory": encoder,
+        "critic_encoder_factory": VectorEncoderFactory(
+            ours["hidden"], use_layer_norm=name == "rebrac"
+        ),
+        "actor_optim_factory": cosine if name in ("iql", "awac") else AdamFactory(),
+    }
+    if name == "iql":
+        settings["value_encoder_factory"] = encoder
+    if name == "cql":
+        settings |= {"alpha_learning_rate": 0.0, "temp_learning_rate": ours["actor_lr"]}
+    td3 = {
+        "target_noise": "target_smoothing_sigma",
+        "noise_clip": "target_smoothing_clip",
+        "actor_period": "update_actor_interval",
+    }
+    kind, names = {
+        "iql": (
+            algos.IQLConfig,
+            {"expectile": "expectile", "beta": "weight_temp", "weight_cap": "max_weight"},
+        ),
+        "cql": (algos.CQLConfig, {"penalty": "conservative_weight", "samples": "n_action_samples"}),
+        "awac": (algos.AWACConfig, {"temperature": "lam"}),
+        "td3bc": (algos.TD3PlusBCConfig, td3 | {"alpha": "alpha"}),
+        "rebrac": (
+            algos.ReBRACConfig,
+            td3 | {"actor_penalty": "actor_beta", "critic_penalty": "critic_beta"},
+        ),
+    }[name]
+    names |= {"tau": "tau", "actor_lr": "actor_learning_rate", "critic_lr": "critic_learning_rate"}
+    return kind, settings | {theirs: ours[own] for own, theirs in names.items()}
+
+
+def scalers(dataset, env):
+    rewards = np.concatenate([episode.rewards for episode in dataset.episodes])
+    found = {
+        "observation_scaler": preprocessing.StandardObservationScaler(),
+        "reward_scaler": preprocessing.MultiplyRewardScaler(float(np.mean(rewards**2) ** -0.5)),
+    }
+    if isinstance(space := env.action_space, gymnasium.spaces.Box):
+        found["action_scaler"] = preprocessing.MinMaxActionScaler(space.low, space.high)
+    return found
+
+
+def episode_return(algo, env, seed):
+    obs, total, is_over = env.reset(seed=seed)[0], 0.0, False
+    while not is_over:
+        obs, reward, *ends, _ = env.step(algo.predict(obs[None].astype(np.float32))[0])
+        total, is_over = total + float(reward), any(ends)
+    return total
+
+
 def main(task):
     d3rlpy.seed(task["seed"])
-    # Its default networks are 2x256, and it scales nothing by default.
-    config = getattr(d3rlpy.algos, task["config"])(**task["settings"])
-    epochs = config.create(device="cpu:0").fitter(
-        load(task["data"]),
+    dataset, env = load(task["data"]), task.get("env") and gymnasium.make(task["env"])
+    is_discrete = dataset.dataset_info.action_space == d3rlpy.ActionSpace.DISCRETE
+    kind, settings = configure(task["algo"], task["updates"], is_discrete)
+    # Without an environment only speed is measured, and scaling each batch would slow it down.
+    settings |= scalers(dataset, env) if env else {}
+    algo = kind(batch_size=task["batch_size"], gamma=task["algo"]["gamma"], **settings).create(
+        "cpu:0"
+    )
+    epochs = algo.fitter(
+        dataset,
         n_steps=task["updates"],
-        n_steps_per_epoch=task["updates_per_iteration"],
+        n_steps_per_epoch=UPDATES_AN_EPOCH,
         logger_adapter=NoopAdapterFactory(),
         show_progress=False,
     )
     ends = [time.perf_counter() for _ in epochs]
-    steady = (len(ends) - 1) * task["updates_per_iteration"] / (ends[-1] - ends[0])
-    print(json.dumps({"updates_per_second": steady}))
+    result = {"updates_per_second": (len(ends) - 1) * UPDATES_AN_EPOCH / (ends[-1] - ends[0])}
+    if env:
+        returns = [episode_return(algo, env, seed) for seed in range(task["episodes"])]
+        result["return_mean"] = float(np.mean(returns))
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ RANDOM_SHARE = 0.7
 random = np.random.default_rng(0)
 
 
-def mediocre_controller(obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def mediocre_controller(rollouts) -> tuple[np.ndarray, np.ndarray]:
+    obs = np.array([rollout.observations[-1] for rollout in rollouts])
     # It watches only the pole's angle and spin, so even at its best it drifts off the track.
     intended = (obs[:, 2] + 0.05 * obs[:, 3] > 0).astype(int)
     is_random = random.random(len(obs)) < RANDOM_SHARE

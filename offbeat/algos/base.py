@@ -8,16 +8,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from torch import Tensor, nn
 
+from offbeat import plugins
 from offbeat.algos.distributions import Distribution
-from offbeat.errors import SettingError
+from offbeat.algos.encoders import Encoder
+from offbeat.algos.observation import Observation
+from offbeat.errors import SettingError, suggestion
 from offbeat.spec import DataSpec
 
-Batch = Mapping[str, Tensor]
-Networks = Mapping[str, nn.Module]
+Batch = Mapping[str, Any]  # tensors, but `obs`, `next_obs` and `final_obs` are `Observation`s
+Networks = Mapping[str, Any]  # modules
 
 
 def setting(default: Any, low: float = 0, high: float = math.inf) -> Any:
@@ -85,13 +88,17 @@ class Target:
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(ABC):
     name: ClassVar[str]
-    acts_with: ClassVar[tuple[str, ...]] = ("actor",)  # the networks that a policy keeps
+    handles: ClassVar[tuple[str, ...]] = ("discrete", "continuous")  # kinds of action
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     gamma: float = setting(0.99, high=1)
     hidden: tuple[int, ...] = setting((256, 256), low=1)
+    encoder: Any = None  # a subclass of `Encoder`, or its "package.module:Name"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hidden", tuple(self.hidden))
+        if self.encoder is not None:
+            object.__setattr__(self, "encoder", plugins.load(self.encoder, Encoder))
         for each in fields(self):
             value = getattr(self, each.name)
             if "range" in each.metadata and value is not None:
@@ -101,6 +108,18 @@ class Algorithm(ABC):
                 ):
                     rule = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                     raise SettingError((each.name,), f"it should be {rule}, not {value}.")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        """The algorithm with a paper's settings."""
+        return cls(**cls.preset_settings(name) | changes)
+
+    @classmethod
+    def preset_settings(cls, name: str) -> dict[str, Any]:
+        if name not in cls.presets:
+            hint = suggestion(name, cls.presets) if cls.presets else "It has none."
+            raise SettingError(("preset",), f"{cls.name} has no preset {name!r}. {hint}")
+        return dict(cls.presets[name])
 
     @abstractmethod
     def columns(self) -> tuple[str, ...]:
@@ -117,6 +136,10 @@ class Algorithm(ABC):
     def targets(self) -> dict[str, Target]:
         return {}
 
-    def act(self, nets: Networks, obs: Tensor) -> Distribution:
+    def acts_with(self, spec: DataSpec) -> tuple[str, ...]:
+        """The networks that a policy keeps."""
+        return ("actor",)
+
+    def act(self, nets: Networks, obs: Observation) -> Distribution:
         distribution: Distribution = nets["actor"](obs)
         return distribution

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_NEAR_BOUND = 1 - 1e-4
 
 
 @dataclass(frozen=True)
 class Categorical:
+    """A forbidden action has a logit of minus infinity."""
+
     logits: Tensor
 
     def mode(self) -> Tensor:
@@ -22,8 +26,22 @@ class Categorical:
     def log_prob(self, action: Tensor) -> Tensor:
         return self.logits.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
-    def masked(self, allowed: Tensor) -> "Categorical":
-        return Categorical(self.logits.masked_fill(~allowed, -math.inf))
+
+@dataclass(frozen=True)
+class MultiCategorical:
+    """Independent choices."""
+
+    parts: tuple[Categorical, ...]
+
+    def mode(self) -> Tensor:
+        return torch.stack([part.mode() for part in self.parts], -1)
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return torch.stack([part.sample(generator) for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pairs = zip(self.parts, action.unbind(-1), strict=True)
+        return torch.stack([part.log_prob(choice) for part, choice in pairs]).sum(0)
 
 
 @dataclass(frozen=True)
@@ -37,11 +55,46 @@ class Gaussian:
         return self.mean
 
     def sample(self, generator: torch.Generator) -> Tensor:
-        return self.mean + self.log_std.exp() * torch.randn(self.mean.shape, generator=generator)
+        return self.draw(torch.randn(self.mean.shape, generator=generator))
+
+    def draw(self, noise: Tensor) -> Tensor:
+        """The action that this standard normal noise gives."""
+        return self.mean + self.log_std.exp() * noise
 
     def log_prob(self, action: Tensor) -> Tensor:
-        deviations = (action - self.mean) * (-self.log_std).exp()
-        return -0.5 * deviations.square().sum(-1) - (self.log_std + _LOG_SQRT_2PI).sum(-1)
+        return _normal_log_prob((action - self.mean) * (-self.log_std).exp(), self.log_std)
 
 
-Distribution = Categorical | Gaussian
+@dataclass(frozen=True)
+class SquashedGaussian:
+    """The tanh of a Gaussian, as in SAC."""
+
+    inner: Gaussian
+
+    def mode(self) -> Tensor:
+        return self.inner.mean.tanh()
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return self.inner.sample(generator).tanh()
+
+    def draw(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The action that this standard normal noise gives, and its log-density."""
+        raw = self.inner.draw(noise)
+        return raw.tanh(), _normal_log_prob(noise, self.inner.log_std) - _log_slope(raw)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """An action on its bound, where the density is 0, counts as one just inside."""
+        raw = action.clamp(-_NEAR_BOUND, _NEAR_BOUND).atanh()
+        return self.inner.log_prob(raw) - _log_slope(raw)
+
+
+def _normal_log_prob(deviations: Tensor, log_std: Tensor) -> Tensor:
+    return -0.5 * deviations.square().sum(-1) - (log_std + _LOG_SQRT_2PI).sum(-1)
+
+
+def _log_slope(raw: Tensor) -> Tensor:
+    """`log(1 - tanh(raw)^2)`, in a form that stays finite where tanh rounds to 1."""
+    return (2 * (math.log(2) - raw - softplus(-2 * raw))).sum(-1)
+
+
+Distribution = Categorical | MultiCategorical | Gaussian | SquashedGaussian

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, Target, setting
-from offbeat.algos.losses import advantage_weights, expectile_loss
+from offbeat.algos.losses import advantage_weights, expectile_loss, td_loss
 from offbeat.algos.networks import Actor, Critics, Value
 from offbeat.spec import DataSpec
 
@@ -18,6 +18,8 @@ from offbeat.spec import DataSpec
 @dataclass(frozen=True, kw_only=True)
 class IQL(Algorithm):
     name = "iql"
+    handles = ("discrete", "multi-discrete", "continuous")
+    presets = {"antmaze": {"expectile": 0.9, "beta": 10.0}}
 
     expectile: float = setting(0.7, high=1)
     beta: float = setting(3.0)  # multiplies the advantage
@@ -32,9 +34,9 @@ class IQL(Algorithm):
 
     def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
         return {
-            "actor": Actor(spec, self.hidden),
-            "critics": Critics(spec, self.hidden),
-            "value": Value(spec, self.hidden),
+            "actor": Actor(spec, self),
+            "critics": Critics(spec, self),
+            "value": Value(spec, self),
         }
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
@@ -49,9 +51,9 @@ class IQL(Algorithm):
 
     def critic_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
         with torch.no_grad():
-            target = batch["reward"] + batch["discount"] * nets["value"](batch["next_obs"])
+            next_value = nets["value"](batch["next_obs"])
         q = nets["critics"](batch["obs"], batch["action"])
-        return Loss((q - target).square().mean(0), metrics={"q_mean": q})
+        return Loss(td_loss(q, batch, next_value), metrics={"q_mean": q})
 
     def value_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
         q = nets["target_critics"](batch["obs"], batch["action"]).amin(0)

@@ -2,80 +2,69 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offbeat import kernels
-from offbeat.spaces import ObservationSpace
 
 
 class Dense(nn.Module):
-    """A linear layer, or `copies` independent ones that run as one batched product."""
+    """The weights of a linear layer, or of `copies` independent ones."""
 
-    def __init__(self, inputs: int, outputs: int, copies: int | None, relu: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, copies: int | None) -> None:
         super().__init__()
         stack, bound = (() if copies is None else (copies,)), inputs**-0.5
         self.weight = nn.Parameter(torch.empty(*stack, outputs, inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(*stack, outputs).uniform_(-bound, bound))
-        self.relu = relu
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.relu and x.dtype != self.weight.dtype:
-            # bfloat16 has three digits, too few for values whose differences are the signal.
-            with torch.autocast(x.device.type, enabled=False):
-                return self.forward(x.to(self.weight.dtype))
-        if self.weight.ndim == 2:
-            y = torch.addmm(self.bias, x, self.weight.mT)
-        else:
-            stacked = x.expand(len(self.weight), -1, -1)
-            y = torch.baddbmm(self.bias.unsqueeze(1), stacked, self.weight.mT)
-        return y.relu_() if self.relu else y
 
 
-class MLP(nn.Sequential):
-    """(rows, inputs) to (rows, outputs), or to (copies, rows, outputs)."""
+class MLP(nn.ModuleList):
+    """(rows, inputs) to (rows, outputs), or to (copies, rows, outputs).
 
-    def __init__(
-        self, inputs: int, hidden: Sequence[int], outputs: int, copies: int | None = None
-    ) -> None:
-        widths = [inputs, *hidden]
-        super().__init__(
-            *(Dense(*pair, copies, relu=True) for pair in pairwise(widths)),
-            Dense(widths[-1], outputs, copies, relu=False),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        parameters = [each for layer in self for each in (layer.weight, layer.bias)]
-        if kernels.suits(x, parameters[::2]):
-            return kernels.dense_chain(x, parameters, relu_last=False)
-        result: Tensor = super().forward(x)
-        return result
-
-
-class Features(nn.Module):
-    """Observations with each category code spread into one-hot columns.
-
-    Doing it here keeps stored rows narrow. A code outside the vocabulary lights no column.
+    `norm` normalises each hidden layer's output. That needs no scale and shift of its own, since
+    the next layer is linear.
     """
 
-    source: Tensor
-    code: Tensor
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        copies: int | None = None,
+        norm: bool = False,
+    ) -> None:
+        super().__init__(Dense(*pair, copies) for pair in pairwise([inputs, *hidden, outputs]))
+        self.norm = norm
 
-    def __init__(self, space: ObservationSpace) -> None:
-        super().__init__()
-        vocabularies = space.vocabularies
-        columns = [
-            (position, code)
-            for position in range(space.size)
-            for code in (range(len(vocabularies[position])) if position in vocabularies else [-1])
-        ]
-        self.size, self.has_categories = len(columns), bool(vocabularies)
-        for name, values in zip(("source", "code"), torch.tensor(columns).T, strict=True):
-            self.register_buffer(name, values.contiguous(), persistent=False)
+    def forward(self, x: Tensor, copy: int | None = None) -> Tensor:
+        """With `copy`, only that one is run."""
+        parameters: list[Any] = [each for layer in self for each in (layer.weight, layer.bias)]
+        if copy is not None:
+            parameters = [each[copy] for each in parameters]
+        while self.norm and len(parameters) > 2:
+            x = _layers(x, parameters[:2], relu_last=True)
+            x, parameters = torch.layer_norm(x, x.shape[-1:]), parameters[2:]
+        return _layers(x, parameters, relu_last=False)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        if not self.has_categories:
-            return obs
-        values = obs.index_select(-1, self.source)
-        return torch.where(self.code < 0, values, (values == self.code).to(obs.dtype))
+
+def _layers(x: Tensor, parameters: Sequence[Tensor], relu_last: bool) -> Tensor:
+    if kernels.suits(x, parameters[::2]):
+        return kernels.dense_chain(x, parameters, relu_last)
+    *hidden, (weight, bias) = zip(parameters[::2], parameters[1::2], strict=True)
+    for pair in hidden:
+        x = _linear(x, *pair).relu_()
+    if relu_last:
+        return _linear(x, weight, bias).relu_()
+    if x.dtype == weight.dtype and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+        return _linear(x, weight, bias)
+    # bfloat16 has three digits, too few for values whose differences are the signal.
+    with torch.autocast(x.device.type, enabled=False):
+        return _linear(x.to(weight.dtype), weight, bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if weight.ndim == 2:
+        return torch.addmm(bias, x, weight.mT)
+    return torch.baddbmm(bias.unsqueeze(1), x.expand(len(weight), -1, -1), weight.mT)

@@ -19,6 +19,7 @@ from offbeat.spec import DataSpec
 @dataclass(frozen=True, kw_only=True)
 class MARWIL(Algorithm):
     name = "marwil"
+    handles = ("discrete", "multi-discrete", "continuous")
 
     beta: float = setting(1.0)  # 0 is behaviour cloning
     weight_cap: float = setting(20.0, low=1)
@@ -30,7 +31,7 @@ class MARWIL(Algorithm):
         return ("obs", "action", "return_to_go", "tail_discount", "final_obs")
 
     def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
-        return {"actor": Actor(spec, self.hidden), "value": Value(spec, self.hidden)}
+        return {"actor": Actor(spec, self), "value": Value(spec, self)}
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         norm = {"squared_advantage": self.norm_rate}

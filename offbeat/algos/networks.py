@@ -1,61 +1,137 @@
-"""Actors, critics and value functions, for discrete and continuous actions alike."""
+"""Actors, critics and value functions. Each takes its widths and encoder from its algorithm."""
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor, nn
 
-from offbeat.algos.distributions import Categorical, Distribution, Gaussian
-from offbeat.algos.layers import MLP, Features
-from offbeat.spaces import Discrete
+from offbeat.algos.base import Algorithm
+from offbeat.algos.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    MultiCategorical,
+    SquashedGaussian,
+)
+from offbeat.algos.encoders import Encoder, Features
+from offbeat.algos.layers import MLP
+from offbeat.algos.observation import Observation
+from offbeat.spaces import choices_of
 from offbeat.spec import DataSpec
 
 LOG_STD_RANGE = (-5.0, 2.0)
+EXPLORATION_STD = 0.1  # TD3's
+
+
+def make_encoder(spec: DataSpec, algorithm: Algorithm) -> Encoder:
+    encoder: Encoder = (algorithm.encoder or Features)(spec.observations)
+    return encoder
 
 
 class Actor(nn.Module):
     """Logits, or a Gaussian whose mean lies in [-1, 1] and whose spread is the same everywhere."""
 
-    def __init__(self, spec: DataSpec, hidden: Sequence[int]) -> None:
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
         super().__init__()
-        self.features = Features(spec.observations)
-        self.body = MLP(self.features.size, hidden, spec.actions.size)
-        is_discrete = isinstance(spec.actions, Discrete)
-        self.log_std = None if is_discrete else nn.Parameter(torch.zeros(spec.actions.size))
+        self.features = make_encoder(spec, algorithm)
+        self.choices = [choice.size for choice in choices_of(spec.actions)]
+        self.body = MLP(
+            self.features.size, algorithm.hidden, sum(self.choices) or spec.actions.size
+        )
+        self.log_std = None if self.choices else nn.Parameter(torch.zeros(spec.actions.size))
 
-    def forward(self, obs: Tensor) -> Distribution:
+    def forward(self, obs: Observation) -> Distribution:
         output = self.body(self.features(obs))
-        if self.log_std is None:
-            return Categorical(output)
-        return Gaussian(output.tanh(), self.log_std.clamp(*LOG_STD_RANGE))
+        if self.log_std is not None:
+            return Gaussian(output.tanh(), self.log_std.clamp(*LOG_STD_RANGE))
+        if len(self.choices) == 1:
+            return Categorical(obs.allowed(output))
+        return MultiCategorical(tuple(map(Categorical, output.split(self.choices, -1))))
+
+
+class DeterministicActor(nn.Module):
+    """One action in [-1, 1]. The fixed spread counts only when a policy is asked to sample."""
+
+    log_std: Tensor
+
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.body = MLP(self.features.size, algorithm.hidden, spec.actions.size)
+        spread = torch.full((spec.actions.size,), math.log(EXPLORATION_STD))
+        self.register_buffer("log_std", spread, persistent=False)
+
+    def forward(self, obs: Observation) -> Gaussian:
+        return Gaussian(self.body(self.features(obs)).tanh(), self.log_std)
+
+
+class SquashedActor(nn.Module):
+    """SAC's actor, whose spread depends on the observation."""
+
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.body = MLP(self.features.size, algorithm.hidden, 2 * spec.actions.size)
+
+    def forward(self, obs: Observation) -> SquashedGaussian:
+        mean, log_std = self.body(self.features(obs)).chunk(2, -1)
+        return SquashedGaussian(Gaussian(mean, log_std.clamp(*LOG_STD_RANGE)))
 
 
 class Value(nn.Module):
     """V(s), one number a row."""
 
-    def __init__(self, spec: DataSpec, hidden: Sequence[int]) -> None:
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
         super().__init__()
-        self.features = Features(spec.observations)
-        self.body = MLP(self.features.size, hidden, 1)
+        self.features = make_encoder(spec, algorithm)
+        self.body = MLP(self.features.size, algorithm.hidden, 1)
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         return self.body(self.features(obs)).squeeze(-1)
 
 
 class Critics(nn.Module):
-    """Several Q(s, a), stacked: the result is (copies, rows)."""
+    """Several Q(s, a) on one encoder, stacked: results are (copies, rows)."""
 
-    def __init__(self, spec: DataSpec, hidden: Sequence[int], copies: int = 2) -> None:
+    def __init__(
+        self, spec: DataSpec, algorithm: Algorithm, copies: int = 2, norm: bool = False
+    ) -> None:
         super().__init__()
-        self.features = Features(spec.observations)
-        self.is_discrete = isinstance(spec.actions, Discrete)
-        extra_inputs, outputs = (
-            (0, spec.actions.size) if self.is_discrete else (spec.actions.size, 1)
-        )
-        self.body = MLP(self.features.size + extra_inputs, hidden, outputs, copies)
+        self.features = make_encoder(spec, algorithm)
+        self.choices = [choice.size for choice in choices_of(spec.actions)]
+        size = sum(self.choices) or spec.actions.size
+        extra_inputs, outputs = (0, size) if len(self.choices) == 1 else (size, 1)
+        self.body = MLP(self.features.size + extra_inputs, algorithm.hidden, outputs, copies, norm)
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        if self.is_discrete:
-            values = self.body(self.features(obs))
-            return values.gather(-1, action.expand(len(values), -1).unsqueeze(-1)).squeeze(-1)
-        return self.body(torch.cat([self.features(obs), action], -1)).squeeze(-1)
+    def forward(self, obs: Observation, action: Tensor, copy: int | None = None) -> Tensor:
+        """With `copy`, just that critic's values. Continuous actions may have a leading axis."""
+        features = self.features(obs)
+        if len(self.choices) == 1:
+            return taken(self.body(features, copy), action)
+        if self.choices:
+            codes = [torch.arange(size, device=action.device) for size in self.choices]
+            lit = [part == each for part, each in zip(action.split(1, -1), codes, strict=True)]
+            action = torch.cat(lit, -1).float()
+        pairs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
+        return self.body(pairs.flatten(0, -2), copy).squeeze(-1).unflatten(-1, action.shape[:-1])
+
+    def of_every_action(self, obs: Observation) -> Tensor:
+        """For discrete actions: (copies, rows, actions), the forbidden ones included."""
+        values: Tensor = self.body(self.features(obs))
+        return values
+
+
+class LogWeight(nn.Module):
+    """A learned positive number, such as a temperature. It gives its logarithm."""
+
+    def __init__(self, initial: float = 1.0) -> None:
+        super().__init__()
+        self.value = nn.Parameter(torch.tensor(math.log(initial)))
+
+    def forward(self) -> Tensor:
+        return self.value
+
+
+def taken(values: Tensor, action: Tensor) -> Tensor:
+    """From a value for every discrete action to that of each row's own."""
+    return values.gather(-1, action.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)

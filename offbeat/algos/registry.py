@@ -5,24 +5,23 @@ from dataclasses import fields
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
+from offbeat import plugins
 from offbeat.algos import ALGORITHMS
 from offbeat.algos.base import Algorithm
-from offbeat.errors import SettingError, suggestion
+from offbeat.errors import InputError, SettingError, listing, suggestion
 from offbeat.settings import explain, refuse_unknown_keys
+from offbeat.spec import DataSpec
 
 
 def from_settings(settings: Mapping[str, Any]) -> Algorithm:
-    """`settings` holds the algorithm's `name` and any of its hyperparameters."""
+    """`settings` holds the algorithm's `name`, maybe a `preset`, and any hyperparameters."""
     values = dict(settings)
-    name = values.pop("name", None)
-    if name is None:
-        raise SettingError((), f"name an algorithm with --algo. {suggestion('', ALGORITHMS)}")
-    if (kind := ALGORITHMS.get(str(name).lower())) is None:
-        raise SettingError(
-            (), f"there is no algorithm {name!r}. {suggestion(str(name), ALGORITHMS)}"
-        )
-    refuse_unknown_keys(values, [each.name for each in fields(kind)])
+    kind = _kind(values.pop("name", None))
+    refuse_unknown_keys(values, ["preset", *(each.name for each in fields(kind))])
+    if (preset := values.pop("preset", None)) is not None:
+        values = kind.preset_settings(str(preset)) | values
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
@@ -30,5 +29,29 @@ def from_settings(settings: Mapping[str, Any]) -> Algorithm:
 
 
 def to_settings(algorithm: Algorithm) -> dict[str, Any]:
-    values = TypeAdapter(type(algorithm)).dump_python(algorithm, mode="json")
-    return {"name": algorithm.name, **values}
+    kind, encoder = type(algorithm), algorithm.encoder
+    values = to_jsonable_python(vars(algorithm) | {"encoder": encoder and plugins.name_of(encoder)})
+    name = kind.name if ALGORITHMS.get(kind.name) is kind else plugins.name_of(kind)
+    return {"name": name, **values}
+
+
+def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
+    if (kind := spec.actions.kind) not in algorithm.handles:
+        others = listing(name for name, each in ALGORITHMS.items() if kind in each.handles)
+        raise InputError(
+            f"{algorithm.name} takes {' or '.join(algorithm.handles)} actions, and these are "
+            f"{spec.actions}. The algorithms that take them are {others}."
+        )
+
+
+def _kind(name: Any) -> type[Algorithm]:
+    if name is None:
+        raise SettingError((), f"name an algorithm with --algo. {suggestion('', ALGORITHMS)}")
+    if isinstance(name, type) or ":" in str(name):
+        kind: type[Algorithm] = plugins.load(name, Algorithm)
+        return kind
+    if str(name).lower() not in ALGORITHMS:
+        raise SettingError(
+            (), f"there is no algorithm {name!r}. {suggestion(str(name), ALGORITHMS)}"
+        )
+    return ALGORITHMS[str(name).lower()]

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+from pathlib import Path
 from types import FrameType
 
 import click
@@ -33,6 +34,7 @@ class _Messages(logging.Handler):
 
 
 def main() -> None:
+    sys.path.append(str(Path.cwd()))  # for the user's own modules; last, so that it shadows nothing
     logger = logging.getLogger("offbeat")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)

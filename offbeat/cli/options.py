@@ -21,7 +21,8 @@ _DATA_OPTIONS = {
         multiple=True,
         metavar="ROLE=NAME[,NAME...]",
         help="Say which columns play a role; names may be globs. Roles: obs action reward next_obs "
-        "terminated truncated done start episode step time propensity log_propensity weight.",
+        "terminated truncated done start episode step time propensity log_propensity mask "
+        "next_mask weight.",
     ),
     "categorical": click.option(
         "--categorical",

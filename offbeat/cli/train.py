@@ -18,7 +18,11 @@ from offbeat.errors import InputError, printable
 
 @click.command()
 @click.argument("data", nargs=-1)
-@click.option("--algo", metavar="NAME", help="bc, marwil or iql.")
+@click.option(
+    "--algo",
+    metavar="NAME",
+    help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq, or your own as module:Class.",
+)
 @click.option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]")
 @click.option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]")
 @click.option("--config", type=Path, metavar="FILE", help="A job file. Flags override it.")

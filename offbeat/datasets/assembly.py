@@ -59,7 +59,9 @@ class Assembler:
         terminated, truncated = np.zeros((2, len(self.table)), bool)
         terminated[self.last_steps] = terminates
         knows_next = np.append(~self.starts[1:], False)
-        if "next_obs" in self.table.column_names:
+        names = set(self.table.column_names)
+        # Without its mask, a next observation would be bootstrapped through forbidden actions.
+        if "next_obs" in names and ("mask" not in names or "next_mask" in names):
             knows_next |= ~has(self.flags, rows.NO_NEXT_OBS)
         transition = self.acted & (knows_next | terminated)
         last_transitions = np.maximum(self.lasts - ~transition[self.lasts], self.begins)
@@ -103,9 +105,10 @@ class Assembler:
             "has_action": self.acted,
             "overlap": ~self.own,
         }
-        if "next_obs" in self.table.column_names:
-            columns["next_obs"] = self._filled_next_obs()
-        for name in sorted({"log_propensity", "weight"} & set(self.table.column_names)):
+        for name in ("obs", "pixels"):
+            if f"next_{name}" in names:
+                columns[f"next_{name}"] = self._filled_next(name)
+        for name in sorted({"log_propensity", "weight", "pixels", "mask", "next_mask"} & names):
             columns[name] = self.table[name]
         shard = pa.table(columns)
         shard = shard if kept.all() else shard.filter(kept)
@@ -131,13 +134,13 @@ class Assembler:
         first_of_key = np.maximum.accumulate(np.append(True, keys[1:] != keys[:-1]) * index)
         return index - first_of_key + (keys == keys[0]) * self.seam.episodes_before
 
-    def _filled_next_obs(self) -> pa.Array:
+    def _filled_next(self, name: str) -> pa.Array:
         lacking = np.flatnonzero(has(self.flags, rows.NO_NEXT_OBS))
         if not len(lacking):
-            return self.table["next_obs"]
-        filled = to_numpy(self.table["next_obs"]).copy()
+            return self.table[f"next_{name}"]
+        filled = to_numpy(self.table[f"next_{name}"]).copy()
         following = np.minimum(lacking + 1, self.lasts[self.episode[lacking]])
-        filled[lacking] = to_numpy(self.table["obs"])[following]
+        filled[lacking] = to_numpy(self.table[name])[following]
         return to_arrow(filled)
 
     def _check(self, tally: Tally, kept: np.ndarray, has_steps: bool) -> None:

@@ -25,7 +25,7 @@ class Conformance:
     """How one log's codes and weights become those of the dataset that it is part of."""
 
     categories: Mapping[int, Relabelling]  # by position in the observation
-    actions: Relabelling | None
+    actions: Mapping[int, Relabelling]  # by choice
     weight: float | None  # a factor on its rows' weights; None when all rows count alike
     lacks_propensities: bool  # although another log of the dataset has them
 
@@ -36,7 +36,10 @@ class Conformance:
             for position, labels in self.categories.items():
                 changed[name][:, position] = recode(episodes[name][:, position], *labels)
         if self.actions:
-            changed["action"] = recode(episodes["action"], *self.actions)
+            changed["action"] = episodes["action"].copy()
+            choices = np.atleast_2d(changed["action"].T)
+            for position, labels in self.actions.items():
+                choices[position] = recode(choices[position], *labels)
         if self.weight is not None:
             own = episodes.columns.get("weight", np.ones(len(episodes), np.float32))
             changed["weight"] = own * np.float32(self.weight)
@@ -54,10 +57,13 @@ class Block:
     held_out: bool
     conformance: Conformance
     tail: Tail | None = None
+    chosen: np.ndarray | None = None  # a flag for each of its episodes, if only some are wanted
 
     def load(self) -> Episodes:
         table = read_shard(self.shard)
         episodes = to_episodes(table).cut(self.split.held_out(table) == self.held_out)
+        if self.chosen is not None:
+            episodes = episodes.cut(self.chosen[episodes.episode])
         return replace(self.conformance.apply(episodes), tail=self.tail)
 
 
@@ -70,6 +76,8 @@ def link_blocks(blocks: Sequence[Block], prelearner: OfflinePreLearner) -> list[
     open_ended = [index for index, block in enumerate(blocks) if block.goes_on]
     if open_ended and prelearner.steps_ahead > OVERLAP:
         raise InputError(f"n_step can be at most {OVERLAP} for episodes as long as this log's.")
+    if open_ended and prelearner.spec.observations.history > OVERLAP:
+        raise InputError(f"history can be at most {OVERLAP} for episodes as long as this log's.")
     if not prelearner.needs_whole_episodes:
         return linked
     successors = [replace(blocks[index + 1], tail=Tail()) for index in open_ended]

@@ -22,7 +22,7 @@ from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
 def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One contiguous array, without dictionary encoding or an extension type.
 
-    Text comes out trimmed, and blank text as null.
+    Text comes out trimmed, blank text as null, and "[True, False]" as "[1, 0]".
     """
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if isinstance(array, pa.ExtensionArray):
@@ -33,8 +33,10 @@ def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         return unwrapped(array.cast(pa.large_string()))
     if is_text(array):
         trimmed = pc.utf8_trim(array, spellings.PADDING)
-        blank = pc.equal(pc.binary_length(trimmed), 0)
-        return pc.if_else(blank, None, trimmed) if blank.true_count else trimmed
+        if pc.starts_with(trimmed, "[").true_count:
+            trimmed = _listed_truths_as_numbers(trimmed)
+        empty = pc.equal(pc.binary_length(trimmed), 0)
+        return pc.if_else(empty, None, trimmed) if empty.true_count else trimmed
     return array
 
 
@@ -89,6 +91,13 @@ def holds_categories(array: pa.Array) -> bool:
         and not spellings.mostly(array, f"{spellings.NUMBER}|{spellings.LIST}")
         and not holds_truths(array)
     )
+
+
+def holds_bytes(array: pa.Array) -> bool:
+    kind = array.type
+    while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        kind = kind.value_type
+    return bool(kind == pa.uint8())
 
 
 def holds_truths(array: pa.Array) -> bool:
@@ -186,6 +195,14 @@ def absent(array: pa.Array) -> np.ndarray:
     return array.is_null().to_numpy(zero_copy_only=False)
 
 
+def blank(array: pa.Array) -> np.ndarray:
+    """Absent, or an empty list."""
+    if not is_list(array) and not is_text(array):
+        return absent(array)
+    empty = pc.equal(pc.list_value_length(array), 0) if is_list(array) else pc.equal(array, "[]")
+    return empty.fill_null(True).to_numpy(zero_copy_only=False)
+
+
 def fault(cell: pa.Array, size: int) -> str:
     """Why the one cell in `cell` did not give `size` finite numbers."""
     if not cell[0].is_valid:
@@ -211,6 +228,16 @@ def fault(cell: pa.Array, size: int) -> str:
         if abs(float(number)) > float(np.finfo(np.float32).max):
             return f"{number:g} is too large for a 32-bit float"
     return f"the cell holds {len(parts)} numbers, not {size}"
+
+
+def _listed_truths_as_numbers(array: pa.Array) -> pa.Array:
+    is_listed = spellings.matches(array, r"^\[([\s,\[\]]|true|false)*(true|false)[\s\]]+$")
+    if not is_listed.true_count:
+        return array
+    digits = pc.replace_substring(
+        pc.replace_substring(pc.utf8_lower(array), "true", "1"), "false", "0"
+    )
+    return pc.if_else(is_listed, digits, array)
 
 
 def _scalars(array: pa.Array) -> np.ndarray:

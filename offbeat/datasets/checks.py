@@ -58,8 +58,9 @@ def column_warnings(layout: Layout, vocabulary: Vocabulary, options: DataOptions
     texts = [
         (f.name, f.categories) for f in vocabulary.observations.fields if f.column not in intended
     ]
-    if layout.action[0].categories is not None:
-        texts.append((layout.action[0].name, tuple(map(str, vocabulary.labels or ()))))
+    for name, choice in zip(entry_names(layout.action), vocabulary.choices, strict=False):
+        if all(isinstance(label, str) for label in choice.labels):
+            texts.append((name, tuple(map(str, choice.labels))))
     for name, words in texts:
         if twins := _spelling_twins(words or ()):
             yield (
@@ -113,7 +114,7 @@ def value_warnings(summary: Summary, layout: Layout, locator: Locator) -> Iterat
     for role, noun in (("obs", "observation"), ("action", "action")):
         moments = getattr(summary.statistics, role)
         constant = np.flatnonzero(np.equal(moments.low, moments.high))
-        if len(constant) and moments.count > 1:
+        if len(constant) and moments.count > 1 and names[role]:
             yield f"Constant {noun} columns: {listing(names[role][at] for at in constant)}."
 
 

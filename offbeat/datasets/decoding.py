@@ -1,6 +1,5 @@
 """Turning a reader's tables into uniform rows, and checking every cell on the way."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offbeat.datasets import cells, limits, rows
-from offbeat.datasets.layout import Layout, find_column
+from offbeat.datasets.checked_table import FAULTS_SHOWN, CheckedTable
+from offbeat.datasets.layout import Layout
 from offbeat.datasets.rows import Fault, has, to_arrow
-from offbeat.errors import InputError, listing, printable
+from offbeat.errors import InputError, printable
 from offbeat.policy.observations import category_text
 from offbeat.spaces import Field
 
-FAULTS_SHOWN = 10
 _FLAG_BITS = {
     "terminated": rows.TERMINATED,
     "truncated": rows.TRUNCATED,
@@ -34,20 +33,26 @@ class Decoder:
         self.faults: list[Fault] = []  # the first few, with rows counted within the run
         self.vocabularies: dict[tuple[str, int], dict[str, int]] = {}  # (role, field) -> codes
         self.sound_codes: dict[tuple[str, int], set[int]] = {}  # those seen outside bad rows
-        self.action_values: set[float] = set()  # stops growing once too many to be labels
+        # One set for each number of the action. Each stops growing once too large to be labels.
+        self.action_values: list[set[float]] = [set() for _ in range(_labelled_entries(layout))]
         self.actions_written_whole = True
 
     def decode(self, table: pa.Table, file: str) -> pa.Table:
-        layout, source = self.layout, _Cells(table, file)
+        layout, source = self.layout, CheckedTable(table, file, self.layout.fields)
         layout.refuse_late_roles(table, file)
         action, no_action = self._fields(source, "action", layout.action, optional=True)
         source.acted = ~no_action
         flags = _flags(source, layout) | no_action * np.uint8(rows.NO_ACTION)
         columns = {"obs": self._fields(source, "obs", layout.obs)[0], "action": action}
-        if layout.next_obs:
+        if layout.pixels:
+            columns["pixels"] = self._pixels(source, layout.pixels)[0]
+        if "next_obs" in layout.roles:
             columns["next_obs"], lacking = self._fields(source, "obs", layout.next_obs, True)
+            if layout.pixels:
+                columns["next_pixels"], blank = self._pixels(source, layout.next_pixels, True)
+                lacking = blank | (lacking & bool(layout.obs))
             flags |= lacking * np.uint8(rows.NO_NEXT_OBS)
-        columns |= _measures(source, layout, action)
+        columns |= _masks(source, layout, action) | _measures(source, layout, action)
         arrays = {name: to_arrow(values) for name, values in columns.items()}
         if "episode" in layout.roles:
             arrays |= _episode_ids(source, layout.roles["episode"])
@@ -69,9 +74,11 @@ class Decoder:
         return {word for word, code in self.vocabularies[role, index].items() if code in sound}
 
     def _fields(
-        self, source: "_Cells", role: str, fields: tuple[Field, ...], optional: bool = False
+        self, source: CheckedTable, role: str, fields: tuple[Field, ...], optional: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """The fields side by side, and the rows that leave all of them out, if they may."""
+        if not fields:  # all of the observation is images, and Parquet has no empty lists
+            return np.zeros((len(source.table), 1), np.float32), np.zeros(len(source.table), bool)
         arrays = source.leaves(fields)
         for index, field in enumerate(fields):
             if field.categories is not None:
@@ -79,8 +86,8 @@ class Decoder:
             elif field.boolean:
                 arrays[index] = cells.truths_as_numbers(arrays[index])
         lacking = np.logical_and.reduce([cells.absent(array) for array in arrays]) & optional
-        # A lone action may turn out to be a label, which float32 could round.
-        dtype = np.float64 if role == "action" and self.layout.action_size == 1 else np.float32
+        # An action may turn out to be a label, which float32 could round.
+        dtype = np.float64 if role == "action" and self.action_values else np.float32
         parts = []
         for index, (field, array) in enumerate(zip(fields, arrays, strict=True)):
             if field.categories is None:
@@ -91,6 +98,15 @@ class Decoder:
             parts.append(source.finite(values, field.name, array, excused=lacking))
         return parts[0] if len(parts) == 1 else np.hstack(parts), lacking
 
+    def _pixels(
+        self, source: CheckedTable, images: tuple[Field, ...], optional: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, lacking = self._fields(source, "pixels", images, optional)
+        pixels = values.clip(0, 255).astype(np.uint8)
+        cause = "a pixel is no whole number from 0 to 255, unlike in the log's first rows"
+        source.reject((pixels != values).any(axis=1), images[0].name, cause)
+        return pixels, lacking
+
     def _codes(self, key: tuple[str, int], field: Field, texts: pa.Array, file: str) -> np.ndarray:
         vocabulary, encoded = self.vocabularies.setdefault(key, {}), texts.dictionary_encode()
         codes = []
@@ -100,20 +116,26 @@ class Decoder:
                 raise too_many_categories(field, file)
         return cells.numbers(pa.array(codes, pa.int32()).take(encoded.indices))
 
-    def _note_actions(self, source: "_Cells", action: np.ndarray) -> None:
+    def _note_actions(self, source: CheckedTable, action: np.ndarray) -> None:
         fields = self.layout.action
-        if fields[0].categories is not None or not source.acted.any():
+        numeric = tuple(field for field in fields if field.categories is None)
+        if not numeric or not source.acted.any():
             return
-        arrays = source.leaves(fields)
         if self.actions_written_whole:
-            self.actions_written_whole = all(map(cells.holds_whole_numbers, arrays))
-        if self.layout.action_size == 1 and self.actions_written_whole:
-            too_large = np.abs(action[:, 0]) >= _LARGEST_EXACT_INTEGER
+            self.actions_written_whole = all(map(cells.holds_whole_numbers, source.leaves(numeric)))
+        if self.action_values and self.actions_written_whole:
+            too_large = (np.abs(action) >= _LARGEST_EXACT_INTEGER).any(axis=1)
             cause = "an integer this large cannot be an action; store such labels as words"
             source.reject(too_large, fields[0].name, cause)
-        if self.layout.action_size == 1 and len(self.action_values) <= limits.CATEGORIES:
-            values = np.unique(action[source.acted & ~source.bad])
-            self.action_values.update(values[: limits.CATEGORIES + 1].tolist())
+        for entry, seen in enumerate(self.action_values):
+            if len(seen) <= limits.CATEGORIES:
+                values = np.unique(action[source.acted & ~source.bad, entry])
+                seen.update(values[: limits.CATEGORIES + 1].tolist())
+
+
+def _labelled_entries(layout: Layout) -> int:
+    size = layout.action_size
+    return size if size == 1 or (layout.may_be_choices and size <= limits.CHOICES) else 0
 
 
 def too_many_categories(field: Field, where: str) -> InputError:
@@ -123,66 +145,7 @@ def too_many_categories(field: Field, where: str) -> InputError:
     )
 
 
-class _Cells:
-    """One table's columns, and the faults found in them so far."""
-
-    def __init__(self, table: pa.Table, file: str) -> None:
-        self.table, self.file = table, file
-        self.acted = np.ones(len(table), bool)
-        self.bad = np.zeros(len(table), bool)
-        self.faults: list[tuple[int, str, str]] = []
-        self.codes: list[tuple[tuple[str, int], np.ndarray]] = []  # of each field of categories
-
-    def column(self, name: str) -> pa.Array:
-        position = find_column(self.table, name)
-        if position is None:
-            raise InputError(
-                f"{self.file}: the column {printable(name)} is missing, "
-                "although the log's first rows have it."
-            )
-        return cells.unwrapped(self.table[position])
-
-    def leaves(self, fields: tuple[Field, ...]) -> list[pa.Array]:
-        found = {
-            (name, keys): array
-            for name in dict.fromkeys(field.column for field in fields)
-            for keys, array in cells.leaves(self.column(name))
-        }
-        arrays = [found.pop((f.column, f.keys), pa.nulls(len(self.table))) for f in fields]
-        for (name, keys), array in found.items():
-            cause = f"the key {listing(keys)} is not in" if keys else "the cell is no map, unlike"
-            self.reject(~cells.absent(array), name, f"{cause} the log's first rows")
-        return arrays
-
-    def finite(
-        self, values: np.ndarray, name: str, array: pa.Array, excused: np.ndarray
-    ) -> np.ndarray:
-        """`values` with zeros where a cell was bad, which is noted unless the row is excused."""
-        with np.errstate(over="ignore"):
-            finite = np.isfinite(values.astype(np.float32, copy=False))
-        if finite.all():
-            return values
-        self.reject(
-            ~finite.all(axis=1) & ~excused,
-            name,
-            lambda row: cells.fault(array[row : row + 1], values.shape[1]),
-        )
-        return np.where(finite, values, 0)
-
-    def scalar(self, name: str, truths: bool = False) -> np.ndarray:
-        """A column of numbers that only a state-only row may leave empty."""
-        array = self.column(name)
-        if truths or cells.holds_truths(array):
-            array = cells.truths_as_numbers(array)
-        return self.finite(cells.numbers(array), name, array, excused=~self.acted)[:, 0]
-
-    def reject(self, where: np.ndarray, name: str, cause: str | Callable[[int], str]) -> None:
-        for row in np.flatnonzero(where & ~self.bad)[:FAULTS_SHOWN].tolist():
-            self.faults.append((row, name, cause if isinstance(cause, str) else cause(row)))
-        self.bad |= where
-
-
-def _flags(source: _Cells, layout: Layout) -> np.ndarray:
+def _flags(source: CheckedTable, layout: Layout) -> np.ndarray:
     flags = np.zeros(len(source.table), np.uint8)
     for role, bit in _FLAG_BITS.items():
         for name in layout.roles.get(role, ()):
@@ -200,7 +163,30 @@ def _not_a_flag(values: np.ndarray, row: int) -> str:
     return f"{values[row]:g} is neither true nor false"
 
 
-def _measures(source: _Cells, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
+def _masks(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
+    """Where nothing is allowed or nothing is said, as after an episode's end, everything is."""
+    found = {}
+    for role, fields in (("mask", layout.mask), ("next_mask", layout.next_mask)):
+        if not fields:
+            continue
+        parts = []
+        for field, array in zip(fields, source.leaves(fields), strict=True):
+            values = cells.numbers(cells.truths_as_numbers(array), field.size)
+            unsaid = ~source.acted if role == "mask" else cells.blank(array)
+            parts.append(source.finite(values, field.name, array, excused=unsaid))
+        values, name = np.hstack(parts), fields[0].name
+        source.reject(
+            ((values != 0) & (values != 1)).any(axis=1), name, "a mask holds only 0 and 1"
+        )
+        allowed = values == 1
+        if role == "mask":
+            forbidden = source.acted & ~(allowed & (action == np.arange(layout.mask_size))).any(1)
+            source.reject(forbidden, name, lambda row: f"it forbids the action {action[row, 0]:g}")
+        found[role] = allowed | ~allowed.any(axis=1, keepdims=True)
+    return found
+
+
+def _measures(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
     """The columns that hold one number a row."""
     names = {role: columns[0] for role, columns in layout.roles.items()}
     found = {"reward": np.zeros(len(source.table))}
@@ -242,7 +228,7 @@ def _of_action(array: pa.Array, action: np.ndarray) -> np.ndarray:
     return np.where(listed, picked, np.nan)
 
 
-def _episode_ids(source: _Cells, names: tuple[str, ...]) -> dict[str, pa.Array]:
+def _episode_ids(source: CheckedTable, names: tuple[str, ...]) -> dict[str, pa.Array]:
     parts = []
     for name in names:
         try:

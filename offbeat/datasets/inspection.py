@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import pairwise
+from itertools import islice, pairwise
 from math import ceil
 from typing import Any
 
@@ -10,7 +10,7 @@ from offbeat.datasets.manifest import Histogram, Manifest
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.report import describe_data, labelled
 from offbeat.errors import listing, printable
-from offbeat.spaces import Discrete, entry_names
+from offbeat.spaces import Discrete, choices_of, entry_names
 from offbeat.spec import Moments
 
 _BAR_WIDTH = 40
@@ -50,9 +50,14 @@ def inspection_lines(data: OfflineData) -> Iterator[str]:
     if manifest.has_rewards:
         yield from _distribution_lines("Returns", profile.returns, profile.return_histogram)
     yield ""
-    if isinstance(manifest.actions, Discrete):
-        yield from _choices(manifest.actions, profile.action_counts, data)
-    else:
+    choices, counts = choices_of(manifest.actions), iter(profile.action_counts)
+    possible = choices_of(data.env.actions) if data.env else choices
+    for name, choice, all_of in zip(
+        entry_names(manifest.action_fields), choices, possible, strict=False
+    ):
+        noun = "action" if len(choices) == 1 else f"value of {printable(name)}"
+        yield from _choices(noun, choice, list(islice(counts, choice.size)), all_of)
+    if not choices:
         yield from _amounts(manifest)
     yield ""
     yield from (f"Warning: {warning}" for warning in data.warnings)
@@ -85,16 +90,17 @@ def _distribution_lines(
     yield from _bars(names, histogram.shares)
 
 
-def _choices(space: Discrete, counts: Sequence[int], data: OfflineData) -> Iterator[str]:
+def _choices(
+    noun: str, space: Discrete, counts: Sequence[int], possible: Discrete
+) -> Iterator[str]:
     total = sum(counts)
-    yield labelled("Coverage", f"the rarest action is taken {min(counts):,} times in {total:,}")
+    yield labelled("Coverage", f"the rarest {noun} is taken {min(counts):,} times in {total:,}")
     commonest = sorted(sorted(range(space.size), key=lambda code: -counts[code])[:_ROWS_SHOWN])
     names = [printable(str(space.labels[code]), 30) for code in commonest]
     yield from _bars(names, [counts[code] / total for code in commonest])
     if space.size > _ROWS_SHOWN:
         yield f"  and {space.size - _ROWS_SHOWN:,} rarer actions"
-    possible = data.env.actions if data.env else None
-    if isinstance(possible, Discrete) and (unseen := set(possible.labels) - set(space.labels)):
+    if unseen := set(possible.labels) - set(space.labels):
         yield f"  never taken: {listing(sorted(unseen))}"
 
 

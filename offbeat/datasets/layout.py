@@ -11,9 +11,12 @@ from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import Declared
 from offbeat.datasets.roles import Roles, assign_roles, matching, plain
 from offbeat.errors import InputError, listing, printable
-from offbeat.spaces import Field
+from offbeat.spaces import MASK_KEY, Field, image_axes
 
-_EPISODE_ROLES = ("next_obs", "terminated", "truncated", "done", "start", "episode", "step", "time")
+_EPISODE_ROLES = (
+    *("next_obs", "next_mask", "terminated", "truncated", "done"),
+    *("start", "episode", "step", "time"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Layout:
     action: tuple[Field, ...]
     chosen: Roles  # what the user and the format said, which `roles` was found from
     declared: Roles
+    pixels: tuple[Field, ...] = ()
+    next_pixels: tuple[Field, ...] = ()
+    mask: tuple[Field, ...] = ()
+    next_mask: tuple[Field, ...] = ()
+    may_be_choices: bool = True  # false if the first rows already rule out discrete actions
 
     def __contains__(self, name: object) -> bool:
         """Whether to read a column: one that the first rows lack has yet to be judged."""
@@ -59,9 +67,22 @@ class Layout:
         return sum(field.size for field in self.action)
 
     @property
+    def mask_size(self) -> int:
+        return sum(field.size for field in self.mask)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.obs + self.next_obs + self.action + self._byte_fields
+
+    @property
     def row_bytes(self) -> int:
         """Roughly what a row takes in memory."""
-        return 4 * sum(field.size for field in self.obs + self.next_obs + self.action) + 40
+        floats = sum(field.size for field in self.obs + self.next_obs + self.action)
+        return 4 * floats + sum(field.size for field in self._byte_fields) + 40
+
+    @property
+    def _byte_fields(self) -> tuple[Field, ...]:
+        return self.pixels + self.next_pixels + self.mask + self.next_mask
 
 
 def infer_layout(
@@ -74,25 +95,64 @@ def infer_layout(
     chosen = {**options.columns, **dict.fromkeys(_EPISODE_ROLES if options.one_step else (), ())}
     roles = _roles(names, chosen, dict(declared.columns), file)
     categorical = matching(options.categorical, names, "--categorical", file)
-    obs = _fields(tables, roles["obs"], categorical, file)
+    observed = _fields(tables, roles["obs"], categorical, file)
     action = _fields(tables, roles["action"], (), file)
-    if len(action) > 1 and (text := [field for field in action if field.categories is not None]):
-        raise InputError(
-            f"{file}: the action has several columns, and {printable(text[0].name)} holds text. "
-            "Name the one action column, or the numeric ones, with --column action=NAME."
-        )
-    next_obs: tuple[Field, ...] = ()
-    if "next_obs" in roles:
-        if len(roles["next_obs"]) != len(roles["obs"]):
-            raise InputError(
-                f"{file}: the next observation ({listing(roles['next_obs'])}) needs one column for "
-                f"each column of the observation ({listing(roles['obs'])})."
-            )
-        partner = dict(zip(roles["obs"], roles["next_obs"], strict=True))
-        next_obs = tuple(replace(field, column=partner[field.column]) for field in obs)
+    mask = tuple(_fields(tables, roles["mask"], (), file)) if "mask" in roles else ()
+    next_mask = _partners(mask, roles, "mask", "mask", file)
+    if not mask and "mask" not in chosen:
+        mask = tuple(field for field in observed if field.keys[-1:] == (MASK_KEY,))
+        next_mask = _partners(mask, roles, "obs", "observation", file)
+    pixels = tuple(f for f, cell in observed.items() if cells.holds_bytes(cell) and image_axes(f))
+    obs = tuple(field for field in observed if field not in pixels + mask)
+    kind = options.action_space or declared.action_space
     used = {name for columns in roles.values() for name in columns}
-    ignored = tuple(name for name in names if name not in used)
-    return Layout(roles, ignored, obs, next_obs, action, chosen, dict(declared.columns))
+    layout = Layout(
+        roles,
+        tuple(name for name in names if name not in used),
+        obs,
+        _partners(obs, roles, "obs", "observation", file),
+        tuple(action),
+        chosen,
+        dict(declared.columns),
+        pixels,
+        _partners(pixels, roles, "obs", "observation", file),
+        mask,
+        next_mask,
+        kind == "discrete" or (not kind and all(map(cells.holds_whole_numbers, action.values()))),
+    )
+    _check_actions(layout, file)
+    return layout
+
+
+def _partners(
+    fields: tuple[Field, ...], roles: Roles, role: str, noun: str, file: str
+) -> tuple[Field, ...]:
+    """The same fields, one step later."""
+    if not fields or f"next_{role}" not in roles:
+        return ()
+    now, later = roles[role], roles[f"next_{role}"]
+    if len(later) != len(now):
+        raise InputError(
+            f"{file}: the next {noun} ({listing(later)}) needs one column for "
+            f"each column of the {noun} ({listing(now)})."
+        )
+    partner = dict(zip(now, later, strict=True))
+    return tuple(replace(field, column=partner[field.column]) for field in fields)
+
+
+def _check_actions(layout: Layout, file: str) -> None:
+    text = [field for field in layout.action if field.categories is not None]
+    if text and layout.action_size > 1 and not layout.may_be_choices:
+        raise InputError(
+            f"{file}: the action has several columns, and {printable(text[0].name)} holds text "
+            "where others hold amounts. Name those to use with --column action=NAME."
+        )
+    if layout.mask and (text or layout.action_size > 1 or layout.mask_size < 2):
+        raise InputError(
+            f"{file}: {listing(field.name for field in layout.mask)} is taken as an action mask, "
+            "which needs the actions to be 0, 1, 2... and a flag for each. "
+            "To do without it, pass --column mask= with no name."
+        )
 
 
 def _roles(names: Sequence[str], chosen: Roles, declared: Roles, file: str) -> Roles:
@@ -112,8 +172,9 @@ def find_column(table: pa.Table, name: str) -> int | None:
 
 def _fields(
     tables: Sequence[pa.Table], columns: Sequence[str], categorical: Sequence[str], file: str
-) -> tuple[Field, ...]:
-    fields = []
+) -> dict[Field, pa.Array]:
+    """The columns' fields, each with its first cells."""
+    fields = {}
     for name in columns:
         holders = [(table, at) for table in tables if (at := find_column(table, name)) is not None]
         table, at = max(holders, key=lambda pair: len(pair[0]) - pair[0][pair[1]].null_count)
@@ -127,7 +188,7 @@ def _fields(
                     raise ValueError(f"its cells have the shape {shape}")
                 is_text = not shape and (name in categorical or cells.holds_categories(array))
                 is_boolean = not is_text and cells.holds_truths(array)
-                fields.append(Field(name, shape, keys, () if is_text else None, is_boolean))
+                fields[Field(name, shape, keys, () if is_text else None, is_boolean)] = array
         except (ValueError, pa.ArrowException) as error:
             raise InputError(f"{file}: column {printable(name)} cannot be used: {error}.") from None
     width = sum(field.size for field in fields)
@@ -136,4 +197,4 @@ def _fields(
             f"{file}: {listing(columns)} holds {width:,} numbers a row; "
             f"it must hold from 1 to {limits.ROW_WIDTH:,}."
         )
-    return tuple(fields)
+    return fields

@@ -2,6 +2,7 @@
 
 ROW_WIDTH = 1_000_000  # numbers in one observation or action
 CATEGORIES = 10_000  # distinct texts in one column, or distinct discrete actions
+CHOICES = 100  # in one multi-discrete action
 NESTING = 16  # lists or maps within each other
 PACKED_BYTES = 1 << 30  # one of RLlib's packed cells, once decompressed
 LINE_LENGTH = 128 << 20  # characters in one line of text, quoted CSV cell or JSON row

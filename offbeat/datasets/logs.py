@@ -13,6 +13,7 @@ from offbeat.datasets.readers.minari import local_dataset
 from offbeat.datasets.store import PreparedStore, is_store
 from offbeat.environments import EnvFacts
 from offbeat.errors import InputError
+from offbeat.spaces import ActionSpace
 
 _FIXED_WHEN_PREPARED = (
     "columns",
@@ -71,14 +72,18 @@ def _with_env(options: DataOptions, env: EnvFacts | None) -> DataOptions:
     return options.model_copy(
         update={
             "time_limit": options.time_limit or env.time_limit,
-            "action_space": options.action_space or env.actions.kind,
+            "action_space": options.action_space or _option(env.actions),
         }
     )
 
 
+def _option(space: ActionSpace) -> str:
+    return space.kind.removeprefix("multi-")
+
+
 def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
     manifest, defaults = store.manifest, DataOptions()
-    applied = manifest.options.model_copy(update={"action_space": manifest.actions.kind})
+    applied = manifest.options.model_copy(update={"action_space": _option(manifest.actions)})
     for name in _FIXED_WHEN_PREPARED:
         if getattr(options, name) not in (getattr(defaults, name), getattr(applied, name)):
             raise InputError(

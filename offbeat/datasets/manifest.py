@@ -58,7 +58,7 @@ class Profile:
     lengths: Moments
     return_histogram: Histogram
     length_histogram: Histogram
-    action_counts: tuple[int, ...]  # one a label, if the actions are discrete
+    action_counts: tuple[int, ...]  # one a label of each choice, if the actions are discrete
     action_histograms: tuple[Histogram, ...]  # one a dimension, if they are continuous
 
 
@@ -82,6 +82,7 @@ class Manifest:
     profile: Profile
     warnings: tuple[str, ...]
     shards: tuple[ShardInfo, ...]
+    mask_fields: tuple[Field, ...] = ()
 
     @property
     def name(self) -> str:

@@ -10,7 +10,15 @@ from offbeat.datasets.split import Census, Split
 from offbeat.datasets.store import PreparedStore
 from offbeat.datasets.vocabulary import in_natural_order
 from offbeat.errors import InputError
-from offbeat.spaces import ActionSpace, Continuous, Discrete, Field, ObservationSpace
+from offbeat.spaces import (
+    ActionSpace,
+    Continuous,
+    Discrete,
+    Field,
+    ObservationSpace,
+    choices_of,
+    space_of_choices,
+)
 from offbeat.spec import DataSpec, floats
 
 
@@ -39,6 +47,9 @@ def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSp
     for member in members[1:]:
         manifest = member.store.manifest
         try:
+            masks = members[0].store.manifest.mask_fields, manifest.mask_fields
+            if any(masks) and not (all(masks) and manifest.actions == actions):
+                raise ValueError("their action masks differ")
             observations = _joined_observations(observations, manifest.observations)
             actions = _joined_actions(actions, manifest.actions)
         except ValueError as error:
@@ -57,9 +68,10 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
             for position, own in manifest.observations.vocabularies.items()
             if own != vocabularies[position]
         }
-        labels, actions = None, manifest.actions
-        if isinstance(actions, Discrete) and isinstance(spec.actions, Discrete):
-            labels = None if actions == spec.actions else (actions.labels, spec.actions.labels)
+        pairs = zip(choices_of(manifest.actions), choices_of(spec.actions), strict=True)
+        labels = {
+            at: (own.labels, all_.labels) for at, (own, all_) in enumerate(pairs) if own != all_
+        }
         weight = None
         if len(members) > 1 or manifest.weight_sum is not None:
             # Weights average 1 over the training rows, and each log's add up to its share.
@@ -75,7 +87,7 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
 
 
 def _joined_observations(first: ObservationSpace, other: ObservationSpace) -> ObservationSpace:
-    if first.size != other.size or first.vocabularies.keys() != other.vocabularies.keys():
+    if not first.is_laid_out_like(other):
         raise ValueError(f"their observations differ ({first}, against {other})")
     names, other_names = ([field.name for field in space.fields] for space in (first, other))
     if names != other_names and sorted(names) == sorted(other_names):
@@ -87,14 +99,18 @@ def _joined_observations(first: ObservationSpace, other: ObservationSpace) -> Ob
             return field
         return replace(field, categories=in_natural_order({*field.categories, *next(extra)}))
 
-    return ObservationSpace(tuple(map(widened, first.fields)))
+    return replace(first, fields=tuple(map(widened, first.fields)))
+
+
+def _joined_choice(first: Discrete, other: Discrete) -> Discrete:
+    if isinstance(first.labels[0], str) != isinstance(other.labels[0], str):
+        raise ValueError("one's actions are text, and the other's numbers")
+    return Discrete(tuple(sorted({*first.labels, *other.labels})))
 
 
 def _joined_actions(first: ActionSpace, other: ActionSpace) -> ActionSpace:
-    if isinstance(first, Discrete) and isinstance(other, Discrete):
-        if isinstance(first.labels[0], str) != isinstance(other.labels[0], str):
-            raise ValueError("one's actions are text, and the other's numbers")
-        return Discrete(tuple(sorted({*first.labels, *other.labels})))
+    if choices_of(first) and len(choices_of(first)) == len(choices_of(other)):
+        return space_of_choices(list(map(_joined_choice, choices_of(first), choices_of(other))))
     if isinstance(first, Continuous) and isinstance(other, Continuous) and first.size == other.size:
         low, high = np.minimum(first.low, other.low), np.maximum(first.high, other.high)
         return replace(first, low=floats(low), high=floats(high))

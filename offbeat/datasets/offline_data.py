@@ -4,18 +4,20 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
+from offbeat import plugins
 from offbeat.datasets.blocks import link_blocks
 from offbeat.datasets.checks import bounds_warnings
 from offbeat.datasets.logs import Log, open_log
 from offbeat.datasets.manifest import Accounting, Manifest
 from offbeat.datasets.mixture import Member, blocks_of, common_spaces
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.ranking import best_episodes
 from offbeat.datasets.split import Split, take_census
 from offbeat.datasets.stream import Stream
 from offbeat.environments import EnvFacts
 from offbeat.errors import InputError
 from offbeat.prelearners.prelearner import OfflinePreLearner
-from offbeat.spaces import ActionSpace, Continuous
+from offbeat.spaces import ActionSpace, Continuous, choices_of
 from offbeat.spec import DataSpec, Moments, Statistics
 
 DEFAULT_MEMORY_BUDGET = 1 << 30
@@ -67,7 +69,8 @@ class OfflineData:
         if self.env:
             self.env.check_fits(observations, actions, "the log")
         has_rewards = all(manifest.has_rewards for manifest in self.manifests)
-        self.spec = DataSpec(observations, actions, statistics, has_rewards)
+        has_masks = bool(self.manifests[0].mask_fields)
+        self.spec = DataSpec(observations, actions, statistics, has_rewards, has_masks)
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -113,7 +116,11 @@ class OfflineData:
         if batch_size < 1 or num_shards < 1:
             raise InputError("batch_size and num_shards must be at least 1.")
         prelearner = prelearner or OfflinePreLearner(self.spec)
-        blocks = link_blocks(blocks_of(self.members, self.spec, held_out), prelearner)
+        plugins.send_with_tasks(*prelearner.parts)
+        blocks = blocks_of(self.members, self.spec, held_out)
+        if prelearner.top_fraction < 1:
+            blocks = best_episodes(blocks, prelearner.top_fraction)
+        blocks = link_blocks(blocks, prelearner)
         if (total := sum(block.transitions for block in blocks)) < num_shards:
             side = "held-out" if held_out else "training"
             raise InputError(f"{total} {side} transitions are too few for {num_shards} learners.")
@@ -133,10 +140,14 @@ class OfflineData:
 
     def _row_bytes(self, prelearner: OfflinePreLearner) -> int:
         """What a row of a window takes, with its place in the shuffled order."""
-        obs, actions = self.spec.observations.size, self.spec.actions
-        widths = {"obs": obs, "action": actions.size if isinstance(actions, Continuous) else 2}
+        space, actions = prelearner.spec.observations, self.spec.actions
+        frame = 4 * space.embedding if space.embedding else 4 * space.size + space.pixels
+        widths = {
+            "obs": space.history * frame + self.spec.has_masks * actions.size,
+            "action": 8 * len(choices_of(actions)) or 4 * actions.size,
+        }
         names = prelearner.columns or ("obs", "next_obs", "action", "reward", "discount", "weight")
-        return 8 + 4 * sum(widths.get(name.rpartition("_")[2], 1) for name in names)
+        return 8 + sum(widths.get(name.rpartition("_")[2], 4) for name in names)
 
     def _check_split(self, holdout: float) -> None:
         for member in self.members:

@@ -24,7 +24,7 @@ from offbeat.datasets.store import SHARD_MARK
 from offbeat.datasets.vocabulary import Vocabulary, settle
 from offbeat.errors import InputError, listing
 from offbeat.runtime.pipelines import map_items
-from offbeat.spaces import ActionSpace, Continuous, Discrete
+from offbeat.spaces import ActionSpace, Continuous, space_of_choices
 
 SHARD_BYTES = 16 << 20
 IN_PROCESS_BYTES = 64 << 20  # a smaller log is prepared before Ray could have started
@@ -73,7 +73,7 @@ class Preparation:
         vocabulary = settle(
             layout, [run.decoded for run in runs], self.options.action_space, self.name
         )
-        if self.options.normalized_actions and vocabulary.labels is not None:
+        if self.options.normalized_actions and vocabulary.choices:
             raise InputError(f"{self.name}: --normalized-actions needs continuous actions.")
         summary = self._write_shards(runs, locator, vocabulary, out, scratch)
         faults += self._misplaced_gaps(summary)
@@ -83,9 +83,7 @@ class Preparation:
         dropped = {"bad row": tally.bad_rows, "in an episode with a bad row": tally.rows_beside_bad}
         return Manifest(
             fingerprint=fingerprint,
-            digest=hashlib.sha256(
-                b"".join(summary.digests) + repr(vocabulary).encode()
-            ).hexdigest(),
+            digest=hashlib.sha256(b"".join(summary.digests) + vocabulary.identity()).hexdigest(),
             sources=self.sources,
             formats=tuple(dict.fromkeys(piece.reader.name for piece in self.pieces)),
             files=len(self.files.files),
@@ -106,12 +104,13 @@ class Preparation:
             ),
             statistics=summary.statistics,
             weight_sum=summary.weight_sum if "weight" in layout.roles else None,
-            profile=profile(summary, len(vocabulary.labels or ())),
+            profile=profile(summary, vocabulary.choices),
             warnings=(
                 *checks.column_warnings(layout, vocabulary, self.options),
                 *self._warnings(summary, runs, locator, faults, actions),
             ),
             shards=tuple(summary.shards),
+            mask_fields=layout.mask,
         )
 
     def _first_tables(self) -> tuple[list[pa.Table], int]:
@@ -191,8 +190,8 @@ class Preparation:
             raise InputError(f"{self.name}: every weight in {self.layout.roles['weight'][0]} is 0.")
 
     def _action_space(self, vocabulary: Vocabulary, summary: Summary) -> ActionSpace:
-        if vocabulary.labels is not None:
-            return Discrete(vocabulary.labels)
+        if vocabulary.choices:
+            return space_of_choices(vocabulary.choices)
         fields, seen = self.layout.action, summary.statistics.action
         shape = fields[0].shape if len(fields) == 1 else (self.layout.action_size,)
         space = Continuous(shape, seen.low, seen.high)
@@ -221,7 +220,7 @@ class Preparation:
         yield from checks.value_warnings(summary, self.layout, locator)
         if isinstance(actions, Continuous):
             yield from checks.bounds_warnings(summary.statistics.action, actions, "the file")
-            values = set().union(*(run.decoded.action_values for run in runs))
+            values = set().union(*(seen for run in runs for seen in run.decoded.action_values))
             are_whole = 0 < len(values) <= _FEW_VALUES and all(map(float.is_integer, values))
             if are_whole and self.options.action_space is None:
                 yield (

@@ -1,15 +1,18 @@
 """The distributions that the manifest keeps of a log."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from offbeat.datasets.manifest import Histogram, Profile
 from offbeat.datasets.sharding import Summary
+from offbeat.spaces import Discrete
 from offbeat.spec import Moments, floats
 
 _BINS = 10
 
 
-def profile(summary: Summary, labels: int) -> Profile:
+def profile(summary: Summary, choices: Sequence[Discrete]) -> Profile:
     tally = summary.tally
     lengths, counts = np.array(sorted(tally.lengths.items())).T
     mean = np.average(lengths, weights=counts)
@@ -20,7 +23,11 @@ def profile(summary: Summary, labels: int) -> Profile:
         lengths=Moments(int(counts.sum()), *map(floats, (mean, variance, lengths[0], lengths[-1]))),
         return_histogram=_histogram(summary.return_sample),
         length_histogram=_histogram(lengths, counts),
-        action_counts=tuple(tally.action_counts[code] for code in range(labels)),
+        action_counts=tuple(
+            tally.action_counts[part, code]
+            for part, choice in enumerate(choices)
+            for code in range(choice.size)
+        ),
         action_histograms=tuple(map(_histogram, actions)),
     )
 

@@ -11,7 +11,7 @@ def describe_data(data: OfflineData) -> Iterator[str]:
     for manifest in data.manifests:
         yield from describe_log(manifest)
     yield labelled("Observations", str(data.spec.observations))
-    yield labelled("Actions", str(data.spec.actions))
+    yield labelled("Actions", f"{data.spec.actions}{', masked' * data.spec.has_masks}")
     if held_out := data.held_out_transitions:
         episodes = sum(member.census.held_out_episodes for member in data.members)
         unit = f"{episodes:,} episodes" if episodes else "blocks of time"

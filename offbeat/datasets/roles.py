@@ -29,13 +29,17 @@ _NAMES = {
     "propensity": "propensity propensity_score pscore action_prob action_probability "
     "| all_action_probabilities",
     "log_propensity": "log_propensity action_logp action_log_prob log_prob logp",
+    # A bare `mask` is no role: several libraries log 1 - done under that name.
+    "mask": "action_mask action_masks legal_action_mask legal_actions_mask avail_actions",
+    "next_mask": "next_action_mask next_action_masks",
     "weight": "weight sample_weight",
 }
 ROLES = tuple(_NAMES)
-_SEVERAL_COLUMNS = ("obs", "next_obs", "action", "episode")
+_SEVERAL_COLUMNS = ("obs", "next_obs", "action", "episode", "mask", "next_mask")
 _PREFIXED = {
     "obs": re.compile(r"(obs|observations?|states?)(_.+|\d+)"),
     "action": re.compile(r"(act|actions?)(_.+|\d+)"),
+    "mask": re.compile(r"action_masks?_?\d+"),
 }
 # Columns such as `state_next_x` or `action_dist_inputs` carry the prefix without being the thing.
 _LOOKALIKE = re.compile(
@@ -82,6 +86,8 @@ def assign_roles(
         free = [name for name in columns if name not in taken]
         if role == "next_obs" and ("obs" in chosen or role not in declared):
             roles[role] = _next_columns(roles["obs"], free, file)
+        elif role == "next_mask" and not (roles["mask"] and role in declared):
+            roles[role] = _next_columns(roles["mask"], free, file)
         elif role in declared:
             roles[role] = tuple(name for name in declared[role] if name in free)
         elif role == "time" and roles.get("step"):
@@ -159,7 +165,7 @@ def _prefixed(role: str, columns: Sequence[str]) -> tuple[str, ...]:
             name
             for name in columns
             if _PREFIXED[role].fullmatch(plain(name))
-            and not _LOOKALIKE.search(plain(name))
+            and (role == "mask" or not _LOOKALIKE.search(plain(name)))
             and not _OUTCOME.fullmatch(plain(name))
         ]
     )

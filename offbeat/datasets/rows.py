@@ -1,8 +1,8 @@
 """The uniform table that every log is turned into before its episodes are put together.
 
 Columns: `obs`, `action`, `reward` and `flags`; where the log has them, `next_obs`, `episode_id`
-with its hash `key`, `order`, `log_propensity` and `weight`; and later `row`, the row's number in
-the whole log.
+with its hash `key`, `order`, `log_propensity`, `weight`, and `pixels` and `mask` with their `next_`
+forms; and later `row`, the row's number in the whole log.
 """
 
 from dataclasses import dataclass

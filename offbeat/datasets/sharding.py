@@ -74,8 +74,10 @@ class ShardWriter:
         trained, action = trained_rows(shard), to_numpy(shard["action"])
         summary.statistics, summary.weight_sum = measure(shard, trained)
         decisions = action[to_numpy(shard["has_action"]) & ~to_numpy(shard["overlap"])]
-        if action.ndim == 1:
-            summary.tally.action_counts.update(dict(enumerate(np.bincount(decisions).tolist())))
+        if action.dtype.kind == "i":
+            for part, codes in enumerate(np.atleast_2d(decisions.T)):
+                counts = enumerate(np.bincount(codes).tolist())
+                summary.tally.action_counts.update({(part, code): n for code, n in counts})
         else:
             stride = 1 + len(decisions) * len(self.buckets) // SAMPLE_SIZE
             summary.action_samples = [decisions[::stride, :HISTOGRAM_DIMENSIONS].copy()]

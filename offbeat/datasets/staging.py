@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from offbeat.datasets.decoding import FAULTS_SHOWN, Decoder
+from offbeat.datasets.checked_table import FAULTS_SHOWN
+from offbeat.datasets.decoding import Decoder
 from offbeat.datasets.layout import Layout, find_column
 from offbeat.datasets.places import Place
 from offbeat.datasets.readers import reader_for

@@ -12,17 +12,14 @@ from offbeat.datasets.places import Place
 from offbeat.datasets.rows import to_numpy
 from offbeat.errors import InputError
 from offbeat.prelearners.episodes import Episodes
+from offbeat.spaces import OBSERVATION_PARTS, parts_of
 from offbeat.spec import Moments, Statistics
 
 SHARD_MARK = b"offbeat.shard"  # a key in each shard's Parquet metadata
 _TRAINING_COLUMNS = (
-    "obs",
-    "action",
-    "reward",
-    "next_obs",
-    "terminated",
-    "weight",
-    "log_propensity",
+    *parts_of("obs"),
+    *parts_of("next_obs"),
+    *("action", "reward", "terminated", "weight", "log_propensity"),
 )
 
 
@@ -92,9 +89,11 @@ def to_episodes(shard: pa.Table) -> Episodes:
     )
     starts = step == 0
     starts[:1] = True
-    if "next_obs" not in columns:
-        # An episode's last row repeats its own observation: it is terminal, or never trained on.
-        columns["next_obs"] = columns["obs"][np.arange(len(step)) + np.append(~starts[1:], False)]
+    # An episode's last row repeats its own observation: it is terminal, or never trained on.
+    following = np.arange(len(step)) + np.append(~starts[1:], False)
+    for name in OBSERVATION_PARTS:
+        if name in columns and f"next_{name}" not in columns:
+            columns[f"next_{name}"] = columns[name].take(following, axis=0)
     return Episodes(columns, starts, step, transition, has_action, overlap, transition & ~overlap)
 
 

@@ -37,7 +37,7 @@ class Tally:
     returns: Moments = field(default_factory=Moments)
     lengths: Counter[int] = field(default_factory=Counter)
     unexplained_lengths: Counter[int] = field(default_factory=Counter)  # no truncation flag
-    action_counts: Counter[int] = field(default_factory=Counter)
+    action_counts: Counter[tuple[int, int]] = field(default_factory=Counter)  # by choice and code
     no_action: Sightings = field(default_factory=Sightings)
     no_next_obs: Sightings = field(default_factory=Sightings)
     reused_ids: Sightings = field(default_factory=Sightings)

@@ -1,5 +1,6 @@
 """Settling categories and the kind of action once every run of the log has been seen."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,15 +13,21 @@ from offbeat.datasets.layout import Layout
 from offbeat.datasets.roles import natural
 from offbeat.datasets.rows import to_arrow, to_numpy
 from offbeat.errors import InputError, listing
-from offbeat.spaces import Field, Label, ObservationSpace, field_offsets
+from offbeat.spaces import Discrete, Field, Label, ObservationSpace, field_offsets
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The log's observation space, and its action labels if the actions are discrete."""
+    """The log's observation space, and the choices of its actions, unless those are amounts."""
 
     observations: ObservationSpace
-    labels: tuple[Label, ...] | None
+    choices: tuple[Discrete, ...]
+
+    def identity(self) -> bytes:
+        """What gives stored rows their meaning, in a form that no later release changes."""
+        space = self.observations
+        fields = [(f.name, f.shape, f.categories) for f in space.fields + space.images]
+        return json.dumps([fields, [choice.labels for choice in self.choices]]).encode()
 
     def encode(self, table: pa.Table, run: Decoder) -> pa.Table:
         """Replace a run's own codes with the log's, and give actions their stored type."""
@@ -35,16 +42,19 @@ class Vocabulary:
                     )
             columns[name] = to_arrow(values)
         action = to_numpy(columns["action"])
-        if self.labels is None:
-            action = action.astype(np.float32, copy=False)
-        elif ("action", 0) in run.vocabularies:
-            action = recode(action[:, 0], list(run.vocabularies["action", 0]), self.labels)
-        else:
-            # Rows without a usable action hold a placeholder, which need not be a label.
-            action = np.searchsorted(self.labels, action[:, 0]).clip(
-                0, max(len(self.labels) - 1, 0)
-            )
-        return pa.table(columns | {"action": to_arrow(action)})
+        if not self.choices:
+            return pa.table(columns | {"action": to_arrow(action.astype(np.float32, copy=False))})
+        codes = []
+        for entry, (index, _) in enumerate(_entries(run.layout.action)):
+            labels, own = self.choices[entry].labels, run.vocabularies.get(("action", index))
+            if own is not None:
+                codes.append(recode(action[:, entry], list(own), labels))
+            else:
+                # Rows without a usable action hold a placeholder, which need not be a label.
+                last = max(len(labels) - 1, 0)
+                codes.append(np.searchsorted(labels, action[:, entry]).clip(0, last))
+        stored = codes[0] if len(codes) == 1 else np.stack(codes, axis=1)
+        return pa.table(columns | {"action": to_arrow(stored)})
 
 
 def settle(layout: Layout, runs: Sequence[Decoder], kind: str | None, source: str) -> Vocabulary:
@@ -60,23 +70,38 @@ def settle(layout: Layout, runs: Sequence[Decoder], kind: str | None, source: st
         field if field.categories is None else replace(field, categories=words("obs", index, field))
         for index, field in enumerate(layout.obs)
     )
-    names = listing(layout.roles["action"])
-    labels: tuple[Label, ...] | None = None
-    if layout.action[0].categories is not None:
-        if kind == "continuous":
-            raise InputError(f"{source}: the actions in {names} are text, so not continuous.")
-        labels = words("action", 0, layout.action[0])
-    elif kind == "discrete" or (kind is None and all(run.actions_written_whole for run in runs)):
-        values = sorted(set().union(*(run.action_values for run in runs)))
-        if layout.action_size > 1 or len(values) > limits.CATEGORIES:
+    observations, names = ObservationSpace(fields, layout.pixels), listing(layout.roles["action"])
+    has_text = any(field.categories is not None for field in layout.action)
+    if kind == "continuous" and (has_text or layout.mask):
+        cause = "are text" if has_text else "have a mask (--column mask= switches it off)"
+        raise InputError(f"{source}: the actions in {names} {cause}, so not continuous.")
+    if layout.mask:
+        return Vocabulary(observations, (Discrete(tuple(range(layout.mask_size))),))
+    are_whole = all(run.actions_written_whole for run in runs)
+    if not (has_text or kind == "discrete" or (kind is None and are_whole)):
+        return Vocabulary(observations, ())
+
+    def labels(entry: int, index: int, field: Field) -> tuple[Label, ...]:
+        if field.categories is not None:
+            return words("action", index, field)
+        seen = [run.action_values[entry] for run in runs if run.action_values]
+        values = sorted(set().union(*seen))
+        if not seen or len(values) > limits.CATEGORIES:
             raise InputError(
-                f"{source}: a discrete action is one of at most {limits.CATEGORIES:,} values, "
-                f"which the actions in {names} are not. If they are amounts, "
-                "pass --action-space continuous."
+                f"{source}: a discrete action is at most {limits.CHOICES} choices among at most "
+                f"{limits.CATEGORIES:,} values, which the actions in {names} are not. "
+                "If they are amounts, pass --action-space continuous."
             )
         label_type = int if all(value.is_integer() for value in values) else float
-        labels = tuple(map(bool if layout.action[0].boolean else label_type, values))
-    return Vocabulary(ObservationSpace(fields), labels)
+        return tuple(map(bool if field.boolean else label_type, values))
+
+    entries = enumerate(_entries(layout.action))
+    return Vocabulary(observations, tuple(Discrete(labels(at, *each)) for at, each in entries))
+
+
+def _entries(fields: tuple[Field, ...]) -> list[tuple[int, Field]]:
+    """For each number of the fields laid end to end, its field and that field's position."""
+    return [(index, field) for index, field in enumerate(fields) for _ in range(field.size)]
 
 
 def in_natural_order(words: set[str]) -> tuple[str, ...]:

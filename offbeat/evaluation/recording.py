@@ -1,6 +1,7 @@
 """Writing rollouts as a log that offbeat reads without flags."""
 
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from offbeat.datasets.rows import to_arrow
+from offbeat.datasets.readers.tensors import struct, to_arrow
 from offbeat.environments import EnvFacts
 from offbeat.errors import InputError
 from offbeat.evaluation.rollouts import Controller, Rollout, roll_out
-from offbeat.spaces import Discrete
+from offbeat.spaces import MASK_KEY, Continuous, Discrete, choices_of
 
 _EPISODES_A_ROW_GROUP = 64
 _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".npz", ".h5", ".hdf5", ".arrow"}
@@ -23,16 +24,28 @@ _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".npz", ".h5", ".hdf5", ".a
 def random_controller(env: EnvFacts, seed: int) -> Controller:
     """Uniformly random actions."""
     random, space = np.random.default_rng(seed), env.actions
-    if isinstance(space, Discrete):
-        labels, log_prob = np.array(space.labels), -np.log(space.size)
-        return lambda obs: (random.choice(labels, len(obs)), np.full(len(obs), log_prob))
+
+    def choose(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray]:
+        actions, log_prob = [], np.zeros(len(rollouts))
+        for choice in choices_of(space):
+            allowed = np.ones((len(rollouts), choice.size), bool)
+            if rollouts[0].masks and isinstance(space, Discrete):
+                allowed = np.array([each.masks[-1] for each in rollouts])
+            actions.append(
+                np.take(choice.labels, (allowed + random.random(allowed.shape)).argmax(1))
+            )
+            log_prob -= np.log(allowed.sum(axis=1))
+        return actions[0] if len(actions) == 1 else np.stack(actions, axis=1), log_prob
+
+    if not isinstance(space, Continuous):
+        return choose
     low, high = np.array(space.low), np.array(space.high)
     if not np.isfinite(high - low).all():
         raise InputError(f"--env {env.id} has unbounded actions, so recording needs --policy.")
     log_prob = -np.log((high - low)[high > low]).sum()
-    return lambda obs: (
-        random.uniform(low, high, (len(obs), len(low))),
-        np.full(len(obs), log_prob),
+    return lambda rollouts: (
+        random.uniform(low, high, (len(rollouts), len(low))),
+        np.full(len(rollouts), log_prob),
     )
 
 
@@ -72,18 +85,31 @@ def record(
 
 
 def _table(number: int, rollout: Rollout) -> pa.Table:
-    steps, observations = len(rollout.rewards), np.stack(rollout.observations)
+    steps, observations = len(rollout.rewards), _cells(rollout.observations)
     actions, is_last = np.array(rollout.actions), np.arange(steps) == steps - 1
     columns = {
         "episode_id": np.full(steps, number),
         "step": np.arange(steps),
-        "obs": observations[:-1],
         "action": actions if actions.ndim == 1 else actions.reshape(steps, -1),
         "reward": np.array(rollout.rewards),
-        "next_obs": observations[1:],
         "terminated": is_last & rollout.terminated,
         "truncated": is_last & rollout.truncated,
     }
     if rollout.log_probs:
         columns["log_propensity"] = np.array(rollout.log_probs)
-    return pa.table({name: to_arrow(values) for name, values in columns.items()})
+    first = rollout.observations[0]
+    if rollout.masks and not (isinstance(first, Mapping) and MASK_KEY in first):
+        masks = np.array(rollout.masks)
+        columns |= {MASK_KEY: masks[:-1], f"next_{MASK_KEY}": masks[1:]}
+    table = pa.table({name: to_arrow(values) for name, values in columns.items()})
+    return table.add_column(2, "obs", observations[:-1]).add_column(5, "next_obs", observations[1:])
+
+
+def _cells(observations: Sequence[Any]) -> pa.Array:
+    """A Dict's or Tuple's members become the fields of a struct, and images stay uint8."""
+    first = observations[0]
+    if isinstance(first, Mapping | tuple):
+        keys = first if isinstance(first, Mapping) else range(len(first))
+        return struct({str(key): _cells([each[key] for each in observations]) for key in keys})
+    values = np.array(observations)
+    return to_arrow(values.astype(np.float32) if values.dtype.kind == "f" else values)

@@ -1,42 +1,66 @@
 """Running a policy in a Gymnasium environment."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
 from offbeat.environments import EnvFacts, make_env
+from offbeat.policy.observations import has_fields
 from offbeat.policy.policy import Policy
+from offbeat.spaces import MASK_KEY, Discrete
 
 LONGEST_EPISODE = 10_000  # for an environment that has no time limit of its own
 _AT_ONCE = 32
-
-# From a batch of flat observations to their actions, and each action's log-probability if known.
-Controller = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
 
 
 @dataclass
 class Rollout:
     """One episode. There is one more observation than there are steps."""
 
-    observations: list[np.ndarray]
+    observations: list[Any] = field(default_factory=list)
+    masks: list[np.ndarray] = field(default_factory=list)  # one an observation, if any are given
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     terminated: bool = False
     truncated: bool = False
 
+    def observe(self, obs: Any, info: Mapping[str, Any]) -> Self:
+        self.observations.append(deepcopy(obs))  # an environment may reuse its arrays
+        holder = obs if isinstance(obs, Mapping) and MASK_KEY in obs else info
+        if MASK_KEY in holder:
+            self.masks.append(np.array(holder[MASK_KEY], bool))
+        return self
+
+
+# From episodes under way to their next actions, and each action's log-probability if known.
+Controller = Callable[[Sequence[Rollout]], tuple[np.ndarray, np.ndarray | None]]
+
 
 def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int) -> Controller:
     env.check_fits(policy.spec.observations, policy.spec.actions, "the policy")
     random = np.random.default_rng(seed)
 
-    def control(obs: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        actions = policy.act(obs, deterministic=not sample, seed=random)
-        return actions, policy.log_prob(obs, actions) if sample else None
+    space, choices = policy.spec.observations, policy.spec.actions
+
+    def seen(rollout: Rollout) -> Any:
+        window = rollout.observations[-space.history :]
+        if not (isinstance(window[0], Mapping | tuple) and has_fields(space, window[0])):
+            window = list(map(_flat, window))  # the log's columns follow the observation's order
+        return window if space.history > 1 else window[0]
+
+    def control(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray | None]:
+        obs, mask = list(map(seen, rollouts)), None
+        if rollouts[0].masks and isinstance(choices, Discrete):
+            mask = np.array([each.masks[-1] for each in rollouts])[:, np.array(choices.labels, int)]
+            mask |= ~mask.any(axis=1, keepdims=True)  # the log never took any that is allowed
+        actions = policy.act(obs, mask, deterministic=not sample, seed=random)
+        return actions, policy.log_prob(obs, actions, mask) if sample else None
 
     return control
 
@@ -53,13 +77,13 @@ def roll_out(
         for first in range(0, episodes, _AT_ONCE):
             numbers = range(first, min(first + _AT_ONCE, episodes))
             pairs = [
-                (each, Rollout([_flat(each.reset(seed=seed + number)[0])]))
+                (each, Rollout().observe(*each.reset(seed=seed + number)))
                 for each, number in zip(envs, numbers, strict=False)
             ]
             while going := [
                 pair for pair in pairs if not (pair[1].terminated or pair[1].truncated)
             ]:
-                actions, log_probs = controller(np.stack([r.observations[-1] for _, r in going]))
+                actions, log_probs = controller([rollout for _, rollout in going])
                 for index, (each, rollout) in enumerate(going):
                     _step(each, rollout, actions[index])
                     if log_probs is not None:
@@ -101,10 +125,12 @@ def _step(env: gym.Env, rollout: Rollout, action: Any) -> None:
     space = env.action_space
     if isinstance(space, gym.spaces.Box):
         action = np.reshape(action, space.shape).clip(space.low, space.high).astype(space.dtype)
-    else:
+    elif isinstance(space, gym.spaces.Discrete):
         action = int(action)
-    obs, reward, terminated, truncated, _ = env.step(action)
-    rollout.observations.append(_flat(obs))
+    else:
+        action = np.reshape(action, space.shape or ()).astype(space.dtype)
+    obs, reward, terminated, truncated, info = env.step(action)
+    rollout.observe(obs, info)
     rollout.actions.append(action)
     rollout.rewards.append(float(reward))
     rollout.terminated, rollout.truncated = bool(terminated), bool(truncated)
@@ -115,4 +141,4 @@ def _flat(obs: Any) -> np.ndarray:
         return np.concatenate(
             [_flat(part) for part in (obs if isinstance(obs, tuple) else obs.values())]
         )
-    return np.array(obs, np.float32).ravel()
+    return np.ravel(obs)

@@ -35,7 +35,10 @@ class Actors:
         ]
         self.handles = [
             worker.options(
-                num_cpus=share.reserved_cpus, num_gpus=share.gpus, scheduling_strategy=strategy
+                num_cpus=share.reserved_cpus,
+                num_gpus=share.gpus,
+                memory=1,  # Ray puts an actor that asks for nothing at all on a random node
+                scheduling_strategy=strategy,
             ).remote(rank, size, share.threads, deadline)
             for rank, strategy in enumerate(strategies)
         ]

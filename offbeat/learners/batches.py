@@ -10,8 +10,14 @@ from torch import Tensor
 
 from offbeat.algos.base import Algorithm
 from offbeat.errors import InputError, listing
-from offbeat.spaces import Discrete
+from offbeat.spaces import choices_of, parts_of
 from offbeat.spec import DataSpec
+
+_BYTE_COLUMNS = {
+    part: dtype
+    for name in ("obs", "next_obs", "final_obs")
+    for part, dtype in zip(parts_of(name)[1:], (torch.uint8, torch.bool), strict=True)
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class ToTensors:
                 f"The batches lack {listing(missing)}, which {self.algorithm.name} reads. "
                 "OfflinePreLearner.for_algorithm(algorithm, spec) makes every column it needs."
             )
-        wanted = (*names, "weight") if "weight" in batch else names
+        wanted = [part for name in (*names, "weight") for part in parts_of(name) if part in batch]
         tensors = {name: self.move(self._shaped(name, batch[name])) for name in wanted}
         if len(lengths := {len(values) for values in tensors.values()}) > 1 or 0 in lengths:
             raise InputError(f"A batch's columns need one length above 0, not {listing(lengths)}.")
@@ -46,8 +52,10 @@ class ToTensors:
         if not isinstance(values, Tensor):
             values = torch.from_numpy(np.require(values, requirements=("C", "W")))
         is_action = name in ("action", "next_action")
-        if is_action and isinstance(self.spec.actions, Discrete):
-            return values.long().flatten()
+        if is_action and choices_of(self.spec.actions):
+            return values.long().flatten(1).squeeze(1) if values.ndim > 1 else values.long()
+        if name in _BYTE_COLUMNS:
+            return values.to(_BYTE_COLUMNS[name]).flatten(1)
         # A stray axis of length 1 would broadcast a loss into a wrong but finite number.
         if is_action or name.endswith("obs"):
             return values.float().flatten(1) if values.ndim > 1 else values.float().unsqueeze(1)

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence, Sized
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from offbeat import plugins
 from offbeat.algos.base import Algorithm
+from offbeat.algos.registry import check_handles
 from offbeat.errors import InputError
+from offbeat.learners.feeds import Windowed
 from offbeat.learners.learner import Batches, TorchLearner
+from offbeat.learners.report import Report, of_group
 from offbeat.learners.resources import Share, after_a_loss, plan_share
 from offbeat.learners.state import LearnerState
 from offbeat.policy.policy import Policy
@@ -51,16 +54,20 @@ class LearnerGroup:
         start: bool = True,
         **options: Any,
     ) -> None:
+        check_handles(algorithm, spec)
         self.size, self.deadline = max(learners, 1), deadline
         self.share = check_resources(learners, cpus_per_learner, gpus_per_learner)
         device = "cuda" if gpus_per_learner else "cpu"
         self._arguments = {"algorithm": algorithm, "spec": spec, "device": device, **options}
+        self._algorithm, self._spec, self._embedder = algorithm, spec, None
         self._is_remote = learners > 0
         self.local: TorchLearner | None = None
         self.actors: Actors | None = None
         self._streams: list[Batches] = []
         if cpus_per_learner and not learners:
             torch.set_num_threads(cpus_per_learner)
+        if learners:
+            plugins.send_with_tasks(type(algorithm), algorithm.encoder)
         self._has_run = False
         if start:
             self.rebuild()
@@ -106,10 +113,12 @@ class LearnerGroup:
 
             self._remote.call_each("open", [(stream,) for stream in streams], START_SECONDS)
         self._streams = list(streams)
+        if isinstance(streams[0], Windowed):
+            self._embedder = streams[0].prelearner.embedder
 
     def update_from_iterator(
         self, streams: Sequence[Batches], num_iters: int | None = None
-    ) -> dict[str, float]:
+    ) -> Report:
         """`num_iters` updates on every learner; for None, as many as the longest stream has."""
         self.attach(streams)
         if self.local:
@@ -119,12 +128,7 @@ class LearnerGroup:
             if len(lengths) < self.size:
                 raise InputError("Several learners need num_iters, or streams that have a length.")
             num_iters = max(lengths)
-        reports = self._remote.call("advance", num_iters)
-        # Counts are the group's already. The slowest reader holds everyone up.
-        return {
-            name: value if isinstance(value, int) else fmean(report[name] for report in reports)
-            for name, value in reports[0].items()
-        } | {"data_wait_share": max(report["data_wait_share"] for report in reports)}
+        return of_group(self._remote.call("advance", num_iters))
 
     def get_state(self) -> LearnerState:
         if self.local:
@@ -141,7 +145,10 @@ class LearnerGroup:
             self._remote.call("set_state", state)
 
     def policy(self) -> Policy:
-        return self.local.policy() if self.local else self._remote.call_first("policy")
+        if self.local:
+            return self.local.policy()
+        weights, scalers = self._remote.call_first("acting_weights")
+        return Policy.from_weights(self._algorithm, self._spec, weights, scalers, self._embedder)
 
     def weights_sha256(self) -> str:
         return self.get_state().weights_sha256()

@@ -11,13 +11,16 @@ import torch
 from torch import nn
 
 from offbeat.algos.base import Algorithm
+from offbeat.algos.registry import check_handles
 from offbeat.errors import InputError, TrainingError, listing
+from offbeat.frozen import FrozenModule
 from offbeat.learners.allocator import keep_freed_memory
 from offbeat.learners.batches import ToTensors
 from offbeat.learners.feeds import Feed, IterableFeed, Position, Windowed, WindowFeed
 from offbeat.learners.graphs import Graphs
 from offbeat.learners.peers import Peers
 from offbeat.learners.precision import Precision, matmul_precision
+from offbeat.learners.report import Report
 from offbeat.learners.state import Counters, LearnerState
 from offbeat.learners.update import Update
 from offbeat.policy.policy import Policy
@@ -49,6 +52,7 @@ class TorchLearner:
         cuda_graph: bool = True,
         peers: Peers | None = None,
     ) -> None:
+        check_handles(algorithm, spec)
         keep_freed_memory()
         self.algorithm, self.spec, self.seed, self.precision = algorithm, spec, seed, precision
         self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
@@ -69,6 +73,7 @@ class TorchLearner:
             update.graphs = Graphs(update.changed_tensors, update.all_agree)
         self._learner_updates = self._rows = 0
         self.position = Position()
+        self._embedder: FrozenModule | None = None
         self._source: object = None
         self._feed: Feed | None = None
 
@@ -80,9 +85,7 @@ class TorchLearner:
     def updates(self) -> int:
         return self.update.count
 
-    def update_from_iterator(
-        self, batches: Batches, num_iters: int | None = None
-    ) -> dict[str, float]:
+    def update_from_iterator(self, batches: Batches, num_iters: int | None = None) -> Report:
         """Do exactly `num_iters` updates, or one pass's worth for None, and report on them.
 
         `batches` is any re-iterable of mappings from column name to array. Given the same object
@@ -103,7 +106,7 @@ class TorchLearner:
         metrics = self.update.take_metrics()
         seconds, done = max(time.perf_counter() - started, 1e-9), self.updates - updates
         self._refuse_non_finite(metrics)
-        return metrics | {
+        metrics |= {
             "dataset_num_iters_requested": size * (done if num_iters is None else num_iters),
             "dataset_num_iters_trained": size * done,
             "dataset_num_iters_trained_lifetime": self._learner_updates,
@@ -114,6 +117,7 @@ class TorchLearner:
             "data_wait_share": waited / seconds,
             "updates_per_second": done / seconds,
         }
+        return metrics
 
     def attach(self, batches: Any) -> Feed:
         """Make `batches` the source of updates, unless it already is."""
@@ -137,8 +141,8 @@ class TorchLearner:
 
     def policy(self) -> Policy:
         """A copy of the acting networks as they are now, with the stream's scalers."""
-        acting = {name: self.networks[name] for name in self.algorithm.acts_with}
-        return Policy(self.algorithm, self.spec, acting, self.scalers)
+        acting = {name: self.networks[name] for name in self.algorithm.acts_with(self.spec)}
+        return Policy(self.algorithm, self.spec, acting, self.scalers, self._embedder)
 
     def get_state(self) -> LearnerState:
         """A copy on the host, which a learner on any device can take."""
@@ -189,7 +193,12 @@ class TorchLearner:
                 f"The stream discounts by {prelearner.gamma}, but the algorithm's gamma is "
                 f"{self.algorithm.gamma}. Use OfflinePreLearner.for_algorithm(algorithm, spec)."
             )
-        self.scalers = prelearner.scalers
+        made, built = prelearner.spec.observations, self.spec.observations
+        if (made.history, made.embedding) != (built.history, built.embedding):
+            raise InputError(
+                "The stream changes observations: build the learner from prelearner.spec."
+            )
+        self.scalers, self._embedder = prelearner.scalers, prelearner.embedder
 
     def _refuse_non_finite(self, metrics: Mapping[str, float]) -> None:
         broken = [name for name, value in metrics.items() if not math.isfinite(value)]

@@ -1,16 +1,16 @@
 """Adam over a network's weights as one flat tensor."""
 
 import math
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offbeat.algos.base import Adam
 
 
-def flatten_parameters(network: nn.Module) -> Tensor:
+def flatten_parameters(parameters: Sequence[Tensor]) -> Tensor:
     """Make the parameters views of one tensor, so that one kernel updates them all."""
-    parameters = list(network.parameters())
     flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
     for parameter, piece in zip(
         parameters, flat.split([p.numel() for p in parameters]), strict=True

@@ -1,6 +1,7 @@
 """One phase of an update: loss, gradient, all-reduce and optimiser step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +19,13 @@ class PhaseRunner:
         self,
         phase: Phase,
         networks: Mapping[str, nn.Module],
+        trainable: Mapping[str, Sequence[Tensor]],
         weights: Mapping[str, Tensor],
         peers: Peers,
         precision: Precision,
     ) -> None:
         self.phase, self._networks, self._peers, self._precision = phase, networks, peers, precision
-        self._parameters = [p for name in phase.trains for p in networks[name].parameters()]
+        self._parameters = [p for name in phase.trains for p in trainable[name]]
         self.optimisers = {
             name: FlatAdam(weights[name], adam) for name, adam in phase.trains.items()
         }
@@ -35,11 +37,15 @@ class PhaseRunner:
         self.runs = 0
         self._names: list[str] = []
 
-    def run(self, columns: dict[str, Tensor], step: Step) -> None:
-        with forward_precision(self._precision, self.message.device):
-            loss = self.phase.loss(self._networks, columns, step)
-            value = _row_mean(loss.per_row, columns)
-        pieces = torch.autograd.grad(value, self._parameters, materialize_grads=True)
+    def run(self, columns: dict[str, Any], step: Step) -> None:
+        self._require_gradients(True)
+        try:
+            with forward_precision(self._precision, self.message.device):
+                loss = self.phase.loss(self._networks, columns, step)
+                value = _row_mean(loss.per_row, columns)
+            pieces = torch.autograd.grad(value, self._parameters, materialize_grads=True)
+        finally:
+            self._require_gradients(False)
         with torch.no_grad():
             observed = [_row_mean(loss.observed[name], columns) for name in self.phase.running]
             torch.cat([piece.reshape(-1) for piece in (*pieces, *observed)], out=self.message)
@@ -64,6 +70,10 @@ class PhaseRunner:
         self.sums.zero_()
         self.runs = 0
         return dict(zip(self._names, means, strict=True))
+
+    def _require_gradients(self, wanted: bool) -> None:
+        for parameter in self._parameters:
+            parameter.requires_grad_(wanted)
 
 
 def _row_mean(per_row: Tensor, batch: Batch) -> Tensor:

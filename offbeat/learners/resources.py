@@ -54,7 +54,7 @@ def after_a_loss(share: Share, learners: int, nodes: Collection[Resources]) -> S
 def place_ranks(learners: int, nodes: Mapping[str, Resources]) -> list[str]:
     """A node for each rank: the one that leaves it the most cores.
 
-    Ray would put learners that reserve nothing all on one node.
+    Ray cannot balance learners that reserve no CPU.
     """
     taken, places = dict.fromkeys(nodes, 0), []
     for _ in range(learners):

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm, Batch, Step
+from offbeat.algos.observation import with_observations
 from offbeat.learners.graphs import Graphs
 from offbeat.learners.optimiser import flatten_parameters
 from offbeat.learners.peers import Peers
 from offbeat.learners.phase import PhaseRunner
 from offbeat.learners.precision import Precision
+from offbeat.learners.report import Report
 from offbeat.spec import DataSpec
 
 
@@ -36,11 +38,16 @@ class Update:
             networks = algorithm.networks(spec)
             self.noise_seed = int(torch.randint(2**62, ()))
         for name, target in self.targets.items():
-            networks[name] = deepcopy(networks[target.source]).requires_grad_(False)
+            networks[name] = deepcopy(networks[target.source])
         self.networks: dict[str, nn.Module] = {n: net.to(device) for n, net in networks.items()}
-        self.weights = {name: flatten_parameters(net) for name, net in self.networks.items()}
+        # What a network froze itself stays frozen. The rest needs gradients only in its phase.
+        trainable = {
+            name: [each.requires_grad_(False) for each in net.parameters() if each.requires_grad]
+            for name, net in self.networks.items()
+        }
+        self.weights = {name: flatten_parameters(each) for name, each in trainable.items()}
         self.runners = [
-            PhaseRunner(phase, self.networks, self.weights, peers, precision)
+            PhaseRunner(phase, self.networks, trainable, self.weights, peers, precision)
             for phase in algorithm.phases(spec)
         ]
         self.running = {
@@ -90,17 +97,20 @@ class Update:
         self.peers.average(votes)
         return not votes.item()
 
-    def take_metrics(self) -> dict[str, float]:
+    def take_metrics(self) -> Report:
         """The mean of each metric since the last call."""
-        metrics = {name: float(value) for name, value in self.running.items()}
+        latest = {name: float(value) for name, value in self.running.items()}
+        report = Report(latest, dict.fromkeys(latest, 0))
         for runner in self.runners:
-            metrics |= runner.take_metrics()
-        return metrics
+            runs, means = runner.runs, runner.take_metrics()
+            report |= means
+            report.samples |= dict.fromkeys(means, runs)
+        return report
 
     def _apply(
         self, runners: tuple[PhaseRunner, ...], targets: tuple[str, ...], inputs: Batch
     ) -> None:
-        columns = dict(inputs)
+        columns = with_observations(inputs)
         for runner in runners:
             noise = {
                 name: columns.pop(f"{runner.phase.name}/{name}") for name in runner.phase.noise

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import ray
 import torch
 
@@ -14,6 +15,7 @@ from offbeat.learners.learner import TorchLearner
 from offbeat.learners.peers import Peers
 from offbeat.learners.rendezvous import Rendezvous, host, keep_to_interface
 from offbeat.runtime.startup import limit_stalls
+from offbeat.scalers import Scalers
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,11 @@ class LearnerWorker:
         assert self._learner is not None
         self._batches = batches
         self._learner.attach(batches).warm_up()
+
+    def acting_weights(self) -> tuple[dict[str, np.ndarray], Scalers]:
+        """Not the policy itself: a user's class that came back would overwrite the driver's."""
+        assert self._learner is not None
+        return self._learner.policy().weights(), self._learner.scalers
 
     def get_position(self) -> Position:
         assert self._learner is not None

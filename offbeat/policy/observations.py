@@ -4,6 +4,8 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,68 +16,131 @@ from offbeat.spaces import Field, ObservationSpace, field_offsets
 WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
 
 
-def observation_rows(space: ObservationSpace, obs: Any) -> tuple[np.ndarray, bool]:
-    """A (rows, size) float32 array, and whether `obs` was a single observation."""
+@dataclass(frozen=True)
+class Rows:
+    """Flat observations. `axes` is the shape that they came in: () for one, (n,) for n."""
+
+    numbers: np.ndarray
+    pixels: np.ndarray
+    axes: tuple[int, ...]
+
+
+def observation_rows(space: ObservationSpace, obs: Any) -> Rows:
     try:
         with np.errstate(over="ignore"):
-            by_name = isinstance(obs, Mapping) or hasattr(obs, "columns")
-            rows, single = _from_columns(space, obs) if by_name else _from_array(space, obs)
+            rows = _parsed(space, obs)
     except InputError:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"The observation cannot be read as numbers: {error}") from None
-    if not np.isfinite(rows).all():
-        row = int(np.isfinite(rows).all(axis=1).argmin())
+    if not np.isfinite(rows.numbers).all():
+        row = int(np.isfinite(rows.numbers).all(axis=1).argmin())
         raise InputError(f"Observation {row} holds a NaN or infinite value.")
-    return rows, single
+    return rows
 
 
-def _from_array(space: ObservationSpace, obs: Any) -> tuple[np.ndarray, bool]:
-    if isinstance(obs, list | tuple) and obs and isinstance(obs[0], Mapping):
-        return np.concatenate([_from_columns(space, each)[0] for each in obs]), False
-    values = np.asarray(obs, object if space.vocabularies else np.float32)
-    forms = {space.shape, (space.size,)} | ({()} if space.size == 1 else set())
-    single = values.shape in forms
-    if not single and (not values.ndim or values.shape[1:] not in forms):
-        raise InputError(
-            f"The policy takes an observation of shape {space.shape}, or a batch of them, "
-            f"not an array of shape {values.shape}."
-        )
-    values = values.reshape(-1, space.size)
-    if not space.vocabularies:
-        return values, single
-    pieces = np.split(values, field_offsets(space.fields)[1:], axis=1)
-    return np.hstack([_numbers(*pair) for pair in zip(space.fields, pieces, strict=True)]), single
+def joined(several: list[Rows]) -> Rows:
+    """The observations along a new first axis."""
+    if len({rows.axes for rows in several}) > 1:
+        raise InputError("The observations of a batch must all have one shape.")
+    numbers, pixels = zip(*((rows.numbers, rows.pixels) for rows in several), strict=True)
+    return Rows(np.concatenate(numbers), np.concatenate(pixels), (len(several), *several[0].axes))
 
 
-def _from_columns(space: ObservationSpace, obs: Any) -> tuple[np.ndarray, bool]:
-    pieces = [np.asarray(_look_up(obs, field, space)) for field in space.fields]
-    single = pieces[0].ndim <= len(space.fields[0].shape)
-    for field, piece in zip(space.fields, pieces, strict=True):
-        if piece.size != field.size * (1 if single else len(pieces[0])):
+def has_fields(space: ObservationSpace, obs: Any) -> bool:
+    """Whether `obs` names each of the space's fields."""
+    return all(_look_up(obs, field) is not None for field in space.fields + space.images)
+
+
+def _is_structured(space: ObservationSpace, obs: Any) -> bool:
+    if isinstance(obs, tuple):
+        return all(
+            field.keys[:1] and field.keys[0].isdecimal() for field in space.fields + space.images
+        ) and has_fields(space, obs)
+    return isinstance(obs, Mapping) or hasattr(obs, "columns")
+
+
+def _parsed(space: ObservationSpace, obs: Any) -> Rows:
+    first = obs
+    while isinstance(first, list | tuple) and first and not _is_structured(space, first):
+        first = first[0]
+    if _is_structured(space, obs):
+        pieces, axes = _by_name(space, obs)
+    elif _is_structured(space, first):
+        return joined([_parsed(space, each) for each in obs])
+    else:
+        pieces, axes = _by_position(space, obs)
+    count, split = prod(axes), len(space.fields)
+    numbers = list(map(_numbers, space.fields, pieces[:split])) or [
+        np.zeros((count, 1), np.float32)
+    ]
+    pixels = list(map(_pixels, space.images, pieces[split:])) or [np.zeros((count, 0), np.uint8)]
+    return Rows(np.hstack(numbers), np.hstack(pixels), axes)
+
+
+def _by_position(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
+    values, size = (
+        np.asarray(obs, object if space.vocabularies else None),
+        space.size + space.pixels,
+    )
+    most_axes = 1 + (space.history > 1)
+    for form in (space.shape, (size,), *([()] if size == 1 else [])):
+        count = values.ndim - len(form)
+        if 0 <= count <= most_axes and values.shape[count:] == form:
+            edges = field_offsets(space.fields + space.images)[1:]
+            return np.split(values.reshape(-1, size), edges, axis=1), values.shape[:count]
+    raise InputError(
+        f"The policy takes an observation of shape {space.shape}, or a batch of them, "
+        f"not an array of shape {values.shape}."
+    )
+
+
+def _by_name(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
+    fields, pieces = space.fields + space.images, []
+    for field in fields:
+        if (value := _look_up(obs, field)) is None:
+            names = listing(each.name for each in fields)
+            raise InputError(
+                f"The observation lacks {printable(field.name)}. The policy takes {names}."
+            )
+        piece = np.asarray(value)
+        is_ragged = (
+            piece.dtype == object and piece.ndim == 1 and field.shape
+        )  # a frame's list column
+        pieces.append(np.stack(piece.tolist()) if is_ragged else piece)
+    axes = pieces[0].shape[: max(pieces[0].ndim - len(fields[0].shape), 0)]
+    for field, piece in zip(fields, pieces, strict=True):
+        if piece.size != field.size * prod(axes):
             raise InputError(
                 f"{printable(field.name)} should have shape {field.shape}, not {piece.shape}."
             )
-    return np.hstack([_numbers(*pair) for pair in zip(space.fields, pieces, strict=True)]), single
+    return pieces, axes
 
 
-def _look_up(obs: Any, field: Field, space: ObservationSpace) -> Any:
+def _look_up(obs: Any, field: Field) -> Any:
     # A log's one column of maps is given either under its name or as the map itself.
-    for path in ((field.column, *field.keys), field.keys, (field.name,)):
+    for path in filter(None, ((field.column, *field.keys), field.keys, (field.name,))):
         value = obs
         try:
             for key in path:
                 value = value[int(key)] if isinstance(value, tuple) else _by_text(value, key)
-        except (KeyError, IndexError, TypeError):
+        except (KeyError, IndexError, TypeError, ValueError):
             continue
-        if path:
-            return value
-    names = listing(each.name for each in space.fields)
-    raise InputError(f"The observation lacks {printable(field.name)}. The policy takes {names}.")
+        return value
+    return None
 
 
 def _by_text(mapping: Any, key: str) -> Any:
+    if isinstance(mapping, np.ndarray | list):
+        raise KeyError(key)
     return mapping[key if key in mapping or not key.isdecimal() else int(key)]
+
+
+def _pixels(image: Field, values: np.ndarray) -> np.ndarray:
+    pixels = values.astype(np.uint8, copy=False)
+    if pixels is not values and (pixels != values).any():
+        raise InputError(f"{printable(image.name)} must hold whole numbers from 0 to 255.")
+    return pixels.reshape(-1, image.size)
 
 
 def _numbers(field: Field, values: np.ndarray) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""A policy on disk: JSON and safetensors, so that loading one runs no code from it."""
+"""A policy on disk: JSON and safetensors, so that loading one runs no code from it.
+
+It may name the user's own algorithm, encoder or embedding module, which are then imported.
+"""
 
 import hashlib
 import os
@@ -9,18 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
+import safetensors.numpy
 from torch import nn
 
+from offbeat import plugins
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.documents import DocumentFormat
 from offbeat.errors import InputError
+from offbeat.frozen import FrozenModule
 from offbeat.policy.policy import Policy
 from offbeat.scalers import Scalers
 from offbeat.spec import DataSpec
 
 DESCRIPTION_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
+_EMBEDDER = "(embedder)."  # before its weights' names
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,23 @@ class _Description:
     spec: DataSpec
     scalers: Scalers
     weights_file_sha256: str
+    embedder: str | None = None
 
 
 _FORMAT = DocumentFormat("offbeat policy", 1, _Description)
 
 
 def policy_files(policy: Policy) -> dict[str, bytes]:
-    state = nn.ModuleDict(policy.networks).state_dict()
-    weights = safetensors.torch.save({name: tensor.clone() for name, tensor in state.items()})
+    state = policy.weights()
+    if policy.embedder:
+        own = policy.embedder.module.state_dict(prefix=_EMBEDDER)
+        state |= {name: tensor.numpy().copy() for name, tensor in own.items()}
+    weights = safetensors.numpy.save(state)
     checksum = hashlib.sha256(weights).hexdigest()
-    description = _Description(to_settings(policy.algorithm), policy.spec, policy.scalers, checksum)
+    embedder = plugins.name_of(policy.embedder.spec) if policy.embedder else None
+    description = _Description(
+        to_settings(policy.algorithm), policy.spec, policy.scalers, checksum, embedder
+    )
     return {WEIGHTS_FILE: weights, DESCRIPTION_FILE: _FORMAT.dumps(description)}
 
 
@@ -47,14 +59,27 @@ def policy_from_files(files: Mapping[str, bytes], folder: str) -> Policy:
     if hashlib.sha256(files[WEIGHTS_FILE]).hexdigest() != description.weights_file_sha256:
         raise InputError(f"{folder}/{WEIGHTS_FILE}: the file is damaged, or is another policy's.")
     try:
-        algorithm = from_settings(description.algorithm)
-        with torch.random.fork_rng(devices=[]):
-            built = algorithm.networks(description.spec)
-        networks = {name: built[name] for name in algorithm.acts_with}
-        nn.ModuleDict(networks).load_state_dict(safetensors.torch.load(files[WEIGHTS_FILE]))
+        settings = description.algorithm
+        for name in (settings.get("name"), settings.get("encoder"), description.embedder):
+            if ":" in str(name):
+                plugins.refuse_shipped_code(str(name), _run_of(Path(folder)))
+        algorithm, state = from_settings(settings), safetensors.numpy.load(files[WEIGHTS_FILE])
+        embedder = None
+        if description.embedder:
+            names = [name for name in state if name.startswith(_EMBEDDER)]
+            own = {name.removeprefix(_EMBEDDER): state.pop(name) for name in names}
+            embedder = FrozenModule(plugins.load(description.embedder, nn.Module), own)
+        return Policy.from_weights(
+            algorithm, description.spec, state, description.scalers, embedder
+        )
     except (InputError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{folder}/{DESCRIPTION_FILE}: {error}") from None
-    return Policy(algorithm, description.spec, networks, description.scalers)
+
+
+def _run_of(folder: Path) -> Path:
+    """The run that holds this policy or checkpoint, if one does."""
+    around = [folder.absolute(), *folder.absolute().parents][:3]
+    return next((each for each in around if (each / "progress.txt").exists()), folder)
 
 
 def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:

@@ -1,6 +1,7 @@
 """Blocks of episodes to flat training columns."""
 
 from offbeat.prelearners.episodes import Episodes
+from offbeat.prelearners.observing import Embed, History, Relabel
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.prelearners.returns import NStep, ReturnToGo
 from offbeat.prelearners.transforms import (
@@ -12,10 +13,13 @@ from offbeat.prelearners.transforms import (
 )
 
 __all__ = [
+    "Embed",
     "Episodes",
+    "History",
     "NStep",
     "NextAction",
     "OfflinePreLearner",
+    "Relabel",
     "ReturnToGo",
     "ScaleActions",
     "ScaleObservations",

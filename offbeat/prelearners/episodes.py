@@ -14,22 +14,23 @@ class Tail:
 
     value: float = 0.0  # its discounted return
     discount: float = 1.0  # what the value of its final observation counts for
-    final_obs: np.ndarray | None = None  # None while the episode goes on in a later block
+    final: Mapping[str, np.ndarray] | None = None  # that observation; None until its block
 
     def then(self, later: "Tail") -> "Tail":
-        if self.final_obs is not None:
+        if self.final is not None:
             return self
         value = self.value + self.discount * later.value
-        return Tail(value, self.discount * later.discount, later.final_obs)
+        return Tail(value, self.discount * later.discount, later.final)
 
 
 @dataclass(frozen=True)
 class Episodes:
     """Episodes laid end to end, each in order. Every array has one entry a row.
 
-    `columns` starts with `obs`, `action`, `reward`, `next_obs` and `terminated`. Only rows marked
-    `keep` are trained on; the others are there to be looked at. They are an episode's final
-    observation, and the `overlap` that a very long episode shares with the neighbouring blocks.
+    `columns` starts with `obs`, `action`, `reward`, `next_obs` and `terminated`, and where the log
+    has them `pixels` and `mask` with their `next_` forms. Only rows marked `keep` are trained on;
+    the others are there to be looked at. They are an episode's final observation, and the
+    `overlap` that a very long episode shares with the neighbouring blocks.
     """
 
     columns: Mapping[str, np.ndarray]

@@ -1,14 +1,14 @@
 """The stage between prepared shards and learners."""
 
-import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
 from offbeat.errors import InputError, listing
+from offbeat.frozen import FrozenModule
 from offbeat.prelearners.episodes import Episodes
+from offbeat.prelearners.observing import Embed, History, Relabel
 from offbeat.prelearners.returns import NStep, ReturnToGo
 from offbeat.prelearners.transforms import (
     NextAction,
@@ -19,10 +19,11 @@ from offbeat.prelearners.transforms import (
     TransformLike,
 )
 from offbeat.scalers import Scalers
+from offbeat.spaces import parts_of
 from offbeat.spec import DataSpec
 
 # Scaling twice would escape the policy's scalers, and a second NStep would count rewards twice.
-_ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep)
+_ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep, History, Embed)
 
 
 class Consumer(Protocol):
@@ -40,6 +41,8 @@ class OfflinePreLearner:
     It adds `discount` (`gamma`, or 0 at a termination), applies `transforms` in order and returns
     the rows to train on. Subclasses override `transform`. `module_spec`, a function or its
     "package.module:name", builds a frozen torch module that they can use as `self.module`.
+    With `top_fraction`, only that share of the episodes is streamed: those with the best returns.
+    Networks are built from `self.spec`, which also says what the transforms make of observations.
     """
 
     def __init__(
@@ -51,17 +54,22 @@ class OfflinePreLearner:
         *,
         gamma: float = 0.99,
         columns: Collection[str] | None = None,
+        top_fraction: float = 1.0,
     ) -> None:
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must be from 0 to 1, not {gamma}.")
-        self.spec, self.gamma, self.columns = spec, gamma, columns
+        if not 0 < top_fraction <= 1 or (top_fraction < 1 and not spec.has_rewards):
+            raise InputError("top_fraction must be above 0 and at most 1, and it needs rewards.")
+        self.spec, self.gamma, self.columns, self.top_fraction = spec, gamma, columns, top_fraction
         self.transforms = (
             (ScaleObservations(), ScaleActions()) if transforms is None else tuple(transforms)
         )
         self.module_spec, self.module_state = module_spec, module_state
-        for kind in _ONCE_ONLY:
-            if sum(isinstance(transform, kind) for transform in self.transforms) > 1:
-                raise InputError(f"{kind.__name__} is in the list of transforms more than once.")
+        self._frozen = None if module_spec is None else FrozenModule(module_spec, module_state)
+        _check_order(self.transforms)
+        for transform in self.transforms:
+            if isinstance(transform, Transform):
+                self.spec = transform.seen_as(self.spec)
 
     @classmethod
     def for_algorithm(
@@ -72,18 +80,30 @@ class OfflinePreLearner:
         scale_observations: bool = True,
         scale_rewards: bool = True,
         n_step: int = 1,
+        history: int = 1,
+        module_use: Literal["embed", "reward"] | None = None,
         transforms: Sequence[TransformLike] = (),
         **arguments: Any,
     ) -> Self:
         """A pre-learner that makes just the columns that `algorithm` reads.
 
-        `transforms` run first, on the log's raw units.
+        `transforms` run first, on the log's raw units. With `module_use`, the frozen module then
+        embeds the observations or gives the rewards, which are not scaled after that.
         """
         columns = algorithm.columns()
+        if module_use:
+            if arguments.get("module_spec") is None:
+                raise InputError("module_use needs a module_spec.")
+            module = FrozenModule(arguments["module_spec"], arguments.get("module_state"))
+            transforms = [*transforms, Embed(module) if module_use == "embed" else Relabel(module)]
+            scale_observations &= module_use != "embed"
+            scale_rewards &= module_use != "reward"
+        arguments.setdefault("top_fraction", getattr(algorithm, "top_fraction", 1.0))
         standard: list[tuple[bool, TransformLike]] = [
             (scale_observations, ScaleObservations()),
             (True, ScaleActions()),
             (scale_rewards and bool({"reward", "return_to_go"} & set(columns)), ScaleRewards()),
+            (history != 1, History(history)),
             ("return_to_go" in columns, ReturnToGo()),
             (n_step != 1, NStep(n_step)),
             ("next_action" in columns, NextAction()),
@@ -98,9 +118,8 @@ class OfflinePreLearner:
             raise InputError(
                 f"No transform of the pre-learner makes the column {listing(missing)}."
             )
-        if "weight" in done and "weight" not in names:
-            names.append("weight")
-        columns = {name: _single_precision(done[name]) for name in names}
+        parts = [part for name in (*names, "weight") for part in parts_of(name) if part in done]
+        columns = {name: _single_precision(done[name]) for name in parts}
         if done.keep.all():
             return columns
         rows = np.flatnonzero(done.keep)  # `take` is much faster than a mask on a matrix
@@ -138,22 +157,35 @@ class OfflinePreLearner:
     def steps_ahead(self) -> int:
         return max((each.n for each in self.transforms if isinstance(each, NStep)), default=1)
 
-    @cached_property
+    @property
+    def parts(self) -> list[Any]:
+        """Whatever of this may be the user's own code."""
+        return [self, *self.transforms, *([self._frozen.spec] if self._frozen else [])]
+
+    @property
+    def embedder(self) -> FrozenModule | None:
+        return next((each.module for each in self.transforms if isinstance(each, Embed)), None)
+
+    @property
     def module(self) -> Any:
         """The frozen module, built in the process that first uses it."""
-        if self.module_spec is None:
+        if self._frozen is None:
             raise ValueError("This pre-learner was given no module_spec.")
-        import torch
+        return self._frozen.module
 
-        spec = self.module_spec
-        module = (pkgutil.resolve_name(spec) if isinstance(spec, str) else spec)()
-        if self.module_state is not None:
-            state = self.module_state
-            module.load_state_dict({name: torch.as_tensor(state[name]) for name in state})
-        return module.requires_grad_(False).eval()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "module"}
+def _check_order(transforms: Sequence[TransformLike]) -> None:
+    def positions(kind: type) -> list[int]:
+        return [at for at, transform in enumerate(transforms) if isinstance(transform, kind)]
+
+    for kind in _ONCE_ONLY:
+        if len(positions(kind)) > 1:
+            raise InputError(f"{kind.__name__} is in the list of transforms more than once.")
+    if positions(Embed) and positions(ScaleObservations):
+        raise InputError("Embed takes raw observations, so it goes without ScaleObservations.")
+    for earlier in (Embed, ScaleObservations):
+        if positions(History) and positions(History) < positions(earlier):
+            raise InputError(f"{earlier.__name__} must come before History in the transforms.")
 
 
 def _single_precision(values: np.ndarray) -> np.ndarray:

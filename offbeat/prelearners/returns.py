@@ -7,9 +7,10 @@ import numpy as np
 from offbeat.errors import InputError
 from offbeat.prelearners.episodes import Episodes, Tail
 from offbeat.prelearners.transforms import Transform, refuse_after
+from offbeat.spaces import OBSERVATION_PARTS, parts_of
 from offbeat.spec import DataSpec
 
-_TAKEN_FROM_LAST_STEP = ("next_obs", "terminated", "next_action", "has_next_action")
+_TAKEN_FROM_LAST_STEP = (*parts_of("next_obs"), "terminated", "next_action", "has_next_action")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,11 @@ class ReturnToGo(Transform):
         own = episodes.transition & ~episodes.overlap
         last = episodes.last_of(own)
         value, discount = discounted_sums(episodes["reward"], episodes["discount"], last)
-        final_obs = episodes["next_obs"][last]
+        final = {
+            f"final_{part}": episodes[f"next_{part}"].take(last, axis=0)
+            for part in OBSERVATION_PARTS
+            if f"next_{part}" in episodes
+        }
 
         unfinished = episodes.unfinished
         if unfinished.any():
@@ -61,20 +66,20 @@ class ReturnToGo(Transform):
                 )
             value[unfinished] += discount[unfinished] * episodes.tail.value
             discount[unfinished] *= episodes.tail.discount
-            if episodes.tail.final_obs is not None:
-                final_obs[unfinished] = episodes.tail.final_obs
+            for name, row in (episodes.tail.final or {}).items():
+                final[name][unfinished] = row
 
         head = None
         if own.any():
             first = int(own.argmax())
-            head_obs = None if unfinished[first] else final_obs[first]
-            head = Tail(value[first], discount[first], head_obs)
+            rows = {name: values[first].copy() for name, values in final.items()}
+            head = Tail(value[first], discount[first], None if unfinished[first] else rows)
         # Far from the end the product is denormal in float32, which slows arithmetic on it.
         discount[discount < 1e-20] = 0
         return replace(episodes, head=head).with_columns(
             return_to_go=value.astype(np.float32),
             tail_discount=discount.astype(np.float32),
-            final_obs=final_obs,
+            **final,
         )
 
 

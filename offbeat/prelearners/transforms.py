@@ -23,6 +23,10 @@ class Transform:
         """Add to `applied` whatever a policy has to repeat or undo."""
         return applied
 
+    def seen_as(self, spec: DataSpec) -> DataSpec:
+        """The spec that networks for this transform's output are built from."""
+        return spec
+
 
 TransformLike = Transform | Callable[[Episodes, DataSpec], Episodes]
 

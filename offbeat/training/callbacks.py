@@ -11,8 +11,20 @@ if TYPE_CHECKING:
 class Callback:
     """Override the hooks that you need. They run in the driver."""
 
+    def before_setup(self, trainer: "Trainer") -> None:
+        """Nothing has been read or started yet."""
+
     def after_setup(self, trainer: "Trainer") -> None:
         """The data, the learners and the run folder are ready."""
+
+    def before_iteration(self, trainer: "Trainer") -> None:
+        """An iteration is about to begin. One that a resume finds half done has had this call."""
+
+    def after_updates(self, trainer: "Trainer", result: dict[str, float]) -> None:
+        """An iteration's updates are done. Metrics added to `result` are recorded with it."""
+
+    def before_evaluation(self, trainer: "Trainer") -> None:
+        """The policy is about to be scored."""
 
     def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
         """An iteration has ended. Metrics added to `result` are recorded with it."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import TypeVar
 
+from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.places import Place
 from offbeat.datasets.report import describe_data
 from offbeat.errors import InputError, TrainingError, WorkerLost
@@ -15,7 +16,7 @@ from offbeat.runtime.startup import start_ray
 from offbeat.training.callbacks import Callback
 from offbeat.training.checkpointer import Checkpointer
 from offbeat.training.checkpoints import Checkpoint, CheckpointFolder
-from offbeat.training.inputs import make_prelearner, open_data
+from offbeat.training.inputs import make_prelearner
 from offbeat.training.job import Job
 from offbeat.training.progress import Progress
 from offbeat.training.resuming import Origin, resumed_state
@@ -35,7 +36,14 @@ class Engine:
 
     saved: Checkpoint  # where the job goes back to if a worker is lost
 
-    def __init__(self, job: Job, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        callbacks: Sequence[Callback],
+        make_data: Callable[[], OfflineData],
+        make_learners: Callable[..., LearnerGroup],
+    ) -> None:
         started = time.perf_counter()
         place = Place.parse(job.checkpoint.folder or folder.checkpoints)
         checkpoints = CheckpointFolder(place)
@@ -44,7 +52,7 @@ class Engine:
         resumed = checkpoints.newest()
         self._origin = Origin(job.init_from) if job.init_from and not resumed else None
 
-        self.data = open_data(job)
+        self.data = make_data()
         earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
         self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
         for line in describe_data(self.data):
@@ -78,7 +86,7 @@ class Engine:
         self.in_step = True  # false while the learners may be ahead of `progress`
         self._callbacks, self._stretch = callbacks, 1
         self._clock_zero = started - self.progress.seconds
-        self.group = LearnerGroup(
+        self.group = make_learners(
             job.algo,
             self.prelearner.spec,
             job.learners,

@@ -2,15 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
+import safetensors.numpy
+
+from offbeat import plugins
+from offbeat.algos.registry import check_handles
 from offbeat.datasets.checks import bounds_warnings
 from offbeat.datasets.logs import Log
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.places import Place
 from offbeat.datasets.roles import missing_column
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, SettingError, listing
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
-from offbeat.spaces import Continuous, Discrete
+from offbeat.spaces import Continuous, choices_of
 from offbeat.spec import DataSpec
 from offbeat.training.job import Job
 
@@ -21,7 +27,7 @@ def open_data(job: Job) -> OfflineData:
     for log in settings.mix:
         own = {name: getattr(log, name) for name in log.model_fields_set & names}
         logs.append(Log(log.source, log.weight, **own))
-    data = OfflineData(
+    return OfflineData(
         logs,
         env=job.env,
         holdout=job.holdout,
@@ -30,29 +36,45 @@ def open_data(job: Job) -> OfflineData:
         memory_budget=job.memory_budget,
         **{name: getattr(settings, name) for name in names},
     )
+
+
+def make_prelearner(job: Job, data: OfflineData, earlier: Policy | None) -> OfflinePreLearner:
+    """With an `earlier` policy, the data takes on its spaces and is scaled as its data was."""
+    check_handles(job.algo, data.spec)
+    _check_rewards(job, data)
+    settings, spec = dict(job.prelearner), data.spec
+    kind = plugins.load(settings.pop("subclass") or OfflinePreLearner, OfflinePreLearner)
+    settings["transforms"] = [each.build() for each in job.prelearner.transforms]
+    if job.prelearner.module_state:
+        settings["module_state"] = _read_weights(job.prelearner.module_state)
+    if earlier is not None:
+        _adopt_spaces(data, earlier.spec)
+        statistics = earlier.spec.statistics
+        if earlier.scalers.reward is None:
+            statistics = replace(statistics, reward=data.spec.statistics.reward)
+        settings["scale_observations"] = earlier.scalers.obs is not None
+        spec = replace(data.spec, statistics=statistics)
+    prelearner: OfflinePreLearner = kind.for_algorithm(job.algo, spec, **settings)
+    return prelearner
+
+
+def _check_rewards(job: Job, data: OfflineData) -> None:
+    reads_rewards = {"reward", "return_to_go"} & set(job.algo.columns())
     for manifest in data.manifests:
-        if not manifest.has_rewards and {"reward", "return_to_go"} & set(job.algo.columns()):
+        if reads_rewards and not manifest.has_rewards and job.prelearner.module_use != "reward":
             used = [name for columns in manifest.columns.values() for name in columns]
             error = missing_column(
                 "reward", "reward", [*used, *manifest.ignored_columns], manifest.name
             )
             raise InputError(f"{error} Only --algo bc trains without rewards.")
-    return data
 
 
-def make_prelearner(job: Job, data: OfflineData, earlier: Policy | None) -> OfflinePreLearner:
-    """With an `earlier` policy, the data takes on its spaces and is scaled as its data was."""
-    if earlier is None:
-        return OfflinePreLearner.for_algorithm(job.algo, data.spec, **dict(job.prelearner))
-    _adopt_spaces(data, earlier.spec)
-    statistics = earlier.spec.statistics
-    if earlier.scalers.reward is None:
-        statistics = replace(statistics, reward=data.spec.statistics.reward)
-    settings = dict(job.prelearner)
-    settings["scale_observations"] = earlier.scalers.obs is not None
-    return OfflinePreLearner.for_algorithm(
-        job.algo, replace(data.spec, statistics=statistics), **settings
-    )
+def _read_weights(path: str) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load(Place.parse(path).read())
+    except (OSError, safetensors.SafetensorError) as error:
+        problem = f"{path} cannot be read as safetensors: {error}"
+        raise SettingError(("prelearner", "module_state"), problem) from None
 
 
 def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
@@ -61,10 +83,7 @@ def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
 
     observations, actions = data.spec.observations, data.spec.actions
     known, names = earlier.observations.vocabularies, [field.name for field in observations.fields]
-    if (observations.size, observations.vocabularies.keys()) != (
-        earlier.observations.size,
-        known.keys(),
-    ):
+    if not observations.is_laid_out_like(earlier.observations):
         raise refuse("observations of", earlier.observations, observations)
     earlier_names = [field.name for field in earlier.observations.fields]
     if names != earlier_names and sorted(names) == sorted(earlier_names):
@@ -74,9 +93,10 @@ def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
             raise refuse("the categories", listing(known[position]), listing(words))
 
     adopted = earlier.actions
-    if isinstance(actions, Discrete) and isinstance(adopted, Discrete):
-        if not set(actions.labels) <= set(adopted.labels):
-            raise refuse("the actions", listing(adopted.labels), listing(actions.labels))
+    if choices_of(actions) and len(choices_of(actions)) == len(choices_of(adopted)):
+        for now, was in zip(choices_of(actions), choices_of(adopted), strict=True):
+            if not set(now.labels) <= set(was.labels) or (data.spec.has_masks and now != was):
+                raise refuse("the actions", listing(was.labels), listing(now.labels))
     elif (
         isinstance(actions, Continuous)
         and isinstance(adopted, Continuous)
@@ -86,4 +106,5 @@ def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
         data.warnings += bounds_warnings(data.spec.statistics.action, adopted, "the earlier run")
     else:
         raise refuse("actions that are", adopted, actions)
-    data.spec = replace(data.spec, observations=earlier.observations, actions=adopted)
+    logged = replace(earlier.observations, history=1, embedding=None)
+    data.spec = replace(data.spec, observations=logged, actions=adopted)

@@ -28,6 +28,7 @@ from offbeat.datasets.places import public_uri
 from offbeat.errors import SettingError
 from offbeat.learners.precision import Precision
 from offbeat.settings import Settings
+from offbeat.training.extensions import Buildable, Named
 from offbeat.training.job_files import dump_yaml, read_yaml, with_overrides
 
 _SECRET = re.compile("key|secret|token|passw|credential", re.IGNORECASE)
@@ -105,6 +106,12 @@ class PreLearnerSettings(Settings):
     scale_observations: bool = True
     scale_rewards: bool = True
     n_step: PositiveInt = 1
+    history: PositiveInt = 1
+    transforms: tuple[Buildable, ...] = ()  # they run first, on raw units
+    subclass: Named = None
+    module_spec: Named = None
+    module_state: PathOrUri | None = None  # a safetensors file
+    module_use: Literal["embed", "reward"] | None = None
 
 
 class EvaluationSettings(Settings):
@@ -191,6 +198,7 @@ class Job(Settings):
     prelearner: PreLearnerSettings = PreLearnerSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     mlflow: MlflowSettings = MlflowSettings()
+    callbacks: tuple[Buildable, ...] = ()
 
     @classmethod
     def from_yaml(

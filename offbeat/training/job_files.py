@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from copy import deepcopy
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from offbeat.errors import InputError, printable
+from offbeat.settings import Settings
 
 # The key that a group's plain value stands for, as in `algo: iql`.
 _SHORTHANDS = {"algo": "name", "data": "source"}
@@ -64,28 +65,36 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = deepcopy(dict(values))
+    """A copy of `values`, with the settings that the dotted keys name replaced."""
+    merged = dict(values)
     for dotted, value in overrides.items():
-        if dotted in _SHORTHANDS and not isinstance(value, dict):
+        if dotted in _SHORTHANDS and _as_group(value) is None:
             dotted = f"{dotted}.{_SHORTHANDS[dotted]}"
         *groups, key = dotted.split(".")
         group = merged
         for name in groups:
-            inner = group.get(name)
-            if name in _SHORTHANDS and not isinstance(inner, dict | None):
-                inner = {_SHORTHANDS[name]: inner}
-            if not isinstance(inner, dict | None):
+            inner = {} if group.get(name) is None else _as_group(group[name])
+            if inner is None and name not in _SHORTHANDS:
                 raise InputError(f"Setting {printable(dotted)}: {name} has no settings inside it.")
-            group[name] = inner = inner or {}
-            group = inner
+            group[name] = {_SHORTHANDS[name]: group[name]} if inner is None else inner
+            group = group[name]
         group[key] = value
     return merged
+
+
+def _as_group(value: Any) -> dict[str, Any] | None:
+    """A copy of the settings in a mapping, a group of settings or an algorithm."""
+    if isinstance(value, Settings):
+        return {name: getattr(value, name) for name in value.model_fields_set}
+    if is_dataclass(value) and not isinstance(value, type) and hasattr(value, "phases"):
+        return {"name": type(value), **vars(value)}
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        is_group = isinstance(value, Mapping)
+        is_group = isinstance(value, Mapping) and bool(value)
         flat |= flattened(value, f"{prefix}{key}.") if is_group else {f"{prefix}{key}": value}
     return flat

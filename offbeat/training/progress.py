@@ -1,7 +1,8 @@
 """How far a job has come. A checkpoint holds all of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from offbeat.learners.report import Report
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Iteration:
     sums: dict[str, float] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)
 
-    def add(self, report: Mapping[str, float], updates: int, seconds: float) -> None:
+    def add(self, report: Report, updates: int, seconds: float) -> None:
         self.updates += updates
         self.seconds += seconds
         self.waited += report["data_wait_share"] * seconds
@@ -23,9 +24,11 @@ class Iteration:
             if isinstance(value, int):
                 earlier = 0 if name.endswith("_lifetime") else self.counts.get(name, 0)
                 self.counts[name] = earlier + value
+            elif samples := report.samples.get(name, updates):
+                self.sums[name] = self.sums.get(name, 0.0) + value * samples
+                self.weights[name] = self.weights.get(name, 0) + samples
             else:
-                self.sums[name] = self.sums.get(name, 0.0) + value * updates
-                self.weights[name] = self.weights.get(name, 0) + updates
+                self.sums[name], self.weights[name] = value, 1
 
     def report(self) -> dict[str, float]:
         means = {name: total / self.weights[name] for name, total in self.sums.items()}

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _FIXED = (
     "algo.name",
     "algo.hidden",
+    "algo.encoder",
+    "algo.top_fraction",
     "holdout",
     "split_seed",
     "data.normalized_actions",

@@ -11,13 +11,14 @@ from types import TracebackType
 from typing import Any, Self
 
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.errors import InputError, OffbeatError, TrainingError
+from offbeat.errors import InputError, OffbeatError, SettingError, TrainingError
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.learners.group import LearnerGroup, check_resources
 from offbeat.policy.policy import Policy
 from offbeat.runtime.startup import ray_session
 from offbeat.training.callbacks import Callback
 from offbeat.training.engine import Engine
+from offbeat.training.inputs import open_data
 from offbeat.training.job import Job
 from offbeat.training.progress import Iteration
 from offbeat.training.reporting import LogToMlflow, ShowProgress, WriteProgress, summary
@@ -49,7 +50,11 @@ class Trainer:
         self.result: dict[str, Any] = {}
         self.setup_seconds = 0.0
         self._mlflow = LogToMlflow()
+        named = [each.build() for each in job.callbacks]
+        if odd := [each for each in named if not isinstance(each, Callback)]:
+            raise SettingError(("callbacks",), f"{odd[0]!r} is no offbeat.Callback.")
         self._callbacks = [
+            *named,
             *callbacks,
             WatchValueRange(),
             WriteProgress(),
@@ -57,6 +62,8 @@ class Trainer:
             *([ShowProgress()] if progress else []),
         ]
         self._resources, self._signals = ExitStack(), SignalGuard()
+        self._asked = 0  # updates that the loop has asked for in this iteration
+        self._past_end = False
 
     @property
     def data(self) -> OfflineData:
@@ -87,10 +94,11 @@ class Trainer:
         """Do `dataset_num_iters_per_learner` updates, or what is left of the job."""
         if self.status not in ("new", "running"):
             raise InputError(f"This trainer cannot train: its job has {self.status}.")
-        if past_end := self.done:
+        self._past_end = self.done
+        if self._past_end:
             logger.warning("Training past the job's end, where its learning-rate schedules ended.")
         with self._closing_on_error():
-            return self.engine.recovering(partial(self._iterate, past_end))
+            return self.engine.recovering(self._iterate)
 
     def fit(self) -> dict[str, Any]:
         """Run the job to its end, and return what `result.json` holds.
@@ -102,11 +110,47 @@ class Trainer:
                 self.train()
         return self.result
 
+    def make_data(self) -> OfflineData:
+        return open_data(self.job)
+
+    def make_learners(self, *arguments: Any, **options: Any) -> LearnerGroup:
+        return LearnerGroup(*arguments, **options)
+
+    def training_loop(self) -> None:
+        """One iteration's updates. An override calls `update` as often as it likes."""
+        job = self.job
+        fewest = ceil(job.min_iteration_rows / (job.batch_size * self.group.size))
+        self.update(max(job.dataset_num_iters_per_learner, fewest), job.min_iteration_seconds)
+
+    def update(self, count: int, seconds: float = 0) -> dict[str, float]:
+        """Do `count` more updates, or fewer if the job ends, and report on the iteration so far.
+
+        It goes on until the iteration has lasted `seconds`. After a resume in mid-iteration, the
+        updates that were already done count first.
+        """
+        engine = self.engine
+        progress, rules = engine.progress, engine.rules
+        self._asked += count
+        while progress.current.updates < self._asked or progress.current.seconds < seconds:
+            if progress.current.updates and rules.reason(progress) and not self._past_end:
+                break
+            left = (
+                self._asked - progress.current.updates,
+                (rules.last_update or 0) - progress.updates,
+            )
+            with self._signals.deferred():
+                engine.advance(min((each for each in left if each > 0), default=None))
+        if not progress.current.updates:
+            raise InputError("A training loop has to do at least one update in an iteration.")
+        return progress.current.report()
+
     def evaluate(self) -> dict[str, float]:
         """Score the current policy in the job's environment, if it has one."""
         env, settings = self.job.env, self.job.evaluation
         if not env or not settings.episodes:
             return {}
+        for callback in self._callbacks:
+            callback.before_evaluation(self)
         scores = evaluate_in_env(self.policy(), env, episodes=settings.episodes, seed=settings.seed)
         return {
             f"evaluation/{key}": scores[key] for key in ("return_mean", "return_std", "length_mean")
@@ -139,13 +183,15 @@ class Trainer:
         self.close(error)
 
     def _setup(self) -> None:
+        for callback in self._callbacks:
+            callback.before_setup(self)
         job, started = self.job, time.perf_counter()
         self._resources.enter_context(self.folder.held(job.resume))
         self._resources.enter_context(
             ray_session(job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env)
         )
         check_resources(job.learners, job.cpus_per_learner, job.gpus_per_learner)
-        self.engine = Engine(job, self.folder, self._callbacks)
+        self.engine = Engine(job, self.folder, self._callbacks, self.make_data, self.make_learners)
         self._resources.enter_context(self.engine.group)
         self.engine.start()
         self.job = self.engine.job
@@ -160,23 +206,18 @@ class Trainer:
         atexit.register(at_exit)
         self._resources.callback(atexit.unregister, at_exit)
 
-    def _iterate(self, past_end: bool) -> dict[str, float]:
+    def _iterate(self) -> dict[str, float]:
         job, engine = self.job, self.engine
         progress, rules = engine.progress, engine.rules
-        fewest = ceil(job.min_iteration_rows / (job.batch_size * engine.group.size))
-        size = max(job.dataset_num_iters_per_learner, fewest)
-        while (
-            progress.current.updates < size or progress.current.seconds < job.min_iteration_seconds
-        ):
-            if progress.current.updates and rules.reason(progress) and not past_end:
-                break
-            left = [size - progress.current.updates, (rules.last_update or 0) - progress.updates]
-            with self._signals.deferred():
-                engine.advance(min((count for count in left if count > 0), default=None))
-
+        for callback in () if progress.current.updates else self._callbacks:
+            callback.before_iteration(self)
+        self._asked = 0
+        self.training_loop()
         number = progress.iteration + 1
-        result = {"iteration": number, "updates": progress.updates, **progress.current.report()}
+        result = {"iteration": number, "updates": progress.updates, **self.update(0)}
         result["seconds"] = engine.read_clock()
+        for callback in self._callbacks:
+            callback.after_updates(self, result)
         ends = rules.reason(progress) or rules.ends_on(progress, result)
         if ends or (job.evaluation.every and number % job.evaluation.every == 0):
             result |= self.evaluate()

@@ -23,6 +23,9 @@ class WatchValueRange(Callback):
         self._has_warned = False
 
     def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+        settings = trainer.job.prelearner
+        if settings.transforms or settings.subclass or settings.module_use == "reward":
+            return  # the rewards may no longer be the logged ones
         rewards, gamma = trainer.data.spec.statistics.reward, trainer.job.algo.gamma
         extremes = np.array([rewards.low, rewards.high])
         if scaler := trainer.engine.prelearner.scalers.reward:

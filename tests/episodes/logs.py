@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from offbeat.datasets import blocks, numbering, preparation, staging, stream
+from offbeat.datasets import blocks, numbering, preparation, ranking, staging, stream
 from offbeat.datasets.mixture import blocks_of
 from offbeat.datasets.offline_data import OfflineData
 from tests.episodes import reference
@@ -88,7 +88,10 @@ def prepared(parent, rows, *, without=(), files=1, shard_rows=100_000, **options
 
 def run_tasks_here(monkeypatch):
     """Stand in for Ray Data, which costs half a second an execution."""
-    monkeypatch.setattr(blocks, "map_items", lambda function, items, on_ray: map(function, items))
+    for module in (blocks, ranking):
+        monkeypatch.setattr(
+            module, "map_items", lambda function, items, on_ray: map(function, items)
+        )
     monkeypatch.setattr(stream, "map_blocks", map)
 
 

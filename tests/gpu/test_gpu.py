@@ -10,7 +10,15 @@ import torch.distributed as dist
 from offbeat import TorchLearner
 from offbeat.learners.peers import Peers
 from offbeat.learners.rendezvous import keep_to_interface
-from tests.learning.toys import CASES, SPECS, assert_states_close, random_batches, share_of, small
+from tests.learning.toys import (
+    CASES,
+    PLAIN_SPACES,
+    SPECS,
+    assert_states_close,
+    random_batches,
+    share_of,
+    small,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -31,7 +39,7 @@ def test_the_graph_is_used_and_matches_the_eager_step(name, space):
     assert_states_close(graphed.get_state(), eager.get_state(), 1e-5)
 
 
-@pytest.mark.parametrize("space", SPECS)
+@pytest.mark.parametrize("space", PLAIN_SPACES)
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_state_moves_between_gpu_and_cpu(space, first, second):
     moved = TorchLearner(small("iql"), SPECS[space], total_updates=24, device=second)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pyarrow.fs as pafs
 import pytest
 
+from offbeat import Job, Trainer
 from offbeat.datasets import places
 from offbeat.datasets.places import Place
 from tests.ingest.logs import (
@@ -67,6 +68,22 @@ def upload(path, uri):
 
 def objects(uri):
     return sorted(info.base_name for info in Place.parse(uri).children(True) if info.is_file)
+
+
+def test_a_job_resumes_from_checkpoints_in_a_bucket(tmp_path, bucket, ray_running):
+    def job(out, **settings):
+        data, algo = write_csv(tmp_path / "log.csv"), {"name": "bc", "hidden": [4]}
+        quiet = {"mlflow": {"enabled": False}, "dataset_num_iters_per_learner": 2}
+        return Job(data=data, algo=algo, updates=10, out=tmp_path / out, **quiet, **settings)
+
+    stored = {"resume": True, "checkpoint": {"folder": f"{bucket}/checkpoints", "keep": 1}}
+    first = Trainer(job("lost", **stored))
+    first.train()
+    first.close(KeyboardInterrupt())
+    with Trainer(job("elsewhere", **stored)) as second:
+        assert second.updates == 2
+        assert second.fit()["weights_sha256"] == Trainer(job("whole")).fit()["weights_sha256"]
+    assert objects(f"{bucket}/checkpoints").count("state.json") == 1
 
 
 def test_input(tmp_path, bucket):

@@ -95,7 +95,9 @@ def test_a_policy_spells_categories_as_the_log_does():
     store = prepared(log, one_step=True, categorical="obs_b,obs_c")
     space = store.manifest.observations
     assert space.vocabularies[0] == ("-3", "café", "tea")
-    rows, _ = observation_rows(space, {"obs_a": words, "obs_b": sizes, "obs_c": [True, False] * 2})
+    rows = observation_rows(
+        space, {"obs_a": words, "obs_b": sizes, "obs_c": [True, False] * 2}
+    ).numbers
     assert sorted(rows.tolist()) == [transition[0] for transition in transitions(store)]
 
 

@@ -22,6 +22,7 @@ from tests.jobs.test_trainer import column
 from tests.learning.toys import (
     CASES,
     SPECS,
+    USE_A_BATCH_STATISTIC,
     InOrder,
     assert_states_close,
     random_batches,
@@ -49,8 +50,11 @@ def test_two_ranks_equal_one_at_twice_the_batch_and_train_on_any_split(tmp_path)
             expected = lone.update_from_iterator([batches], 20)
             first, second = pair.actors.call("get_state")
             assert_states_close(first, second, 0)
+            if name in USE_A_BATCH_STATISTIC:
+                continue
             assert_states_close(first, lone.get_state(), 1e-5)
-            assert report["actor_loss"] == pytest.approx(expected["actor_loss"], rel=1e-5)
+            for key in (key for key in report if key.endswith("_loss")):
+                assert report[key] == pytest.approx(expected[key], rel=1e-5, abs=1e-6)
             assert (report["dataset_num_iters_trained"], report["num_rows_trained"]) == (40, 320)
 
         for lengths in ([7] * 143, [50]):  # 1,001 rows; a single episode

@@ -9,7 +9,7 @@ import torch
 from offbeat import TorchLearner, kernels
 from offbeat.algos import ALGORITHMS
 from offbeat.algos.layers import MLP
-from tests.learning.toys import SPECS, random_batches
+from tests.learning.toys import PLAIN_SPACES, SHIPPED_CASES, SPECS, random_batches
 
 pytestmark = pytest.mark.skipif(
     not kernels.suits(torch.zeros(64, 1), [torch.zeros(128, 128)]),
@@ -54,11 +54,13 @@ def test_a_result_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_training_matches(name):
+@pytest.mark.parametrize(
+    ("name", "space"), [case for case in SHIPPED_CASES if case[1] in PLAIN_SPACES]
+)
+def test_training_matches(name, space):
     def first_report():
-        learner = TorchLearner(ALGORITHMS[name](hidden=(128, 128)), SPECS["continuous"])
-        report = learner.update_from_iterator(random_batches("continuous", 5, rows=64))
+        learner = TorchLearner(ALGORITHMS[name](hidden=(128, 128)), SPECS[space])
+        report = learner.update_from_iterator(random_batches(space, 5, rows=64))
         return {key: value for key, value in report.items() if key.endswith("_loss")}
 
     quick = first_report()

@@ -6,10 +6,13 @@ import torch
 
 from offbeat import InputError, OfflineData, OfflinePreLearner, TorchLearner
 from offbeat.algos import ALGORITHMS, BC, IQL, MARWIL
+from offbeat.algos.observation import Observation
+from tests.learning.toys import PLAIN_SPACES, SHIPPED_CASES
 from tests.support import random_log, write_log
 
 pytestmark = pytest.mark.usefixtures("ray_running")
 SMALL = {"hidden": (32, 32)}
+PLAIN_CASES = [case for case in SHIPPED_CASES if case[1] in PLAIN_SPACES]
 
 
 def trained(algorithm, path, updates, batch_size=64, **options):
@@ -23,7 +26,10 @@ def trained(algorithm, path, updates, batch_size=64, **options):
 def values(learner, obs):
     """V in the log's own reward units."""
     scaled = torch.tensor(learner.scalers.obs.apply(np.array(obs, np.float32)))
-    return learner.networks["value"](scaled).detach().numpy() * learner.scalers.reward.scale[0]
+    return (
+        learner.networks["value"](Observation(scaled)).detach().numpy()
+        * learner.scalers.reward.scale[0]
+    )
 
 
 @pytest.mark.parametrize("batch_size", [32, 256])
@@ -73,9 +79,9 @@ def test_marwil_learns_the_discounted_return_of_a_chain_rewarded_at_its_end(tmp_
     )
 
 
-@pytest.mark.parametrize("constant", [70, 70.0])
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_constant_action_comes_back_and_a_constant_column_gives_no_nan(tmp_path, name, constant):
+@pytest.mark.parametrize(("name", "space"), PLAIN_CASES)
+def test_a_constant_action_comes_back_and_a_constant_column_gives_no_nan(tmp_path, name, space):
+    constant = 70 if space == "discrete" else 70.0
     log = random_log([20] * 5) | {"action": np.full(100, constant)}
     log["obs"][:, 1] = log["next_obs"][:, 1] = 3.3
     policy = trained(
@@ -86,8 +92,7 @@ def test_a_constant_action_comes_back_and_a_constant_column_gives_no_nan(tmp_pat
     assert np.isfinite(policy.log_prob(log["obs"], log["action"])).all()
 
 
-@pytest.mark.parametrize("space", ["discrete", "continuous"])
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(("name", "space"), PLAIN_CASES)
 def test_only_cloning_repeats_a_common_mistake_whose_cost_comes_later(tmp_path, name, space):
     """The first step's rare action leads to the state in which the second step pays."""
     is_good = np.random.default_rng(0).random(400) < 0.3
@@ -99,9 +104,8 @@ def test_only_cloning_repeats_a_common_mistake_whose_cost_comes_later(tmp_path, 
         reward=np.column_stack([np.zeros(400), 1000.0 * is_good]).ravel(),
         terminated=np.tile([False, True], 400),
     )
-    quick = (
-        {"tau": 0.1, "actor_lr": 3e-3, "critic_lr": 3e-3, "value_lr": 3e-3} if name == "iql" else {}
-    )
+    faster = dict.fromkeys(("lr", "actor_lr", "critic_lr", "value_lr"), 3e-3) | {"tau": 0.1}
+    quick = {key: value for key, value in faster.items() if hasattr(ALGORITHMS[name], key)}
     action = trained(ALGORITHMS[name](**SMALL, **quick), path, 500).policy().act([1, 0, 0])
     assert (action > 22) == (name != "bc")
 

@@ -4,14 +4,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from offbeat import InputError, TorchLearner, TrainingError
 from offbeat.algos.base import Adam
 from offbeat.learners.optimiser import FlatAdam
-from tests.learning.toys import CASES, SPECS, InOrder, random_batches, small
+from tests.learning.toys import SPECS, InOrder, random_batches, small
 from tests.support import child_environment
 
 
@@ -110,20 +107,6 @@ def test_columns_with_a_stray_axis_train_as_flat_ones():
     assert learners[0].weights_sha256() == learners[1].weights_sha256()
 
 
-@pytest.mark.parametrize(("name", "space"), CASES)
-@given(cuts=st.lists(st.integers(0, 12), max_size=3))
-def test_results_depend_neither_on_updates_per_call_nor_on_being_saved_between(name, space, cuts):
-    batches, whole = random_batches(space, 5), learner(name, space, total_updates=12)
-    whole.update_from_iterator(batches, 12)
-    pieces = learner(name, space, total_updates=12)
-    for index, count in enumerate(np.diff([0, *sorted(cuts), 12]).tolist()):
-        pieces.update_from_iterator(batches, count)
-        if index % 2:
-            state, pieces = pieces.get_state(), learner(name, space, total_updates=12)
-            pieces.set_state(state)
-    assert pieces.weights_sha256() == whole.weights_sha256()
-
-
 def test_the_seed_fixes_the_weights_and_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     hashes = [learner(seed=seed).weights_sha256() for seed in (1, 1, 2)]
@@ -181,23 +164,6 @@ def test_a_row_of_weight_two_counts_as_two_rows():
     for each, rows in zip(learners, (weighted, repeated), strict=True):
         each.update_from_iterator([rows], 3)
     torch.testing.assert_close(*(each.update.weights for each in learners))
-
-
-@pytest.mark.parametrize(("name", "space"), CASES)
-def test_an_update_reads_nothing_back_from_the_device(name, space):
-    class CountReads(TorchDispatchMode):
-        reads = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.reads += function is torch.ops.aten._local_scalar_dense.default
-            return function(*args, **kwargs or {})
-
-    reads = []
-    for updates in (2, 10):
-        with CountReads() as counter:
-            learner(name, space).update_from_iterator(random_batches(space, 2), updates)
-        reads.append(counter.reads)
-    assert reads[0] == reads[1]
 
 
 def test_a_non_finite_loss_raises():

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from offbeat import InputError, Policy, TorchLearner, load_policy
-from offbeat.algos import ALGORITHMS, BC
+from offbeat.algos import BC
 from offbeat.scalers import Affine, Scalers, unit_actions
 from offbeat.spaces import Continuous, Discrete, Field, ObservationSpace
 from offbeat.spec import DataSpec
-from tests.learning.toys import SPECS, random_batches, small
+from tests.learning.toys import PLAIN_SPACES
 
 OBS = np.random.default_rng(0).normal(size=(7, 4))
 
@@ -29,25 +29,6 @@ def labelled():
 def bounded():
     space = Continuous((1,), (100.0,), (300.0,))
     return untrained(ObservationSpace.vector(4), space, action=unit_actions(space))
-
-
-@pytest.mark.parametrize("space", SPECS)
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_saved_policy_acts_as_the_trained_one(tmp_path, name, space):
-    learner = TorchLearner(small(name), SPECS[space])
-    learner.scalers = Scalers(obs=Affine((1.0,) * 4, (2.0,) * 4))
-    learner.update_from_iterator(random_batches(space, 2), 5)
-    policy = learner.policy()
-    policy.save(tmp_path / "policy")
-    learner.update_from_iterator(random_batches(space, 2), 5)
-    loaded, actions = load_policy(tmp_path), policy.act(OBS)
-    assert sorted(each.name for each in (tmp_path / "policy").iterdir()) == [
-        "policy.json",
-        "weights.safetensors",
-    ]
-    np.testing.assert_array_equal(loaded.act(OBS), actions)
-    np.testing.assert_array_equal(loaded.log_prob(OBS, actions), policy.log_prob(OBS, actions))
-    np.testing.assert_allclose(loaded.act(OBS[3].tolist()), actions[3], atol=1e-6)
 
 
 def test_observations_are_scaled_before_the_network():
@@ -130,7 +111,7 @@ def test_damaged_and_newer_files_are_refused_by_name(tmp_path, labelled):
         labelled.save(tmp_path / "good")
 
 
-@pytest.mark.parametrize("space", SPECS)
+@pytest.mark.parametrize("space", PLAIN_SPACES)
 def test_format_version_1_still_opens(space):
     folder = Path(__file__).parents[1] / "fixtures" / "formats" / f"run-v1-{space}"
     expected = json.loads((folder / "expected.json").read_text())

@@ -227,5 +227,5 @@ def test_a_subclass_relabels_rewards_with_a_frozen_module(module_spec):
     assert prelearner(TWO)["return_to_go"].tolist() == [9, 8, 5, 16, 9]
     assert not prelearner.module.training
     copy = pickle.loads(pickle.dumps(prelearner))
-    assert "module" not in vars(copy)
+    assert "module" not in vars(copy._frozen)
     assert copy(TWO)["reward"].tolist() == [1, 3, 5, 7, 9]

@@ -56,7 +56,7 @@ class ReAgentReader(TextReader):
             role: (name,) for role, names in _ROLES.items() for name in names if name in filled
         }
         if filled >= {"possible_actions", "possible_next_actions"} and _has_masks(table):
-            roles["mask"] = ("possible_actions",)
+            roles |= {"mask": ("possible_actions",), "next_mask": ("possible_next_actions",)}
         is_continuous = "action" in filled and pa.types.is_struct(table["action"].type)
         return Declared(roles, action_space="continuous" if is_continuous else None)
 

@@ -1,0 +1,147 @@
+"""What each algorithm learns, beside d3rlpy on equal updates and settings.
+
+    python -m benchmarks.learning [TASK[/ALGO]]... [--jobs N] [--no-peer]
+
+A score is the final policy's mean return in 30 episodes, which start from the same seeds for both.
+Settings are offbeat's defaults, with 2x256 networks throughout. Each run takes one core, and all
+take some hours. Finished runs are kept in benchmarks/.work/learning, so a stopped table carries on;
+empty that folder after changing an algorithm's code. Hopper needs `pip install '.[benchmarks]'`.
+"""
+
+import hashlib
+import json
+import os
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import click
+
+from benchmarks.jobs import offbeat, scratch
+from benchmarks.peers import run_peer
+from benchmarks.reporting import WORK, Result, Target, benchmark_command, conclude, show
+from benchmarks.tasks import TASKS
+from offbeat.algos.registry import from_settings, to_settings
+
+SEEDS, EPISODES, HIDDEN = 3, 30, [256, 256]
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str
+    algo: str
+    at_least: float | None = None
+    batch_size: int = 256
+    has_peer: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.task}/{self.algo}"
+
+
+ROWS = (
+    *(Row("pendulum", algo, -165) for algo in ("iql", "td3bc", "rebrac", "awac")),
+    Row("pendulum", "cql", -250, batch_size=64),  # it evaluates 31 actions a row
+    *(Row("cartpole", algo, 350, has_peer=algo != "iql") for algo in ("cql", "bcq", "iql")),
+    Row("catch", "cql", 0.9, batch_size=64),
+    *(Row("hopper", algo) for algo in ("bc", "iql", "td3bc", "rebrac")),
+)
+
+
+def score(row: Row, library: str, seed: int) -> Result:
+    task = TASKS[row.task]
+    run = {
+        "algo": to_settings(from_settings({"name": row.algo, "hidden": HIDDEN})),
+        "env": task.env,
+        "episodes": EPISODES,
+        "updates": task.updates,
+        "batch_size": row.batch_size,
+        "seed": seed,
+    }
+    key = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:8]
+    file = WORK / "learning" / f"{row.task}-{row.algo}-{library}-{seed}-{key}.json"
+    if not file.exists():
+        if library == "d3rlpy":
+            result = run_peer(library, run | {"data": task.log()})[0]
+        else:
+            with scratch() as folder:
+                measured = offbeat(
+                    folder,
+                    *("train", task.log(), *task.flags, "--env", task.env, "--algo", row.algo),
+                    *("--updates", task.updates, "--batch-size", row.batch_size, "--seed", seed),
+                    *("--set", f"algo.hidden={HIDDEN}", "--set", f"evaluation.episodes={EPISODES}"),
+                    *("--set", "mlflow.enabled=false", "--out", folder / "run"),
+                )
+            result = json.loads(measured.output)
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(
+            json.dumps({k: result.get(k) for k in ("return_mean", "logged_return_mean")})
+        )
+    return {"row": str(row), "library": library, "seed": seed, **json.loads(file.read_text())}
+
+
+def judge(rows: list[Row], runs: list[Result]) -> tuple[list[Result], list[Target]]:
+    lines, targets, medians = [], [], {}
+    for row in rows:
+        own = [run for run in runs if run["row"] == str(row)]
+        ours, theirs = (
+            [run["return_mean"] for run in own if run["library"] == name]
+            for name in ("offbeat", "d3rlpy")
+        )
+        median, logged = statistics.median(ours), own[0]["logged_return_mean"]
+        medians[str(row)] = median
+        listed = [", ".join(f"{value:.4g}" for value in side) for side in (ours, theirs)]
+        lines.append(
+            {
+                "row": str(row),
+                "logged": logged,
+                "median": median,
+                "ours": listed[0],
+                "theirs": listed[1],
+            }
+        )
+        if row.at_least is not None:
+            targets.append(Target(str(row), median, low=row.at_least))
+        elif row.algo != "bc":
+            targets.append(Target(f"{row} against its log", median, low=logged))
+        if theirs:
+            targets.append(Target(f"{row} against d3rlpy's worst seed", median, low=min(theirs)))
+    hopper = {name: value for name, value in medians.items() if name.startswith("hopper/")}
+    if (cloned := hopper.pop("hopper/bc", None)) is not None and hopper:
+        targets.append(Target("the best on hopper against bc", max(hopper.values()), low=cloned))
+    return lines, targets
+
+
+@benchmark_command(__doc__)
+@click.argument("wanted", nargs=-1, type=click.Choice([*TASKS, *map(str, ROWS)]), metavar="[ROWS]")
+@click.option("--jobs", default=os.cpu_count(), help="Runs at once.")
+@click.option("--peer/--no-peer", default=True)
+def main(wanted: tuple[str, ...], jobs: int, peer: bool) -> None:
+    # The second two spare d3rlpy its page faults; they change no result.
+    os.environ.update(
+        OMP_NUM_THREADS="1",
+        MALLOC_TRIM_THRESHOLD_=str(1 << 28),
+        MALLOC_MMAP_THRESHOLD_=str(1 << 25),
+    )
+    rows = [row for row in ROWS if not wanted or {row.task, str(row)} & set(wanted)]
+    todo = [(row, "offbeat", seed) for seed in range(SEEDS) for row in rows]
+    todo += [
+        (row, "d3rlpy", seed)
+        for row in rows
+        for seed in range(TASKS[row.task].peer_seeds * row.has_peer * peer)
+    ]
+    with ThreadPoolExecutor(jobs) as pool:
+        runs = list(pool.map(lambda each: score(*each), todo))
+    lines, targets = judge(rows, runs)
+    columns = {
+        "row": ("Log and algorithm", ""),
+        "logged": ("Logged", ".4g"),
+        "median": ("Our median", ".4g"),
+        "ours": ("Our seeds", ""),
+        "theirs": ("d3rlpy's seeds", ""),
+    }
+    show(lines, columns)
+    conclude("learning", runs, targets)
+
+
+if __name__ == "__main__":
+    main()

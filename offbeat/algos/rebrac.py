@@ -1,0 +1,86 @@
+"""ReBRAC (Tarasov et al. 2023): TD3+BC with a cloning penalty in the critics' target as well.
+
+It follows CORL's form, with normalised layers in the critics only. Where the log has no next
+action, the target has no penalty. The mean |Q| that scales the actor's loss is each learner's own.
+The paper tunes both penalties for each dataset; the defaults are its most cautious pair.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from offbeat.algos.base import (
+    Adam,
+    Algorithm,
+    Batch,
+    Loss,
+    Networks,
+    Noise,
+    Phase,
+    Step,
+    Target,
+    setting,
+)
+from offbeat.algos.losses import relative_to_batch, smoothed, td_loss
+from offbeat.algos.networks import Critics, DeterministicActor
+from offbeat.spec import DataSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReBRAC(Algorithm):
+    name = "rebrac"
+    handles = ("continuous",)
+    presets = {
+        "halfcheetah-medium": {"actor_penalty": 0.001, "critic_penalty": 0.01},
+        "hopper-medium": {"actor_penalty": 0.01, "critic_penalty": 0.01},
+        "walker2d-medium": {"actor_penalty": 0.05, "critic_penalty": 0.1},
+    }
+
+    hidden: tuple[int, ...] = setting((256, 256, 256), low=1)
+    actor_penalty: float = setting(0.05)
+    critic_penalty: float = setting(0.1)
+    target_noise: float = setting(0.2)
+    noise_clip: float = setting(0.5)
+    actor_period: int = setting(2, low=1)
+    tau: float = setting(0.005, high=1)
+    actor_lr: float = setting(1e-3)
+    critic_lr: float = setting(1e-3)
+
+    def columns(self) -> tuple[str, ...]:
+        return ("obs", "action", "reward", "next_obs", "discount", "next_action", "has_next_action")
+
+    def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
+        return {"actor": DeterministicActor(spec, self), "critics": Critics(spec, self, norm=True)}
+
+    def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
+        noise = {"target": Noise((spec.actions.size,))}
+        return (
+            Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
+            Phase("actor", self.actor_loss, {"actor": Adam(self.actor_lr)}, self.actor_period),
+        )
+
+    def targets(self) -> dict[str, Target]:
+        return {
+            f"target_{name}": Target(name, self.tau, self.actor_period)
+            for name in ("actor", "critics")
+        }
+
+    def critic_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
+        with torch.no_grad():
+            action = nets["target_actor"](batch["next_obs"]).mode()
+            action = smoothed(action, step.noise["target"], self.target_noise, self.noise_clip)
+            distance = batch["has_next_action"] * (action - batch["next_action"]).square().sum(-1)
+            next_q = nets["target_critics"](batch["next_obs"], action).amin(0)
+        q = nets["critics"](batch["obs"], batch["action"])
+        next_value = next_q - self.critic_penalty * distance
+        return Loss(td_loss(q, batch, next_value), metrics={"q_mean": q})
+
+    def actor_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
+        action = nets["actor"](batch["obs"]).mode()
+        q = nets["critics"](batch["obs"], action).amin(0)
+        distance = (action - batch["action"]).square().sum(-1)
+        return Loss(
+            self.actor_penalty * distance - relative_to_batch(q),
+            metrics={"action_distance": distance},
+        )

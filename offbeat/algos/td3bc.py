@@ -1,0 +1,74 @@
+"""TD3+BC (Fujimoto and Gu 2021): TD3, with the actor also drawn to the logged action.
+
+It follows the authors' code. The mean |Q| that scales the actor's loss is each learner's own.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from offbeat.algos.base import (
+    Adam,
+    Algorithm,
+    Batch,
+    Loss,
+    Networks,
+    Noise,
+    Phase,
+    Step,
+    Target,
+    setting,
+)
+from offbeat.algos.losses import relative_to_batch, smoothed, td_loss
+from offbeat.algos.networks import Critics, DeterministicActor
+from offbeat.spec import DataSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3BC(Algorithm):
+    name = "td3bc"
+    handles = ("continuous",)
+
+    alpha: float = setting(2.5)  # the weight of Q against cloning
+    target_noise: float = setting(0.2)
+    noise_clip: float = setting(0.5)
+    actor_period: int = setting(2, low=1)
+    tau: float = setting(0.005, high=1)
+    actor_lr: float = setting(3e-4)
+    critic_lr: float = setting(3e-4)
+
+    def columns(self) -> tuple[str, ...]:
+        return ("obs", "action", "reward", "next_obs", "discount")
+
+    def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
+        return {"actor": DeterministicActor(spec, self), "critics": Critics(spec, self)}
+
+    def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
+        noise = {"target": Noise((spec.actions.size,))}
+        return (
+            Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
+            Phase("actor", self.actor_loss, {"actor": Adam(self.actor_lr)}, self.actor_period),
+        )
+
+    def targets(self) -> dict[str, Target]:
+        return {
+            f"target_{name}": Target(name, self.tau, self.actor_period)
+            for name in ("actor", "critics")
+        }
+
+    def critic_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
+        with torch.no_grad():
+            action = nets["target_actor"](batch["next_obs"]).mode()
+            action = smoothed(action, step.noise["target"], self.target_noise, self.noise_clip)
+            next_value = nets["target_critics"](batch["next_obs"], action).amin(0)
+        q = nets["critics"](batch["obs"], batch["action"])
+        return Loss(td_loss(q, batch, next_value), metrics={"q_mean": q})
+
+    def actor_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
+        action = nets["actor"](batch["obs"]).mode()
+        q = nets["critics"](batch["obs"], action, copy=0)
+        distance = (action - batch["action"]).square().mean(-1)
+        return Loss(
+            distance - self.alpha * relative_to_batch(q), metrics={"action_distance": distance}
+        )
