@@ -5,6 +5,8 @@
 FILE is a D4RL HDF5 file such as halfcheetah_medium-v2.hdf5. Each algorithm trains for 1M updates
 with CORL's settings, and its last policy's return is normalised as D4RL does. The logs came from
 Gym's v2 tasks on mujoco-py; Gymnasium's v4 tasks, the default here, differ from those slightly.
+For IQL on hopper, CORL scales rewards by the range of returns and has a deterministic actor; we
+scale by their root mean square and keep the Gaussian.
 """
 
 import json
@@ -28,6 +30,7 @@ CORL_HALFCHEETAH_MEDIUM = {"bc": 42.4, "td3bc": 48.1, "cql": 47.0, "iql": 48.3, 
 def settings(algo: str, body: str) -> dict[str, object]:
     own = {
         "bc": {"algo.lr": 3e-4},
+        "iql": {"algo.tau": 0.001, "prelearner.scale_rewards": True} if body == "hopper" else {},
         "cql": {"algo.preset": "d4rl"},
         "rebrac": {
             "algo.preset": f"{body}-medium",

@@ -33,6 +33,7 @@ class Row:
     at_least: float | None = None
     batch_size: int = 256
     has_peer: bool = True
+    n_step: int = 1  # our default for the algorithm, which d3rlpy is then given too
 
     def __str__(self) -> str:
         return f"{self.task}/{self.algo}"
@@ -41,7 +42,8 @@ class Row:
 ROWS = (
     *(Row("pendulum", algo, -165) for algo in ("iql", "td3bc", "rebrac", "awac")),
     Row("pendulum", "cql", -250, batch_size=64),  # it evaluates 31 actions a row
-    *(Row("cartpole", algo, 350, has_peer=algo != "iql") for algo in ("cql", "bcq", "iql")),
+    *(Row("cartpole", algo, 350, n_step=3) for algo in ("cql", "bcq")),
+    Row("cartpole", "iql", 350, has_peer=False),
     Row("catch", "cql", 0.9, batch_size=64),
     *(Row("hopper", algo) for algo in ("bc", "iql", "td3bc", "rebrac")),
 )
@@ -57,6 +59,8 @@ def score(row: Row, library: str, seed: int) -> Result:
         "batch_size": row.batch_size,
         "seed": seed,
     }
+    if row.n_step > 1:
+        run["n_step"] = row.n_step
     key = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:8]
     file = WORK / "learning" / f"{row.task}-{row.algo}-{library}-{seed}-{key}.json"
     if not file.exists():

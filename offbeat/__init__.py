@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from offbeat.errors import TrainingError as TrainingError
     from offbeat.learners.group import LearnerGroup as LearnerGroup
     from offbeat.learners.learner import TorchLearner as TorchLearner
+    from offbeat.policy.export import export_policy as export_policy
     from offbeat.policy.policy import Policy as Policy
     from offbeat.policy.storage import load_policy as load_policy
     from offbeat.prelearners.prelearner import OfflinePreLearner as OfflinePreLearner
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from offbeat.training.callbacks import Callback as Callback
     from offbeat.training.job import Job as Job
     from offbeat.training.trainer import Trainer as Trainer
+    from offbeat.workflows.selection import select as select
+    from offbeat.workflows.sweep import Sweep as Sweep
 
 __version__ = "0.1.0"
 
@@ -31,10 +34,13 @@ _HOMES = {
     "OfflinePreLearner": "prelearners.prelearner",
     "Policy": "policy.policy",
     "TorchLearner": "learners.learner",
+    "Sweep": "workflows.sweep",
     "Trainer": "training.trainer",
     "TrainingError": "errors",
     "build_trainer": "training.building",
+    "export_policy": "policy.export",
     "load_policy": "policy.storage",
+    "select": "workflows.selection",
 }
 __all__ = list(_HOMES)
 

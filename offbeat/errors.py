@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class OffbeatError(Exception):
@@ -52,3 +53,12 @@ def printable(text: str, most: int = 80) -> str:
     """A user's text, shortened, and escaped if it could drive a terminal."""
     short = text if len(text) <= most else text[: most - 3] + "..."
     return short if short and short.isprintable() else repr(short)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """offbeat is installed from its source, so the command names that and no package index."""
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InputError(
+            f"This needs {listing(missing)}, from the extra offbeat[{extra}]. "
+            f"In offbeat's checkout, run: pip install '.[{extra}]'"
+        )

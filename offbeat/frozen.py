@@ -13,6 +13,11 @@ from offbeat.spaces import ObservationSpace
 _ROWS_AT_ONCE = 1024
 
 
+def widened(tensor: Any) -> Any:
+    """NumPy has no bfloat16."""
+    return tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+
+
 class FrozenModule:
     """`spec`, a class, a function or its "package.module:name", builds it without arguments.
 
@@ -32,7 +37,10 @@ class FrozenModule:
             torch.default_generator.manual_seed(0)  # without a state, every process has to agree
             module = self.spec()
         if self.state is not None:
-            state = {name: torch.tensor(np.asarray(values)) for name, values in self.state.items()}
+            state = {
+                name: values if isinstance(values, torch.Tensor) else torch.tensor(values)
+                for name, values in self.state.items()
+            }
             try:
                 module.load_state_dict(state)
             except RuntimeError as error:

@@ -1,12 +1,13 @@
-"""A quicker way through a chain of dense layers on the CPU.
+"""A quicker way through a chain of dense layers on AMD processors.
 
-torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it
-on any, and applies the bias and the ReLU in the same pass. Running a whole chain as one autograd
-node also spares a node, and a stacked copy of the activations, for each layer.
+torch sends float32 products to MKL, which leaves their AVX-512 unused. oneDNN uses it, and applies
+the bias and the ReLU in the same pass. On Intel's processors MKL is the faster of the two.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def suits(x: Tensor, weights: Sequence[Tensor]) -> bool:
         and x.is_cpu
         and x.dtype == torch.float32
         and x.shape[-2] >= _FEWEST_ROWS
-        and _has_onednn()
+        and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and any(map(_is_large, weights))
         and not torch.is_autocast_enabled("cpu")
@@ -95,9 +96,9 @@ def _forward(x: Tensor, parameters: Sequence[Tensor], relu_last: bool) -> list[T
     for index in range(0, len(parameters), 2):
         weight, bias = parameters[index : index + 2]
         if relu_last or index + 2 < len(parameters):
-            values.append(_onednn(values[-1], weight, bias, "relu"))
+            values.append(_onednn(values[-1], weight.T, bias, "relu"))
         else:
-            values.append(torch.addmm(bias, values[-1], weight.T))
+            values.append(torch.addmm(bias, values[-1], weight))
     return values
 
 
@@ -118,7 +119,7 @@ def _backward(
         if wanted[2 * layer + 2]:
             found[2 * layer + 2] = gradient.sum(0)
         if layer or wanted[0]:
-            gradient = _onednn(gradient, weight.T) if _is_large(weight) else gradient @ weight
+            gradient = _onednn(gradient, weight) if _is_large(weight) else gradient @ weight.T
     found[0] = gradient if wanted[0] else None
     return found
 
@@ -126,10 +127,10 @@ def _backward(
 def _weight_gradient(gradient: Tensor, x: Tensor, is_large: bool) -> Tensor:
     if is_large:
         # oneDNN needs its left side contiguous; with a third axis, torch transposes in parallel.
-        return _onednn(gradient.T.unsqueeze(0).contiguous()[0], x.T)
-    if x.shape[1] < gradient.shape[1]:  # MKL is twice as quick with the narrow side first
-        return (x.T @ gradient).T
-    return gradient.T @ x
+        return _onednn(x.T.unsqueeze(0).contiguous()[0], gradient.T)
+    if gradient.shape[1] < x.shape[1]:  # MKL is twice as quick with the narrow side first
+        return (gradient.T @ x).T
+    return x.T @ gradient
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
@@ -143,6 +144,9 @@ def _is_large(weight: Tensor) -> bool:
 
 
 @cache
-def _has_onednn() -> bool:
+def onednn_is_faster() -> bool:
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        is_amd = "AuthenticAMD" in file.read(1000)
+        return is_amd and is_wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return False

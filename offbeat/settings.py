@@ -62,3 +62,12 @@ def explain(error: ValidationError) -> SettingError:
         return SettingError(path, "it is required.")
     rule = finding["msg"].replace("Input should", "it should")
     return SettingError(path, f"{rule}, not {printable(repr(finding['input']))}.")
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        is_group = isinstance(value, Mapping) and bool(value)
+        flat |= flattened(value, f"{prefix}{key}.") if is_group else {f"{prefix}{key}": value}
+    return flat

@@ -45,7 +45,8 @@ def image_axes(field: Field) -> tuple[int, int, int] | None:
     if len(field.shape) not in (2, 3):
         return None
     first, middle, last = (*field.shape, 1)[:3]
-    channels, *sides = (first, middle, last) if first < last else (last, first, middle)
+    is_first = first < last and first != middle  # 8 x 8 x 12 is a board with 12 planes
+    channels, *sides = (first, middle, last) if is_first else (last, first, middle)
     return (channels, sides[0], sides[1]) if min(sides) >= _SMALLEST_IMAGE else None
 
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from offbeat.spaces import ActionSpace, ObservationSpace
+from offbeat.spaces import ActionSpace, Field, ObservationSpace
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class DataSpec:
     statistics: Statistics = Statistics()
     has_rewards: bool = True
     has_masks: bool = False
+    mask_fields: tuple[Field, ...] = ()  # where the log had them
 
 
 def floats(values: np.ndarray) -> tuple[float, ...]:

@@ -15,13 +15,15 @@ from d3rlpy.optimizers import AdamFactory, CosineAnnealingLRFactory
 UPDATES_AN_EPOCH = 100
 
 
-def load(path):
+def load(path, n_step, gamma):
+    picker = d3rlpy.dataset.MultiStepTransitionPicker(n_step, gamma) if n_step > 1 else None
     if path.endswith(".h5"):
         with open(path, "rb") as file:  # noqa: PTH123
-            return d3rlpy.dataset.create_infinite_replay_buffer(d3rlpy.dataset.load_v1(file))
+            episodes = d3rlpy.dataset.load_v1(file)
+        return d3rlpy.dataset.create_infinite_replay_buffer(episodes, transition_picker=picker)
     arrays = np.load(path)
     names = ("observations", "actions", "rewards", "terminals", "timeouts")
-    return d3rlpy.dataset.MDPDataset(*(arrays[name] for name in names))
+    return d3rlpy.dataset.MDPDataset(*(arrays[name] for name in names), transition_picker=picker)
 
 
 def configure(ours, updates, is_discrete):
@@ -98,7 +100,8 @@ def episode_return(algo, env, seed):
 
 def main(task):
     d3rlpy.seed(task["seed"])
-    dataset, env = load(task["data"]), task.get("env") and gymnasium.make(task["env"])
+    dataset = load(task["data"], task.get("n_step", 1), task["algo"]["gamma"])
+    env = task.get("env") and gymnasium.make(task["env"])
     is_discrete = dataset.dataset_info.action_space == d3rlpy.ActionSpace.DISCRETE
     kind, settings = configure(task["algo"], task["updates"], is_discrete)
     # Without an environment only speed is measured, and scaling each batch would slow it down.

@@ -136,6 +136,10 @@ class Algorithm(ABC):
     def targets(self) -> dict[str, Target]:
         return {}
 
+    def n_step(self, spec: DataSpec) -> int:
+        """The steps that a row's `reward` and `discount` span, unless the job says otherwise."""
+        return 1
+
     def acts_with(self, spec: DataSpec) -> tuple[str, ...]:
         """The networks that a policy keeps."""
         return ("actor",)

@@ -2,7 +2,7 @@
 
 It follows the authors' form for vector observations, in which the critic and the model of the
 logged policy are separate networks. The learning rate falls over the run, which steadies the
-final policy.
+final policy. Targets span three steps: with one, a run this short learns too little.
 """
 
 import math
@@ -35,6 +35,9 @@ class BCQ(Algorithm):
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")
 
+    def n_step(self, spec: DataSpec) -> int:
+        return 3
+
     def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
         return {"actor": Actor(spec, self), "critics": Critics(spec, self, copies=1)}
 
@@ -53,7 +56,7 @@ class BCQ(Algorithm):
 
     def act(self, nets: Networks, obs: Observation) -> Categorical:
         logits = nets["actor"](obs).logits
-        is_rare = logits - logits.amax(-1, keepdim=True) < math.log(self.threshold)
+        is_rare = (logits - logits.amax(-1, keepdim=True)).exp() < self.threshold
         return Categorical(nets["critics"].of_every_action(obs)[0].masked_fill(is_rare, -math.inf))
 
     def critic_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:

@@ -2,7 +2,7 @@
 
 For continuous actions it follows CORL's form: SAC with a tuned temperature and no entropy in the
 backup, and a penalty from importance-weighted samples. For discrete actions it is double
-Q-learning with the exact penalty, and its learning rate falls over the run.
+Q-learning with the exact penalty and three-step targets, and its learning rate falls over the run.
 """
 
 import math
@@ -54,6 +54,9 @@ class CQL(Algorithm):
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")
+
+    def n_step(self, spec: DataSpec) -> int:
+        return 3 if isinstance(spec.actions, Discrete) else 1
 
     def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
         if isinstance(spec.actions, Discrete):

@@ -64,6 +64,13 @@ class Gaussian:
     def log_prob(self, action: Tensor) -> Tensor:
         return _normal_log_prob((action - self.mean) * (-self.log_std).exp(), self.log_std)
 
+    def clipped_log_probs(self, action: Tensor, at_low: Tensor, at_high: Tensor) -> Tensor:
+        """For each dimension. On a bound it is the chance of every sample that is clipped to it."""
+        z = (action - self.mean) * (-self.log_std).exp()
+        inside = -0.5 * z.square() - self.log_std - _LOG_SQRT_2PI
+        tail = torch.special.log_ndtr(torch.where(at_low, z, -z))
+        return torch.where(at_low | at_high, tail, inside).masked_fill(at_low & at_high, 0)
+
 
 @dataclass(frozen=True)
 class SquashedGaussian:
@@ -88,6 +95,29 @@ class SquashedGaussian:
         return self.inner.log_prob(raw) - _log_slope(raw)
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """Of Gaussians, whose parameters are (..., components, actions)."""
+
+    logits: Tensor
+    mean: Tensor
+    log_std: Tensor
+
+    def mode(self) -> Tensor:
+        return self._component(self.logits.argmax(-1)).mean
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return self._component(Categorical(self.logits).sample(generator)).sample(generator)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        each = Gaussian(self.mean, self.log_std).log_prob(action.unsqueeze(-2))
+        return (self.logits.log_softmax(-1) + each).logsumexp(-1)
+
+    def _component(self, index: Tensor) -> Gaussian:
+        rows = torch.arange(len(index))
+        return Gaussian(self.mean[rows, index], self.log_std[rows, index])
+
+
 def _normal_log_prob(deviations: Tensor, log_std: Tensor) -> Tensor:
     return -0.5 * deviations.square().sum(-1) - (log_std + _LOG_SQRT_2PI).sum(-1)
 
@@ -97,4 +127,4 @@ def _log_slope(raw: Tensor) -> Tensor:
     return (2 * (math.log(2) - raw - softplus(-2 * raw))).sum(-1)
 
 
-Distribution = Categorical | MultiCategorical | Gaussian | SquashedGaussian
+Distribution = Categorical | MultiCategorical | Gaussian | SquashedGaussian | Mixture

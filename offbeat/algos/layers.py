@@ -11,12 +11,15 @@ from offbeat import kernels
 
 
 class Dense(nn.Module):
-    """The weights of a linear layer, or of `copies` independent ones."""
+    """The weights of a linear layer, or of `copies` independent ones.
+
+    They are (inputs, outputs), the one layout in which no gradient comes out transposed.
+    """
 
     def __init__(self, inputs: int, outputs: int, copies: int | None) -> None:
         super().__init__()
         stack, bound = (() if copies is None else (copies,)), inputs**-0.5
-        self.weight = nn.Parameter(torch.empty(*stack, outputs, inputs).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(*stack, inputs, outputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(*stack, outputs).uniform_(-bound, bound))
 
 
@@ -65,6 +68,7 @@ def _layers(x: Tensor, parameters: Sequence[Tensor], relu_last: bool) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # On a CPU this beats `addmm`, which first copies the bias into every row.
     if weight.ndim == 2:
-        return torch.addmm(bias, x, weight.mT)
-    return torch.baddbmm(bias.unsqueeze(1), x.expand(len(weight), -1, -1), weight.mT)
+        return torch.mm(x, weight).add_(bias)
+    return torch.bmm(x.expand(len(weight), -1, -1), weight).add_(bias.unsqueeze(1))

@@ -1,7 +1,5 @@
 """Small stateless pieces that algorithms share."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -14,8 +12,8 @@ def expectile_loss(error: Tensor, expectile: float) -> Tensor:
 
 
 def advantage_weights(scaled_advantage: Tensor, cap: float) -> Tensor:
-    """`min(exp(x), cap)`, capped before the exponential so that it cannot overflow."""
-    return scaled_advantage.clamp(max=math.log(cap)).exp()
+    """`min(exp(x), cap)`, without overflow, and without weights so small that they are denormal."""
+    return scaled_advantage.clamp(-30, 80).exp().clamp(max=cap)
 
 
 def td_loss(q: Tensor, batch: Batch, next_value: Tensor) -> Tensor:

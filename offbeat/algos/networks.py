@@ -1,6 +1,7 @@
 """Actors, critics and value functions. Each takes its widths and encoder from its algorithm."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -109,9 +110,7 @@ class Critics(nn.Module):
         if len(self.choices) == 1:
             return taken(self.body(features, copy), action)
         if self.choices:
-            codes = [torch.arange(size, device=action.device) for size in self.choices]
-            lit = [part == each for part, each in zip(action.split(1, -1), codes, strict=True)]
-            action = torch.cat(lit, -1).float()
+            action = one_hot(action, self.choices)
         pairs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
         return self.body(pairs.flatten(0, -2), copy).squeeze(-1).unflatten(-1, action.shape[:-1])
 
@@ -130,6 +129,13 @@ class LogWeight(nn.Module):
 
     def forward(self) -> Tensor:
         return self.value
+
+
+def one_hot(action: Tensor, sizes: Sequence[int]) -> Tensor:
+    """A column for each label of each choice. An unknown code lights none."""
+    parts = action.reshape(len(action), -1).split(1, -1)
+    codes = [torch.arange(size, device=action.device) for size in sizes]
+    return torch.cat([part == each for part, each in zip(parts, codes, strict=True)], -1).float()
 
 
 def taken(values: Tensor, action: Tensor) -> Tensor:

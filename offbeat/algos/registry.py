@@ -28,6 +28,16 @@ def from_settings(settings: Mapping[str, Any]) -> Algorithm:
         raise explain(error) from None
 
 
+def setting_names(algo: Any) -> set[str]:
+    """Those of the algorithm that a job's `algo` names."""
+    name = algo.get("name") if isinstance(algo, Mapping) else algo
+    return {each.name for each in fields(name if isinstance(name, Algorithm) else _kind(name))}
+
+
+def preset_keys(name: Any, preset: str) -> list[str]:
+    return list(_kind(name).presets.get(preset, ())) if name else []
+
+
 def to_settings(algorithm: Algorithm) -> dict[str, Any]:
     kind, encoder = type(algorithm), algorithm.encoder
     values = to_jsonable_python(vars(algorithm) | {"encoder": encoder and plugins.name_of(encoder)})
@@ -41,6 +51,8 @@ def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
         raise InputError(
             f"{algorithm.name} takes {' or '.join(algorithm.handles)} actions, and these are "
             f"{spec.actions}. The algorithms that take them are {others}."
+            + " If these are amounts, pass --action-space continuous."
+            * (algorithm.handles == ("continuous",))
         )
 
 

@@ -1,29 +1,80 @@
-"""offbeat evaluate"""
+"""offbeat evaluate and offbeat select"""
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from offbeat.cli.options import COUNT, SEED, json_option, print_json
+from offbeat.cli.options import (
+    COUNT,
+    SEED,
+    Command,
+    data_options,
+    json_option,
+    print_json,
+    take_data_options,
+)
+from offbeat.errors import InputError, printable
+
+NOT_BETTER = 3  # the exit status, when only `better` will do
+
+
+def _judging_options(command: Command) -> Command:
+    options = [
+        click.option(
+            "--gamma", type=click.FloatRange(0, 1), metavar="G", help="Discount.  [default: 1]"
+        ),
+        click.option(
+            "--horizon",
+            type=COUNT,
+            metavar="H",
+            help="Steps that count.  [default: the env's limit, or what the log shows]",
+        ),
+        click.option(
+            "--sample", is_flag=True, help="Sample actions, and do not take the likeliest."
+        ),
+        click.option(
+            "--seed", type=SEED, metavar="S", help="In an env, episode i starts from S + i."
+        ),
+        click.option(
+            "--fqe-updates", type=COUNT, metavar="N", help="[default: 500, and 15 for each step]"
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 @click.command()
 @click.argument("run")
-@click.option("--env", required=True, metavar="ID", help="The Gymnasium environment to run in.")
-@click.option("--episodes", type=COUNT, metavar="N", default=10, help="[default: 10]")
-@click.option("--seed", type=SEED, metavar="S", default=0, help="Episode i starts from seed S + i.")
-@click.option(
-    "--gamma", type=click.FloatRange(0, 1), metavar="G", default=1.0, help="Discount.  [default: 1]"
-)
-@click.option("--horizon", type=COUNT, metavar="H", help="Steps an episode.  [default: the env's]")
-@click.option("--sample", is_flag=True, help="Sample actions, and do not take the likeliest.")
+@click.option("--env", metavar="ID", help="Run in this Gymnasium environment.")
+@click.option("--episodes", type=COUNT, metavar="N", help="In the environment.  [default: 10]")
+@click.option("--data", multiple=True, metavar="DATA", help="Estimate from this log instead.")
+@_judging_options
+@data_options
 @json_option
-def evaluate(run: str, env: str, as_json: bool, **settings: Any) -> None:
-    """Score the policy of RUN in an environment."""
+def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Score the policy of RUN in an environment, or estimate its return from a log.
+
+    With --data, RUN may be `uniform`, and --env only adds bounds and a time limit.
+    """
+    options = take_data_options(flags)
+    settings = {name: value for name, value in flags.items() if value is not None}
+    if not (env or data):
+        raise InputError("Say where to score the policy: --env ID or --data DATA.")
+    if data:
+        if "episodes" in settings:
+            raise InputError("--episodes goes with an environment, and not with --data.")
+        _select([run], data, as_json, env=env, **options, **settings)
+        return
+    if options or "fqe_updates" in settings:
+        raise InputError("Data options and --fqe-updates go with --data.")
+
     from offbeat.evaluation.rollouts import evaluate_in_env
     from offbeat.policy.storage import load_policy
 
-    scores = evaluate_in_env(load_policy(run), env, **settings)
+    scores = evaluate_in_env(load_policy(run), str(env), **settings)
     if as_json:
         print_json(scores)
         return
@@ -33,3 +84,56 @@ def evaluate(run: str, env: str, as_json: bool, **settings: Any) -> None:
         f"(deviation {scores['return_std']:,.1f}, "
         f"from {scores['return_min']:,.1f} to {scores['return_max']:,.1f})."
     )
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--data", multiple=True, required=True, metavar="DATA", help="The log to judge on.")
+@click.option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
+@click.option("--checkpoints", is_flag=True, help="Rank each run's checkpoints too.")
+@click.option("--require-better", is_flag=True, help="Exit with 3 unless the verdict is `better`.")
+@_judging_options
+@data_options
+@json_option
+def select(
+    runs: tuple[str, ...], data: tuple[str, ...], as_json: bool, require_better: bool, **flags: Any
+) -> None:
+    """Rank runs or a sweep's members on a log, and say whether the best beats the logged policy."""
+    options = take_data_options(flags)
+    settings = {name: value for name, value in flags.items() if value is not None}
+    if _select(list(runs), data, as_json, **options, **settings) != "better" and require_better:
+        sys.exit(NOT_BETTER)
+
+
+def _select(runs: list[str], data: tuple[str, ...], as_json: bool, **options: Any) -> str:
+    from offbeat.workflows import selection
+
+    outcome = selection.select(runs, list(data), **options)
+    if as_json:
+        print_json(outcome)
+    else:
+        click.echo("\n".join(outcome_lines(outcome)))
+    return str(outcome["verdict"])
+
+
+def outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
+    if len(outcome["ranking"]) > 1:
+        yield "\nRanking, on half of the episodes:"
+        for path, score in zip(outcome["ranking"], outcome["scores"], strict=True):
+            shown = "diverged" if score is None else f"{score:.5g}"
+            yield f"  {shown:>10}  {printable(path, 200)}"
+    yield (
+        f"\n{printable(outcome['policy'], 200)}: horizon {outcome['horizon']:,}, gamma "
+        f"{outcome['gamma']:g}, {outcome['episodes']:,} episodes, 95% intervals"
+    )
+    for name, each in {"logged": outcome["logged"], **outcome["estimates"]}.items():
+        yield f"  {name:<7}{each['value']:>11.5g}   {each['low']:.5g} to {each['high']:.5g}"
+    for reason in dict.fromkeys(outcome["withheld"].values()):
+        names = ", ".join(name for name, own in outcome["withheld"].items() if own == reason)
+        yield f"  {names} withheld: {reason}"
+    for name, value in outcome["diagnostics"].items():
+        if value is not None:
+            shown = value if isinstance(value, str) else f"{value:.4g}"
+            yield f"  {name.replace('_', ' ')}: {shown}"
+    yield f"\nVerdict: {outcome['verdict']}"
+    yield from (f"  {reason}" for reason in outcome["reasons"])

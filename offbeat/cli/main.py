@@ -10,15 +10,21 @@ import click
 
 from offbeat import __version__
 from offbeat.cli.convert import convert
-from offbeat.cli.evaluate import evaluate
+from offbeat.cli.evaluate import evaluate, select
 from offbeat.cli.inspect import inspect
 from offbeat.cli.record import record
+from offbeat.cli.shipping import export, predict, serve
+from offbeat.cli.sweep import sweep
+from offbeat.cli.tracking import sync, tensorboard, ui
 from offbeat.cli.train import train
 from offbeat.errors import InputError, OffbeatError
 
 
 @click.group(
-    commands=[inspect, convert, train, evaluate, record],
+    commands=[
+        *(inspect, convert, record, train, sweep, evaluate, select),
+        *(export, predict, serve, ui, sync, tensorboard),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="offbeat")

@@ -12,6 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 SEED = click.IntRange(0, 2**62)
 COUNT = click.IntRange(min=1)
+PORT = click.IntRange(0, 65535)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 _DATA_OPTIONS = {

@@ -8,6 +8,7 @@ import click
 from offbeat.cli.options import (
     COUNT,
     SEED,
+    Command,
     data_options,
     json_option,
     print_json,
@@ -15,46 +16,78 @@ from offbeat.cli.options import (
 )
 from offbeat.errors import InputError, printable
 
+_JOB_OPTIONS = (
+    click.argument("data", nargs=-1),
+    click.option(
+        "--algo",
+        metavar="NAME",
+        help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq, or your own as module:Class.",
+    ),
+    click.option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]"),
+    click.option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]"),
+    click.option("--config", type=Path, metavar="FILE", help="A job file. Flags override it."),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any job setting."
+    ),
+    click.option("--batch-size", type=COUNT, metavar="B", help="Rows an update.  [default: 256]"),
+    click.option("--seed", type=SEED, metavar="S", help="Seeds the weights, noise and data order."),
+    click.option(
+        "--env", metavar="ID", help="A Gymnasium id: adds bounds, a time limit and a score."
+    ),
+    click.option(
+        "--learners",
+        type=int,
+        metavar="N",
+        help="Ray actors to train in; 0 trains in this process.",
+    ),
+    click.option("--gpus-per-learner", type=float, metavar="G", help="0, 1 or a fraction."),
+    click.option(
+        "--resume", is_flag=True, default=None, help="Carry on in RUN, or start it if it is new."
+    ),
+    click.option(
+        "--init-from", metavar="RUN", help="Start from an earlier run's weights and scalers."
+    ),
+    click.option(
+        "--mix",
+        multiple=True,
+        metavar="LOG=WEIGHT",
+        help="Train on this log too. DATA has weight 1.",
+    ),
+    click.option("--address", metavar="RAY", help="Join this Ray cluster, and start none."),
+    click.option(
+        "--updates-per-iteration",
+        "dataset_num_iters_per_learner",
+        type=COUNT,
+        metavar="K",
+        help="Updates between reports.  [default: 500]",
+    ),
+    click.option("--holdout", type=float, metavar="F", help="The share of episodes to set aside."),
+    click.option(
+        "--tensorboard", is_flag=True, default=None, help="Also write TensorBoard events."
+    ),
+    click.option(
+        "--ui", type=click.Choice(["mlflow", "tensorboard"]), help="Serve it during the job."
+    ),
+    data_options,
+    json_option,
+)
+
+
+def job_options(command: Command) -> Command:
+    for option in reversed(_JOB_OPTIONS):
+        command = option(command)
+    return command
+
 
 @click.command()
-@click.argument("data", nargs=-1)
+@job_options
 @click.option(
-    "--algo",
-    metavar="NAME",
-    help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq, or your own as module:Class.",
+    "--profile", is_flag=True, default=None, help="Write a trace, and name the slowest stage."
 )
-@click.option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]")
-@click.option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]")
-@click.option("--config", type=Path, metavar="FILE", help="A job file. Flags override it.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any job setting.")
-@click.option("--batch-size", type=COUNT, metavar="B", help="Rows an update.  [default: 256]")
-@click.option("--seed", type=SEED, metavar="S", help="Seeds the weights, noise and data order.")
-@click.option("--env", metavar="ID", help="A Gymnasium id: adds bounds, a time limit and a score.")
-@click.option(
-    "--learners", type=int, metavar="N", help="Ray actors to train in; 0 trains in this process."
-)
-@click.option("--gpus-per-learner", type=float, metavar="G", help="0, 1 or a fraction.")
-@click.option(
-    "--resume", is_flag=True, default=None, help="Carry on in RUN, or start it if it is new."
-)
-@click.option("--init-from", metavar="RUN", help="Start from an earlier run's weights and scalers.")
-@click.option(
-    "--mix", multiple=True, metavar="LOG=WEIGHT", help="Train on this log too. DATA has weight 1."
-)
-@click.option("--address", metavar="RAY", help="Join this Ray cluster, and start none.")
-@click.option(
-    "--updates-per-iteration",
-    "dataset_num_iters_per_learner",
-    type=COUNT,
-    metavar="K",
-    help="Updates between reports.  [default: 500]",
-)
-@click.option("--holdout", type=float, metavar="F", help="The share of episodes to set aside.")
-@data_options
-@json_option
+@click.option("--register", metavar="NAME", help="Register the policy as an MLflow model.")
 def train(as_json: bool, **flags: Any) -> None:
     """Train a policy on the log DATA: files, folders or globs."""
-    settings = _job_settings(**flags)
+    settings = job_settings("job.yaml", **flags)
 
     from offbeat.training.job import Job
     from offbeat.training.trainer import Trainer
@@ -73,11 +106,13 @@ def train(as_json: bool, **flags: Any) -> None:
         scored = f"mean of {job.evaluation.episodes} episodes of {job.env}"
         click.echo(f"Learned return  {result['return_mean']:,.1f}  ({scored})")
     click.echo(f"Run folder      {result['out']}")
+    click.echo(f"Report          {result['out']}/report.html")
     if result["mlflow_run_id"]:
         click.echo(f"MLflow run      {result['mlflow_run_id']} in {result['mlflow_tracking_uri']}")
 
 
-def _job_settings(
+def job_settings(
+    stored_name: str,
     data: tuple[str, ...],
     config: Path | None,
     assignments: tuple[str, ...],
@@ -85,14 +120,20 @@ def _job_settings(
     **flags: Any,
 ) -> dict[str, Any]:
     """The job file's settings, overridden by the flags, and those by --set."""
-    from offbeat.training.job_files import flattened, parse_assignment, read_yaml, with_overrides
+    from offbeat.settings import flattened
+    from offbeat.training.job_files import parse_assignment, read_yaml, with_overrides
 
     base = read_yaml(config) if config else {}
-    stored = Path(flags["out"] or "", "job.yaml")
+    stored = Path(flags["out"] or "", stored_name).expanduser()
     if flags["resume"] and flags["out"] and not (config or data or mix) and stored.is_file():
         base = read_yaml(stored)
-    logs = {"data": list(data) or None, "data.mix": list(map(_mixed_log, mix)) or None}
-    given = flattened(take_data_options(flags), "data.") | logs | flags
+    nested: dict[str, Any] = {
+        "data": list(data) or None,
+        "data.mix": list(map(_mixed_log, mix)) or None,
+    }
+    nested["tensorboard.enabled"] = flags.pop("tensorboard") or flags["ui"] == "tensorboard" or None
+    nested["mlflow.register_as"] = flags.pop("register", None)
+    given = flattened(take_data_options(flags), "data.") | nested | flags
     settings = with_overrides(base, {key: v for key, v in given.items() if v is not None})
     return with_overrides(settings, dict(map(parse_assignment, assignments)))
 

@@ -63,6 +63,9 @@ class Assembler:
         # Without its mask, a next observation would be bootstrapped through forbidden actions.
         if "next_obs" in names and ("mask" not in names or "next_mask" in names):
             knows_next |= ~has(self.flags, rows.NO_NEXT_OBS)
+        masks = self._masks() if "mask" in names else {}
+        if masks:
+            knows_next &= masks.get("next_mask", np.roll(masks["mask"], -1, axis=0)).any(axis=1)
         transition = self.acted & (knows_next | terminated)
         last_transitions = np.maximum(self.lasts - ~transition[self.lasts], self.begins)
         truncated[last_transitions] = ~terminates
@@ -108,11 +111,22 @@ class Assembler:
         for name in ("obs", "pixels"):
             if f"next_{name}" in names:
                 columns[f"next_{name}"] = self._filled_next(name)
-        for name in sorted({"log_propensity", "weight", "pixels", "mask", "next_mask"} & names):
+        for name in sorted({"log_propensity", "weight", "pixels"} & names):
             columns[name] = self.table[name]
+        for name, allowed in masks.items():  # an unused mask must still give a finite value
+            columns[name] = to_arrow(allowed | ~allowed.any(axis=1, keepdims=True))
         shard = pa.table(columns)
         shard = shard if kept.all() else shard.filter(kept)
         return Assembled(shard, tally, returns[finished], self.row[kept])
+
+    def _masks(self) -> dict[str, np.ndarray]:
+        """A blank next mask is that of the next row, if the episode has one."""
+        masks = {"mask": to_numpy(self.table["mask"])}
+        if "next_mask" in self.table.column_names:
+            given = to_numpy(self.table["next_mask"])
+            is_blank = ~given.any(axis=1) & np.append(~self.starts[1:], False)
+            masks["next_mask"] = np.where(is_blank[:, None], np.roll(masks["mask"], -1, 0), given)
+        return masks
 
     def _terminates(self, options: DataOptions, has_steps: bool) -> np.ndarray:
         if options.one_step:
@@ -155,6 +169,7 @@ class Assembler:
             index = np.arange(len(order))
             repeats = index - np.maximum.accumulate(np.where(follows & (gap == 0), 0, index))
             tally.crowded_steps = int((self.own & (repeats + 1 >= _CROWD)).sum())
+            tally.late_starts = self._seen(kept & (self.step == 0) & whole & (order > 1))
             tally.missing_steps = self._seen(follows & whole & (gap > 1) & (gap == np.floor(gap)))
         if "next_obs" in self.table.column_names:
             expected, obs = to_numpy(self.table["next_obs"])[:-1], to_numpy(self.table["obs"])[1:]

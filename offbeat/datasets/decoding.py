@@ -164,7 +164,7 @@ def _not_a_flag(values: np.ndarray, row: int) -> str:
 
 
 def _masks(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
-    """Where nothing is allowed or nothing is said, as after an episode's end, everything is."""
+    """A state with no mask, or one that allows nothing, is never bootstrapped from."""
     found = {}
     for role, fields in (("mask", layout.mask), ("next_mask", layout.next_mask)):
         if not fields:
@@ -182,7 +182,7 @@ def _masks(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str
         if role == "mask":
             forbidden = source.acted & ~(allowed & (action == np.arange(layout.mask_size))).any(1)
             source.reject(forbidden, name, lambda row: f"it forbids the action {action[row, 0]:g}")
-        found[role] = allowed | ~allowed.any(axis=1, keepdims=True)
+        found[role] = allowed
     return found
 
 

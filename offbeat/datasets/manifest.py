@@ -83,6 +83,7 @@ class Manifest:
     warnings: tuple[str, ...]
     shards: tuple[ShardInfo, ...]
     mask_fields: tuple[Field, ...] = ()
+    late_starts: int = 0  # episodes whose first step is numbered above 1
 
     @property
     def name(self) -> str:

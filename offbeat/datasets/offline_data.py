@@ -69,8 +69,8 @@ class OfflineData:
         if self.env:
             self.env.check_fits(observations, actions, "the log")
         has_rewards = all(manifest.has_rewards for manifest in self.manifests)
-        has_masks = bool(self.manifests[0].mask_fields)
-        self.spec = DataSpec(observations, actions, statistics, has_rewards, has_masks)
+        masks = self.manifests[0].mask_fields
+        self.spec = DataSpec(observations, actions, statistics, has_rewards, bool(masks), masks)
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -124,7 +124,7 @@ class OfflineData:
         if (total := sum(block.transitions for block in blocks)) < num_shards:
             side = "held-out" if held_out else "training"
             raise InputError(f"{total} {side} transitions are too few for {num_shards} learners.")
-        window_rows = window_rows or self.memory_budget // (2 * self._row_bytes(prelearner))
+        window_rows = window_rows or self.memory_budget // (2 * self.row_bytes(prelearner))
         return [
             Stream(
                 blocks,
@@ -138,7 +138,7 @@ class OfflineData:
             for rank in range(num_shards)
         ]
 
-    def _row_bytes(self, prelearner: OfflinePreLearner) -> int:
+    def row_bytes(self, prelearner: OfflinePreLearner) -> int:
         """What a row of a window takes, with its place in the shuffled order."""
         space, actions = prelearner.spec.observations, self.spec.actions
         frame = 4 * space.embedding if space.embedding else 4 * space.size + space.pixels

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from offbeat.errors import InputError
+from offbeat.uris import public_uri
 
 
 @dataclass(frozen=True)
@@ -118,14 +119,3 @@ def absolute_name(source: str) -> str:
     if "://" in source:
         return public_uri(source)
     return os.path.abspath(Path(source).expanduser())  # noqa: PTH100 - `resolve` would follow links
-
-
-def public_uri(uri: str) -> str:
-    """A URI without the credentials and options that it may carry; a plain path as it is."""
-    scheme, separator, rest = uri.partition("://")
-    if not separator:
-        return uri
-    rest = rest.partition("?")[0]
-    if "@" in rest and ":" in rest.partition("/")[0]:
-        rest = rest.partition("@")[2]
-    return f"{scheme}://{rest}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from offbeat.datasets import checks
@@ -22,7 +23,7 @@ from offbeat.datasets.sources import Listing
 from offbeat.datasets.staging import Locator, Run, group_pieces, pieces_of, stage
 from offbeat.datasets.store import SHARD_MARK
 from offbeat.datasets.vocabulary import Vocabulary, settle
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, listing, printable
 from offbeat.runtime.pipelines import map_items
 from offbeat.spaces import ActionSpace, Continuous, space_of_choices
 
@@ -30,6 +31,7 @@ SHARD_BYTES = 16 << 20
 IN_PROCESS_BYTES = 64 << 20  # a smaller log is prepared before Ray could have started
 _SAMPLE_ROWS = 200
 _FEW_VALUES = 100
+_LARGE_CELL = 1000
 
 
 class Preparation:
@@ -111,6 +113,7 @@ class Preparation:
             ),
             shards=tuple(summary.shards),
             mask_fields=layout.mask,
+            late_starts=tally.late_starts.count,
         )
 
     def _first_tables(self) -> tuple[list[pa.Table], int]:
@@ -218,6 +221,22 @@ class Preparation:
         yield from checks.episode_end_warnings(tally, self.options)
         yield from checks.continuity_warnings(tally, locator)
         yield from checks.value_warnings(summary, self.layout, locator)
+        taken = summary.statistics.action
+        is_flags = len(taken.mean) > 1 and min(taken.low) >= 0 and max(taken.high) == 1
+        is_binary = is_flags and np.allclose(
+            taken.variance, np.multiply(taken.mean, np.subtract(1, taken.mean))
+        )
+        if is_binary and np.isclose(sum(taken.mean), 1):
+            yield (
+                "The actions look one-hot, but each number is taken as an action of its own, so a "
+                "policy may set several or none. Log the chosen action's label instead."
+            )
+        for field in self.layout.obs:
+            if len(field.shape) > 2 and field.size > _LARGE_CELL:
+                yield (
+                    f"{printable(field.name)} has the shape {field.shape} and is taken as plain "
+                    "numbers. An image is uint8, with two or three axes."
+                )
         if isinstance(actions, Continuous):
             yield from checks.bounds_warnings(summary.statistics.action, actions, "the file")
             values = set().union(*(seen for run in runs for seen in run.decoded.action_values))

@@ -1,5 +1,6 @@
 """Keeping only a log's best episodes."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
@@ -8,6 +9,8 @@ import numpy as np
 
 from offbeat.datasets.blocks import Block
 from offbeat.runtime.pipelines import map_items
+
+logger = logging.getLogger(__name__)
 
 
 def best_episodes(blocks: Sequence[Block], fraction: float) -> list[Block]:
@@ -21,6 +24,8 @@ def best_episodes(blocks: Sequence[Block], fraction: float) -> list[Block]:
     candidates = np.flatnonzero(np.bincount(episode, transitions))
     ranked = candidates[np.argsort(-np.bincount(episode, returns)[candidates], kind="stable")]
     chosen = np.isin(episode, ranked[: ceil(round(fraction * len(ranked), 6))])
+    kept = len(np.unique(episode[chosen]))
+    logger.info("Training on the best %s of %s episodes.", f"{kept:,}", f"{len(ranked):,}")
     edges = np.cumsum([len(piece[0]) for piece in pieces])[:-1]
     return [
         replace(block, chosen=flags, transitions=int(counts[flags].sum()))

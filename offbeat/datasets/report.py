@@ -1,10 +1,20 @@
 """Telling the user what was understood of a log."""
 
+import logging
 from collections.abc import Iterator
 
 from offbeat.datasets.manifest import Manifest
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import listing, printable
+
+logger = logging.getLogger(__name__)
+
+
+def announce(data: OfflineData) -> None:
+    for line in describe_data(data):
+        logger.info("%s", line)
+    for warning in data.warnings:
+        logger.warning("%s", warning)
 
 
 def describe_data(data: OfflineData) -> Iterator[str]:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from offbeat.datasets.manifest import MANIFEST_FILE, MANIFEST_FORMAT, Manifest
 from offbeat.datasets.places import Place
 from offbeat.datasets.rows import to_numpy
-from offbeat.errors import InputError
+from offbeat.errors import InputError, WorkerLost
 from offbeat.prelearners.episodes import Episodes
 from offbeat.spaces import OBSERVATION_PARTS, parts_of
 from offbeat.spec import Moments, Statistics
@@ -65,15 +65,18 @@ def write_shard(table: pa.Table, place: Place) -> int:
 def read_shard(place: Place) -> pa.Table:
     """A shard without its episode ids, which are only there for people."""
     try:
-        with place.filesystem.open_input_file(place.path) as source:
-            file = pq.ParquetFile(source, page_checksum_verification=True)
-            names = [name for name in file.schema_arrow.names if name != "episode_id"]
-            return file.read(names, use_threads=False)
+        content = place.read()
     except FileNotFoundError:
         raise InputError(
             f"{place.name}: the shard cannot be found. On a cluster, the prepared store "
             "(OFFBEAT_CACHE) has to be on storage that every node sees."
         ) from None
+    except OSError as error:
+        raise WorkerLost(f"{place.name}: the shard cannot be read ({error}).") from error
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        names = [name for name in file.schema_arrow.names if name != "episode_id"]
+        return file.read(names, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(
             f"{place.name}: the shard is damaged ({error}). Delete its folder and prepare again."

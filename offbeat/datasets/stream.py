@@ -14,6 +14,8 @@ from offbeat.runtime.pipelines import map_blocks
 
 Columns = dict[str, np.ndarray]
 
+_BLOCKS_PEEKED = 4
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -42,10 +44,11 @@ class Stream:
         seed: int,
         rank: int = 0,
         ranks: int = 1,
+        on_ray: bool = True,
     ) -> None:
         self.blocks = [block for block in blocks if block.transitions]
         self.prelearner, self.batch_size, self.window_rows = prelearner, batch_size, window_rows
-        self.seed, self.rank = seed, rank
+        self.seed, self.rank, self._on_ray = seed, rank, on_ray
         total = sum(block.transitions for block in self.blocks)
         self._first_row = rank * total // ranks
         self.rows = (rank + 1) * total // ranks - self._first_row
@@ -74,12 +77,24 @@ class Stream:
             return self._kept
         slices = self.slices(pass_index, window)
         buffer = _Buffer(sum(part.stop - part.start for part in slices))
-        for block in map_blocks(partial(_prelearn, self.prelearner), slices):
+        for block in (map_blocks if self._on_ray else map)(
+            partial(_prelearn, self.prelearner), slices
+        ):
             if cancelled is not None and cancelled.is_set():
                 return {}
             buffer.append(block)
         if self.resident:
             self._kept = buffer.columns()
+        return buffer.columns()
+
+    def peek(self, rows: int) -> Columns:
+        """A random sample of up to `rows` rows from a few blocks, read in this process."""
+        random, buffer = np.random.default_rng([self.seed, 2]), _Buffer(rows)
+        chosen = random.permutation(len(self.blocks))[:_BLOCKS_PEEKED]
+        for index in chosen:
+            columns = self.prelearner(self.blocks[index].load())
+            picked = random.permutation(len(next(iter(columns.values()))))[: rows // len(chosen)]
+            buffer.append({name: values[picked] for name, values in columns.items()})
         return buffer.columns()
 
     def order(self, pass_index: int, window: int, rows: int) -> np.ndarray:
@@ -156,4 +171,4 @@ class _Buffer:
         self._rows = end
 
     def columns(self) -> Columns:
-        return {name: values[: self._rows] for name, values in self._arrays.items()}
+        return {name: values[: self._rows] for name, values in self._arrays.items() if self._rows}

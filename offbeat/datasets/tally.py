@@ -44,6 +44,7 @@ class Tally:
     duplicate_steps: Sightings = field(default_factory=Sightings)
     crowded_steps: int = 0  # rows whose step too many others share for a stray duplicate
     missing_steps: Sightings = field(default_factory=Sightings)
+    late_starts: Sightings = field(default_factory=Sightings)  # a first step numbered above 1
     next_obs_differs: Sightings = field(default_factory=Sightings)
     unusable_propensities: Sightings = field(default_factory=Sightings)
 

@@ -10,9 +10,10 @@ import gymnasium as gym
 import numpy as np
 
 from offbeat.environments import EnvFacts, make_env
-from offbeat.policy.observations import has_fields
+from offbeat.errors import InputError
+from offbeat.policy.observations import Rows, has_fields, joined, observation_rows
 from offbeat.policy.policy import Policy
-from offbeat.spaces import MASK_KEY, Discrete
+from offbeat.spaces import MASK_KEY, Discrete, ObservationSpace
 
 LONGEST_EPISODE = 10_000  # for an environment that has no time limit of its own
 _AT_ONCE = 32
@@ -30,8 +31,8 @@ class Rollout:
     terminated: bool = False
     truncated: bool = False
 
-    def observe(self, obs: Any, info: Mapping[str, Any]) -> Self:
-        self.observations.append(deepcopy(obs))  # an environment may reuse its arrays
+    def observe(self, obs: Any, info: Mapping[str, Any], space: gym.Space) -> Self:
+        self.observations.append(_copy_in_order(obs, space))
         holder = obs if isinstance(obs, Mapping) and MASK_KEY in obs else info
         if MASK_KEY in holder:
             self.masks.append(np.array(holder[MASK_KEY], bool))
@@ -48,19 +49,22 @@ def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int)
 
     space, choices = policy.spec.observations, policy.spec.actions
 
-    def seen(rollout: Rollout) -> Any:
-        window = rollout.observations[-space.history :]
-        if not (isinstance(window[0], Mapping | tuple) and has_fields(space, window[0])):
-            window = list(map(_flat, window))  # the log's columns follow the observation's order
-        return window if space.history > 1 else window[0]
+    def rows_of(obs: Any) -> Rows:
+        if isinstance(obs, Mapping | tuple) and has_fields(space, obs):
+            return observation_rows(space, obs)
+        return observation_rows(space, _by_position(space, obs, env.id))
+
+    def seen(rollout: Rollout) -> Rows:
+        window = list(map(rows_of, rollout.observations[-space.history :]))
+        return joined(window) if space.history > 1 else window[0]
 
     def control(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray | None]:
-        obs, mask = list(map(seen, rollouts)), None
+        obs, mask = joined(list(map(seen, rollouts))), None
         if rollouts[0].masks and isinstance(choices, Discrete):
             mask = np.array([each.masks[-1] for each in rollouts])[:, np.array(choices.labels, int)]
             mask |= ~mask.any(axis=1, keepdims=True)  # the log never took any that is allowed
         actions = policy.act(obs, mask, deterministic=not sample, seed=random)
-        return actions, policy.log_prob(obs, actions, mask) if sample else None
+        return actions, policy.log_propensity(obs, actions, mask) if sample else None
 
     return control
 
@@ -77,7 +81,7 @@ def roll_out(
         for first in range(0, episodes, _AT_ONCE):
             numbers = range(first, min(first + _AT_ONCE, episodes))
             pairs = [
-                (each, Rollout().observe(*each.reset(seed=seed + number)))
+                (each, Rollout().observe(*each.reset(seed=seed + number), each.observation_space))
                 for each, number in zip(envs, numbers, strict=False)
             ]
             while going := [
@@ -130,15 +134,42 @@ def _step(env: gym.Env, rollout: Rollout, action: Any) -> None:
     else:
         action = np.reshape(action, space.shape or ()).astype(space.dtype)
     obs, reward, terminated, truncated, info = env.step(action)
-    rollout.observe(obs, info)
+    rollout.observe(obs, info, env.observation_space)
     rollout.actions.append(action)
     rollout.rewards.append(float(reward))
     rollout.terminated, rollout.truncated = bool(terminated), bool(truncated)
 
 
-def _flat(obs: Any) -> np.ndarray:
+def _copy_in_order(obs: Any, space: gym.Space) -> Any:
+    """An environment may reuse its arrays, and give a Dict's keys in any order."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _copy_in_order(obs[key], part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_copy_in_order, obs, space))
+    return deepcopy(obs)
+
+
+def _by_position(space: ObservationSpace, obs: Any, env_id: str) -> np.ndarray:
+    """An observation whose parts the log names otherwise: numbers in order, and then images."""
+    parts = list(_leaves(obs, keep_masks=False))
+    if sum(part.size for part in parts) != space.size + space.pixels:
+        parts = list(_leaves(obs, keep_masks=True))
+    images = []
+    for image in space.images:
+        shapes = [part.squeeze().shape for part in parts]
+        wanted = tuple(side for side in image.shape if side > 1)
+        if (form := wanted if wanted in shapes else (image.size,)) not in shapes:
+            raise InputError(
+                f"--env {env_id} gives no image of shape {image.shape}, as the log has."
+            )
+        images.append(parts.pop(shapes.index(form)))
+    return np.concatenate([part.ravel() for part in parts + images])
+
+
+def _leaves(obs: Any, keep_masks: bool) -> Iterator[np.ndarray]:
     if isinstance(obs, Mapping | tuple):
-        return np.concatenate(
-            [_flat(part) for part in (obs if isinstance(obs, tuple) else obs.values())]
-        )
-    return np.ravel(obs)
+        for key, part in obs.items() if isinstance(obs, Mapping) else enumerate(obs):
+            if keep_masks or key != MASK_KEY:
+                yield from _leaves(part, keep_masks)
+    else:
+        yield np.asarray(obs)

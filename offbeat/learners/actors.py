@@ -56,7 +56,7 @@ class Actors:
     def call_each(
         self, method: str, arguments: Sequence[tuple[Any, ...]], at_least: float = 0
     ) -> list[Any]:
-        """Call the first `len(arguments)` ranks. The deadline restarts while updates get done."""
+        """Call the first `len(arguments)` ranks. The deadline restarts while work gets done."""
         pending = {
             self.handles[rank].call.remote(method, *own): rank for rank, own in enumerate(arguments)
         }
@@ -70,7 +70,8 @@ class Actors:
                 answers[rank] = self._answer(rank, ready)
             if pending and time.monotonic() > due:
                 pulses = self._pulses()
-                latest = max((pulse.updates for pulse in pulses if pulse), default=progress)
+                signs = (pulse.updates + pulse.blocks for pulse in pulses if pulse)
+                latest = sum(signs) if all(pulses) else progress or 0
                 if progress is not None and latest != progress:
                     limit = time.monotonic() + seconds
                 if time.monotonic() > limit:
@@ -119,7 +120,9 @@ class Actors:
                 "Are the cluster's CPUs or GPUs held by another job?"
             )
         silent = [rank for rank, pulse in enumerate(pulses) if pulse is None]
-        busy = [rank for rank in pending if (pulse := pulses[rank]) and not pulse.waiting_for_peers]
+        # NCCL queues its work and never seems to wait, so the rank furthest behind is named.
+        working = {rank: p for rank in pending if (p := pulses[rank]) and not p.waiting_for_peers}
+        busy = sorted(working, key=lambda rank: working[rank].updates)
         return WorkerLost(
             f"{self._name((silent or busy or pending)[0])} is stuck: no progress for {seconds:g} s."
         )

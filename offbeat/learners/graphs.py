@@ -19,14 +19,17 @@ _WARM_UPS = 3
 def capture_cuda_graph(action: Action) -> Action:
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(_WARM_UPS):
-            action()
-    torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    # "thread_local" lets the thread that loads windows go on using the device meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        action()
+    try:
+        # The outer block restores the stream, which a capture that fails leaves switched.
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UPS):
+                action()
+            # "thread_local" lets the thread that loads windows go on using the device meanwhile.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                action()
+    finally:
+        torch.cuda.synchronize()
     return graph.replay
 
 

@@ -1,6 +1,6 @@
 """One learner in this process, or many in Ray actors, behind the same calls."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -150,6 +150,17 @@ class LearnerGroup:
         weights, scalers = self._remote.call_first("acting_weights")
         return Policy.from_weights(self._algorithm, self._spec, weights, scalers, self._embedder)
 
+    def assess(self, batch: Mapping[str, Any]) -> dict[str, float]:
+        found: dict[str, float] = self._ask_first("assess", batch)
+        return found
+
+    def start_trace(self) -> None:
+        """Trace the first learner's next call for updates."""
+        self._ask_first("start_trace")
+
+    def take_trace(self) -> bytes:
+        return bytes(self._ask_first("take_trace"))
+
     def weights_sha256(self) -> str:
         return self.get_state().weights_sha256()
 
@@ -166,6 +177,11 @@ class LearnerGroup:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _ask_first(self, method: str, *arguments: Any) -> Any:
+        if self.local:
+            return getattr(self.local, method)(*arguments)
+        return self._remote.call_first(method, *arguments)
 
     @property
     def _remote(self) -> "Actors":

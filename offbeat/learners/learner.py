@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,16 @@ from offbeat.algos.registry import check_handles
 from offbeat.errors import InputError, TrainingError, listing
 from offbeat.frozen import FrozenModule
 from offbeat.learners.allocator import keep_freed_memory
+from offbeat.learners.assessing import assess
 from offbeat.learners.batches import ToTensors
-from offbeat.learners.feeds import Feed, IterableFeed, Position, Windowed, WindowFeed
+from offbeat.learners.feeds import Columns, Feed, IterableFeed, Position, Windowed, WindowFeed
 from offbeat.learners.graphs import Graphs
 from offbeat.learners.peers import Peers
 from offbeat.learners.precision import Precision, matmul_precision
-from offbeat.learners.report import Report
+from offbeat.learners.profiler import Profiler
+from offbeat.learners.report import Report, Stretch
 from offbeat.learners.state import Counters, LearnerState
+from offbeat.learners.tracing import Execution
 from offbeat.learners.update import Update
 from offbeat.policy.policy import Policy
 from offbeat.scalers import Scalers
@@ -50,12 +53,18 @@ class TorchLearner:
         device: str | torch.device = "cpu",
         precision: Precision = "float32",
         cuda_graph: bool = True,
+        execution: Execution = "traced",
         peers: Peers | None = None,
     ) -> None:
         check_handles(algorithm, spec)
         keep_freed_memory()
         self.algorithm, self.spec, self.seed, self.precision = algorithm, spec, seed, precision
         self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
+        # A CUDA graph already spares a GPU all that a trace would.
+        self.execution = (
+            "eager" if execution == "traced" and self.device.type != "cpu" else execution
+        )
+        self.profiler, self._to_tensors = Profiler(), ToTensors(algorithm, spec, self.device)
         self.update = update = Update(
             algorithm,
             spec,
@@ -64,6 +73,7 @@ class TorchLearner:
             total=total_updates,
             peers=self.peers,
             precision=precision,
+            execution=self.execution,
         )
         if cuda_graph and self.device.type == "cuda" and self.peers.backend == "gloo":
             logger.warning(
@@ -91,33 +101,62 @@ class TorchLearner:
         `batches` is any re-iterable of mappings from column name to array. Given the same object
         again, the learner goes on where it stopped. It starts a new pass whenever one runs out.
         """
+        return self.report(self.run(self.update, batches, num_iters))
+
+    def run(
+        self, update: Callable[[Columns], None], batches: Batches, num_iters: int | None
+    ) -> Stretch:
         if num_iters is not None and (num_iters < 0 or int(num_iters) != num_iters):
             raise InputError(f"num_iters must be a whole number or None, not {num_iters}.")
         feed, size = self.attach(batches), self.peers.size
         updates, rows, passes, waited = self.updates, self._rows, self.position.passes, 0.0
         started = ready = time.perf_counter()
-        with torch.enable_grad(), matmul_precision(self.precision):
+        with matmul_precision(self.precision), self.profiler.stretch():
             for batch in feed.take(num_iters):
                 waited += time.perf_counter() - ready
-                self.update(batch)
+                update(batch)
                 self._learner_updates += size
                 self._rows += size * len(batch["obs"])
                 ready = time.perf_counter()
-        metrics = self.update.take_metrics()
-        seconds, done = max(time.perf_counter() - started, 1e-9), self.updates - updates
+        done = self.updates - updates
+        asked = done if num_iters is None else num_iters
+        return Stretch(
+            asked, done, self._rows - rows, self.position.passes - passes, waited, started
+        )
+
+    def report(self, stretch: Stretch) -> Report:
+        metrics, size = self.update.take_metrics(), self.peers.size  # this waits for the device
+        seconds = max(time.perf_counter() - stretch.started, 1e-9)
         self._refuse_non_finite(metrics)
         metrics |= {
-            "dataset_num_iters_requested": size * (done if num_iters is None else num_iters),
-            "dataset_num_iters_trained": size * done,
+            "dataset_num_iters_requested": size * stretch.asked,
+            "dataset_num_iters_trained": size * stretch.updates,
             "dataset_num_iters_trained_lifetime": self._learner_updates,
-            "dataset_num_passes": self.position.passes - passes,
+            "dataset_num_passes": stretch.passes,
             "dataset_num_passes_lifetime": self.position.passes,
-            "num_rows_trained": self._rows - rows,
+            "num_rows_trained": stretch.rows,
             "num_rows_trained_lifetime": self._rows,
-            "data_wait_share": waited / seconds,
-            "updates_per_second": done / seconds,
+            "data_wait_share": stretch.waited / seconds,
+            "updates_per_second": stretch.updates / seconds,
         }
         return metrics
+
+    def follow(self, leader: "TorchLearner") -> None:
+        """Take the place in the data of a learner whose batches this one has been trained on."""
+        self.close()
+        self.position = replace(leader.position)
+        self._learner_updates, self._rows = leader._learner_updates, leader._rows
+
+    def assess(self, batch: Mapping[str, Any]) -> dict[str, float]:
+        """The losses on these rows, without learning from them, and the agreement in actions."""
+        return assess(self.algorithm, self.spec, self.update, self._to_tensors(batch))
+
+    def start_trace(self) -> None:
+        self.profiler.is_on = True
+
+    def take_trace(self) -> bytes:
+        self.profiler.is_on = False
+        return self.profiler.trace
 
     def attach(self, batches: Any) -> Feed:
         """Make `batches` the source of updates, unless it already is."""
@@ -130,12 +169,11 @@ class TorchLearner:
         if self._feed is not None:
             self.close()
             self.position = Position(self.position.passes)
-        to_tensors = ToTensors(self.algorithm, self.spec, self.device)
         if isinstance(batches, Windowed):
-            self._adopt(batches.prelearner)
-            self._feed = WindowFeed(batches, to_tensors, self.position)
+            self.adopt(batches.prelearner)
+            self._feed = WindowFeed(batches, self._to_tensors, self.position)
         else:
-            self._feed = IterableFeed(batches, to_tensors, self.position, self.seed)
+            self._feed = IterableFeed(batches, self._to_tensors, self.position, self.seed)
         self._source = batches
         return self._feed
 
@@ -186,7 +224,13 @@ class TorchLearner:
             self._feed.close()
         self._source = self._feed = None
 
-    def _adopt(self, prelearner: Any) -> None:
+    def adopt(self, prelearner: Any) -> None:
+        """Check that the pre-learner suits the algorithm, and take its scalers for the policy."""
+        if prelearner.top_fraction == 1 != getattr(self.algorithm, "top_fraction", 1):
+            raise InputError(
+                "The algorithm has a top_fraction, but the stream holds every episode. "
+                "Use OfflinePreLearner.for_algorithm(algorithm, spec)."
+            )
         discounts = {"discount", "return_to_go"} & set(self.algorithm.columns())
         if discounts and prelearner.gamma != self.algorithm.gamma:
             raise InputError(
@@ -202,7 +246,7 @@ class TorchLearner:
 
     def _refuse_non_finite(self, metrics: Mapping[str, float]) -> None:
         broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        broken += [name for name, flat in self.update.weights.items() if not flat.isfinite().all()]
+        broken += [name for name, flat in self.update.weights.items() if not flat.sum().isfinite()]
         if broken:
             raise TrainingError(
                 f"Training diverged by update {self.updates:,}: {listing(broken)} became "

@@ -8,15 +8,30 @@ from torch import Tensor
 
 from offbeat.algos.base import Adam
 
+# A dead unit's moments decay into denormals, which are many times slower to compute with. They
+# are zeroed before that. The processor's own switch would change results for the whole process.
+FLUSH_PERIOD = 64  # updates, in which a moment falls by less than 1e-3
+_TINY = 1e-30
+
 
 def flatten_parameters(parameters: Sequence[Tensor]) -> Tensor:
     """Make the parameters views of one tensor, so that one kernel updates them all."""
     flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
-    for parameter, piece in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
-        parameter.data = piece.view_as(parameter)
+    point_at(flat, parameters)
     return flat
+
+
+def point_at(flat: Tensor, parameters: Sequence[Tensor]) -> None:
+    for parameter, view in zip(parameters, views_of(flat, parameters), strict=True):
+        parameter.data = view
+
+
+def views_of(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The last axis cut into the parameters' shapes."""
+    pieces = flat.split([parameter.numel() for parameter in parameters], -1)
+    return [
+        p.view(flat.shape[:-1] + like.shape) for p, like in zip(pieces, parameters, strict=True)
+    ]
 
 
 class FlatAdam:
@@ -28,7 +43,7 @@ class FlatAdam:
     def __init__(self, weights: Tensor, settings: Adam) -> None:
         self.weights, self.settings = weights, settings
         self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)
-        self.steps = weights.new_zeros(())
+        self.steps, self._one = weights.new_zeros(()), weights.new_ones(())
         self.lr = weights.new_full((), settings.lr)
 
     def schedule(self, progress: float) -> None:
@@ -36,8 +51,12 @@ class FlatAdam:
         if self.settings.schedule == "cosine":
             self.lr.fill_(self.settings.lr * (1 + math.cos(math.pi * progress)) / 2)
 
+    def flush_tiny_moments(self) -> None:
+        for moment in (self.mean, self.square):
+            moment.copy_(moment.hardshrink(_TINY))
+
     def step(self, gradient: Tensor) -> None:
-        self.steps += 1
+        self.steps.add_(self._one)
         torch._fused_adamw_(
             [self.weights],
             [gradient],

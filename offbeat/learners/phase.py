@@ -1,67 +1,127 @@
 """One phase of an update: loss, gradient, all-reduce and optimiser step."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from offbeat.algos.base import Batch, Phase, Step
+from offbeat.algos.base import Phase, Step
+from offbeat.algos.observation import with_observations
 from offbeat.learners.optimiser import FlatAdam
 from offbeat.learners.peers import Peers
 from offbeat.learners.precision import Precision, forward_precision
+from offbeat.learners.tracing import Execution, Replay
+
+Tensors = dict[str, Tensor]
+
+# Besides a batch's columns, a phase's inputs are this, "running/NAME" and its noise, "PHASE/NAME".
+COUNT = "/count"
 
 
-class PhaseRunner:
-    """A phase's optimisers, gradient buffer and metric sums."""
+class Evaluated(NamedTuple):
+    means: Tensors  # the loss, and then the metrics
+    observed: list[Tensor]
+    shares: Tensors
+
+
+class Gradient(NamedTuple):
+    message: Tensor  # the running statistics ride behind the gradient, in the same all-reduce
+    means: Tensor
+    shares: Tensors
+
+
+def evaluate(
+    phase: Phase, networks: Mapping[str, Any], total: int | None, inputs: Tensors
+) -> Evaluated:
+    def named(prefix: str) -> Tensors:
+        return {k.removeprefix(prefix): v for k, v in inputs.items() if k.startswith(prefix)}
+
+    def row_mean(per_row: Tensor) -> Tensor:
+        # Weights average 1 over the dataset, so dividing by a batch's sum would only add bias.
+        return (per_row * inputs["weight"] if "weight" in inputs else per_row).mean()
+
+    step = Step(inputs[COUNT], total, named(f"{phase.name}/"), named("running/"))
+    loss = phase.loss(networks, with_observations(inputs), step)
+    metrics = {name: metric.detach().mean() for name, metric in loss.metrics.items()}
+    return Evaluated(
+        {f"{phase.name}_loss": row_mean(loss.per_row), **metrics},
+        [row_mean(loss.observed[name].detach()) for name in phase.running],
+        {name: shared.detach() for name, shared in loss.shares.items()},
+    )
+
+
+class Differentiated:
+    """From a phase's inputs to its gradient, changing nothing. Results may have a member axis.
+
+    `state` lists every tensor that `function` reads besides its inputs.
+    """
 
     def __init__(
         self,
-        phase: Phase,
-        networks: Mapping[str, nn.Module],
-        trainable: Mapping[str, Sequence[Tensor]],
-        weights: Mapping[str, Tensor],
-        peers: Peers,
+        function: Callable[[Tensors], Evaluated],
+        parameters: Sequence[Tensor],
+        state: Sequence[Tensor],
         precision: Precision,
+        execution: Execution,
     ) -> None:
-        self.phase, self._networks, self._peers, self._precision = phase, networks, peers, precision
-        self._parameters = [p for name in phase.trains for p in trainable[name]]
+        self._function, self._parameters, self._precision = function, parameters, precision
+        self.replay = Replay(self._flat, state, execution)
+        self.metric_names: list[str] = []
+        self._share_names: list[str] = []
+
+    def __call__(self, inputs: Tensors) -> Gradient:
+        message, means, *shares = self.replay(inputs)
+        return Gradient(message, means, dict(zip(self._share_names, shares, strict=True)))
+
+    def _flat(self, inputs: Tensors) -> list[Tensor]:
+        self._require_gradients(True)
+        try:
+            with torch.enable_grad():
+                with forward_precision(self._precision, self._parameters[0].device):
+                    means, observed, shares = self._function(inputs)
+                loss = next(iter(means.values()))
+                pieces = torch.autograd.grad(
+                    loss, self._parameters, torch.ones_like(loss), materialize_grads=True
+                )
+        finally:
+            self._require_gradients(False)
+        self.metric_names, self._share_names = list(means), list(shares)
+        message = torch.cat([piece.reshape(*loss.shape, -1) for piece in (*pieces, *observed)], -1)
+        return [message, torch.stack([*map(Tensor.detach, means.values())], -1), *shares.values()]
+
+    def _require_gradients(self, wanted: bool) -> None:
+        for parameter in self._parameters:
+            parameter.requires_grad_(wanted)
+
+
+class PhaseRunner:
+    """A phase's optimisers and metric sums."""
+
+    def __init__(self, phase: Phase, weights: Mapping[str, Tensor], peers: Peers) -> None:
+        self.phase, self._peers = phase, peers
         self.optimisers = {
             name: FlatAdam(weights[name], adam) for name, adam in phase.trains.items()
         }
-        sizes = [len(weights[name]) for name in phase.trains]
-        # The batch's running statistics ride behind the gradients, so one all-reduce serves both.
-        self.message = self._parameters[0].new_zeros(sum(sizes) + len(phase.running))
-        *self._gradients, self._observed = self.message.split([*sizes, len(phase.running)])
+        self._sizes = [*(len(weights[name]) for name in phase.trains), len(phase.running)]
         self.sums: Tensor | None = None
         self.runs = 0
         self._names: list[str] = []
 
-    def run(self, columns: dict[str, Any], step: Step) -> None:
-        self._require_gradients(True)
-        try:
-            with forward_precision(self._precision, self.message.device):
-                loss = self.phase.loss(self._networks, columns, step)
-                value = _row_mean(loss.per_row, columns)
-            pieces = torch.autograd.grad(value, self._parameters, materialize_grads=True)
-        finally:
-            self._require_gradients(False)
-        with torch.no_grad():
-            observed = [_row_mean(loss.observed[name], columns) for name in self.phase.running]
-            torch.cat([piece.reshape(-1) for piece in (*pieces, *observed)], out=self.message)
-            self._peers.average(self.message)
-            for optimiser, gradient in zip(self.optimisers.values(), self._gradients, strict=True):
-                optimiser.step(gradient)
-            for index, (name, rate) in enumerate(self.phase.running.items()):
-                # A plain mean at first, so that the starting value never counts.
-                share = (1 / (step.count // self.phase.period + 1)).clamp(min=rate)
-                step.running[name].lerp_(self._observed[index], share)
-            means = torch.stack([value, *(metric.mean() for metric in loss.metrics.values())])
-            if self.sums is None:
-                self.sums = torch.zeros_like(means, dtype=torch.float64)
-                self._names = [f"{self.phase.name}_loss", *loss.metrics]
-            self.sums += means
-        columns.update({name: shared.detach() for name, shared in loss.shares.items()})
+    def descend(self, message: Tensor, count: Tensor, running: Mapping[str, Tensor]) -> None:
+        self._peers.average(message)
+        *gradients, observed = message.split_with_sizes(self._sizes)
+        for optimiser, gradient in zip(self.optimisers.values(), gradients, strict=True):
+            optimiser.step(gradient)
+        for index, (name, rate) in enumerate(self.phase.running.items()):
+            # A plain mean at first, so that the starting value never counts.
+            share = (1 / (count // self.phase.period + 1)).clamp(min=rate)
+            running[name].lerp_(observed[index], share)
+
+    def add_metrics(self, names: list[str], means: Tensor) -> None:
+        if self.sums is None:
+            self.sums, self._names = torch.zeros_like(means, dtype=torch.float64), names
+        self.sums += means
 
     def take_metrics(self) -> dict[str, float]:
         if self.sums is None or not self.runs:
@@ -70,12 +130,3 @@ class PhaseRunner:
         self.sums.zero_()
         self.runs = 0
         return dict(zip(self._names, means, strict=True))
-
-    def _require_gradients(self, wanted: bool) -> None:
-        for parameter in self._parameters:
-            parameter.requires_grad_(wanted)
-
-
-def _row_mean(per_row: Tensor, batch: Batch) -> Tensor:
-    # Weights average 1 over the dataset, so dividing by a batch's sum would only add bias.
-    return (per_row * batch["weight"] if "weight" in batch else per_row).mean()

@@ -2,6 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
+
+
+class Stretch(NamedTuple):
+    """One call's work."""
+
+    asked: int
+    updates: int
+    rows: int
+    passes: int
+    waited: float
+    started: float
 
 
 class Report(dict[str, float]):

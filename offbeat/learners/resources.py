@@ -40,15 +40,25 @@ def plan_share(learners: int, cpus: int | None, gpus: float, nodes: Collection[R
             f"--learners {learners}{each} cannot be had: "
             f"Ray has {sum(cores)} CPUs, which is room for {room} such learners."
         )
+    if gpus and cpus:
+        slots = [int(node.get("GPU", 0)) * floor(1 / gpus) for node in nodes]
+        if (room := sum(map(min, slots, (count // cpus for count in cores)))) < learners:
+            raise InputError(
+                f"--learners {learners} with cpus_per_learner {cpus} cannot be had: "
+                f"the nodes that have GPUs have CPUs for {room} such learners."
+            )
     usable = [count for count in cores if count]
     threads = cpus or (1 if gpus else max(1, min(usable) // -(-learners // len(usable))))
-    return Share(threads, _reservation(learners, threads, cores), gpus)
+    hosts = [count for count, node in zip(cores, nodes, strict=True) if node.get("GPU") or not gpus]
+    return Share(threads, _reservation(learners, threads, cores, hosts), gpus)
 
 
 def after_a_loss(share: Share, learners: int, nodes: Collection[Resources]) -> Share:
     """Ray lists a dead node for a while, so CPUs are reserved only if any one node could go."""
     cores = sorted(int(node.get("CPU", 0)) for node in nodes)
-    return replace(share, reserved_cpus=_reservation(learners, share.threads, cores[:-1] or cores))
+    left = cores[:-1] or cores
+    reserved = share.reserved_cpus and _reservation(learners, share.threads, left, left)
+    return replace(share, reserved_cpus=reserved)
 
 
 def place_ranks(learners: int, nodes: Mapping[str, Resources]) -> list[str]:
@@ -63,7 +73,7 @@ def place_ranks(learners: int, nodes: Mapping[str, Resources]) -> list[str]:
     return places
 
 
-def _reservation(learners: int, threads: int, cores: list[int]) -> int:
+def _reservation(learners: int, threads: int, cores: list[int], hosts: list[int]) -> int:
     # Reader tasks wait for ever if learners reserve every CPU, so then they reserve none.
-    fits = sum(count // threads for count in cores) >= learners
+    fits = sum(count // threads for count in hosts) >= learners
     return threads if fits and learners * threads < sum(cores) else 0

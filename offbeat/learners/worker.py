@@ -14,6 +14,7 @@ from offbeat.learners.feeds import Position
 from offbeat.learners.learner import TorchLearner
 from offbeat.learners.peers import Peers
 from offbeat.learners.rendezvous import Rendezvous, host, keep_to_interface
+from offbeat.runtime import pipelines
 from offbeat.runtime.startup import limit_stalls
 from offbeat.scalers import Scalers
 
@@ -32,6 +33,7 @@ class Whereabouts:
 @dataclass(frozen=True)
 class Pulse:
     updates: int
+    blocks: int  # read so far: a slow window is no stuck learner
     waiting_for_peers: bool
 
 
@@ -44,13 +46,20 @@ class Reply:
     warnings: tuple[str, ...] = ()
 
 
-class _Warnings(logging.Handler):
+class CollectedWarnings(logging.Handler):
+    """Keeps an actor's warnings, for the driver to show."""
+
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self.messages: list[str] = []
+        self._messages: list[str] = []
+        logging.getLogger("offbeat").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
+        self._messages.append(record.getMessage())
+
+    def take(self) -> list[str]:
+        messages, self._messages = self._messages, []
+        return messages
 
 
 class LearnerWorker:
@@ -60,8 +69,7 @@ class LearnerWorker:
         self._peers = Peers()
         self._learner: TorchLearner | None = None
         self._batches: Any = None
-        self._warnings = _Warnings()
-        logging.getLogger("offbeat").addHandler(self._warnings)
+        self._warnings = CollectedWarnings()
 
     def call(self, method: str, *arguments: Any) -> Reply:
         """Run a method of this class or, failing that, of the learner."""
@@ -69,13 +77,13 @@ class LearnerWorker:
             value = getattr(self if hasattr(self, method) else self._learner, method)(*arguments)
         except OffbeatError as error:
             return Reply(error=error)
-        messages, self._warnings.messages = self._warnings.messages, []
-        return Reply(value, warnings=tuple(messages))
+        return Reply(value, warnings=tuple(self._warnings.take()))
 
     @ray.method(concurrency_group="pulse")
     def pulse(self) -> Pulse:
         """Answers on its own thread, also while the learner is busy."""
-        return Pulse(self._learner.updates if self._learner else 0, self._peers.waiting)
+        updates = self._learner.updates if self._learner else 0
+        return Pulse(updates, pipelines.blocks_received, self._peers.waiting)
 
     def whereabouts(self) -> Whereabouts:
         node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.errors import InputError, listing, printable
-from offbeat.spaces import Field, ObservationSpace, field_offsets
+from offbeat.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
 
 WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
 
@@ -23,6 +23,16 @@ class Rows:
     numbers: np.ndarray
     pixels: np.ndarray
     axes: tuple[int, ...]
+
+    @classmethod
+    def of_windows(cls, numbers: np.ndarray, pixels: np.ndarray) -> "Rows":
+        """From arrays of (rows, history, width), in which the history may be 1."""
+        count, history = numbers.shape[:2]
+        return cls(
+            numbers.reshape(count * history, -1).astype(np.float32, copy=False),
+            pixels.reshape(count * history, pixels.shape[2]).astype(np.uint8, copy=False),
+            (count, history) if history > 1 else (count,),
+        )
 
 
 def observation_rows(space: ObservationSpace, obs: Any) -> Rows:
@@ -50,6 +60,21 @@ def joined(several: list[Rows]) -> Rows:
 def has_fields(space: ObservationSpace, obs: Any) -> bool:
     """Whether `obs` names each of the space's fields."""
     return all(_look_up(obs, field) is not None for field in space.fields + space.images)
+
+
+def mask_inside(fields: tuple[Field, ...], obs: Any) -> np.ndarray | None:
+    """The masks that the observations hold themselves, if they do, with their axes."""
+    if isinstance(obs, list) and obs:
+        inner = [mask_inside(fields, each) for each in obs]
+        return None if any(mask is None for mask in inner) else np.array(inner)
+    if not (isinstance(obs, Mapping) or hasattr(obs, "columns")):
+        return None
+    for named in filter(None, (fields, (Field(MASK_KEY, (0,)),))):
+        parts = [_look_up(obs, field) for field in named]
+        if not any(part is None for part in parts):
+            arrays = [np.asarray(np.asarray(part).tolist(), bool) for part in parts]
+            return arrays[0] if named[0].shape else np.stack(arrays, -1)
+    return None
 
 
 def _is_structured(space: ObservationSpace, obs: Any) -> bool:
@@ -110,7 +135,8 @@ def _by_name(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple
         pieces.append(np.stack(piece.tolist()) if is_ragged else piece)
     axes = pieces[0].shape[: max(pieces[0].ndim - len(fields[0].shape), 0)]
     for field, piece in zip(fields, pieces, strict=True):
-        if piece.size != field.size * prod(axes):
+        is_turned = len(field.shape) > 1 and piece.shape[len(axes) :] != field.shape
+        if piece.size != field.size * prod(axes) or is_turned:
             raise InputError(
                 f"{printable(field.name)} should have shape {field.shape}, not {piece.shape}."
             )
@@ -146,15 +172,19 @@ def _pixels(image: Field, values: np.ndarray) -> np.ndarray:
 def _numbers(field: Field, values: np.ndarray) -> np.ndarray:
     if field.categories is None:
         return values.astype(np.float32).reshape(-1, field.size)
-    codes = {word: code for code, word in enumerate(field.categories)}
-    words = [category_text(value) for value in values.ravel()]
+    return category_codes(field, values.ravel()).reshape(-1, 1)
+
+
+def category_codes(field: Field, values: Iterable[object]) -> np.ndarray:
+    codes = {word: code for code, word in enumerate(field.categories or ())}
+    words = list(map(category_text, values))
     if unknown := sorted(set(words) - codes.keys()):
         warnings.warn(
             f"{printable(field.name)} was never {listing(unknown, 3)} in the log; "
             "the policy treats that as none of its categories.",
             stacklevel=2,
         )
-    return np.array([codes.get(word, -1) for word in words], np.float32).reshape(-1, 1)
+    return np.array([codes.get(word, -1) for word in words], np.float32)
 
 
 def category_text(value: object) -> str:

@@ -1,6 +1,7 @@
 """A trained policy: raw observations in, raw actions out."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
@@ -11,16 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm
-from offbeat.algos.distributions import Distribution
+from offbeat.algos.distributions import Distribution, Gaussian
 from offbeat.algos.observation import Observation
 from offbeat.errors import InputError
 from offbeat.frozen import FrozenModule
-from offbeat.policy.observations import Rows, joined, observation_rows
+from offbeat.policy.observations import Rows, joined, mask_inside, observation_rows
 from offbeat.scalers import Scalers
-from offbeat.spaces import MASK_KEY, Continuous, Discrete, choices_of
+from offbeat.spaces import Continuous, Discrete, choices_of
 from offbeat.spec import DataSpec
 
 Seed = int | np.random.Generator | None
+
+_ON_BOUND = 1e-6  # of the range
+_NO_MASK = "This policy was trained with action masks. Given none, it may choose any action."
 
 
 class Policy:
@@ -66,7 +70,7 @@ class Policy:
         a window of them, oldest first, in place of each. `mask` marks the discrete actions that
         are allowed. `seed` makes sampling repeatable.
         """
-        distribution, single = self._distribution(obs, mask)
+        distribution, single = self.distribution(obs, mask)
         if deterministic:
             chosen = distribution.mode().numpy()
         else:
@@ -91,7 +95,7 @@ class Policy:
 
         The density is that of the sample before it is clipped to the bounds.
         """
-        distribution, single = self._distribution(obs, mask)
+        distribution, single = self.distribution(obs, mask)
         space, rows = self.spec.actions, len(distribution.mode())
         if np.size(action) != rows * (len(choices_of(space)) or space.size):
             raise InputError(f"Actions of shape {np.shape(action)} do not fit {rows} observations.")
@@ -107,6 +111,20 @@ class Policy:
             result = np.where((codes < 0).any(axis=1), -np.inf, scores.numpy())
         return result[0] if single else result
 
+    def log_propensity(self, obs: Any, action: Any, mask: Any = None) -> Any:
+        """As `log_prob`, but an action on its bound has the chance of all samples clipped to it."""
+        distribution, single = self.distribution(obs, mask)
+        space, scaler = self.spec.actions, self.scalers.action
+        if not (isinstance(distribution, Gaussian) and isinstance(space, Continuous)):
+            return self.log_prob(obs, action, mask)
+        raw = np.asarray(action, np.float32).reshape(-1, space.size)
+        margin = _ON_BOUND * np.subtract(space.high, space.low)
+        ends = raw <= np.float32(space.low + margin), raw >= np.float32(space.high - margin)
+        scaled = scaler.apply(raw) if scaler else raw
+        parts = distribution.clipped_log_probs(*map(torch.tensor, (scaled, *ends))).numpy()
+        result = (parts - ~(ends[0] | ends[1]) * (np.log(scaler.scale) if scaler else 0)).sum(1)
+        return result[0] if single else result
+
     def episode(self) -> "Episode":
         """A helper that keeps the history through one episode."""
         return Episode(self)
@@ -117,7 +135,8 @@ class Policy:
 
         save_policy(self, folder)
 
-    def _distribution(self, obs: Any, mask: Any) -> tuple[Distribution, bool]:
+    def distribution(self, obs: Any, mask: Any = None) -> tuple[Distribution, bool]:
+        """Over scaled actions or label positions, and whether `obs` was a single observation."""
         space = self.spec.observations
         rows = obs if isinstance(obs, Rows) else observation_rows(space, obs)
         numbers, pixels, axes = rows.numbers, rows.pixels if space.images else None, rows.axes
@@ -126,21 +145,25 @@ class Policy:
         elif self.scalers.obs:
             numbers = self.scalers.obs.apply(numbers)
         if space.history > 1:
-            numbers = _windows(numbers, axes, space.history)
-            pixels = None if pixels is None else _windows(pixels, axes, space.history)
+            numbers = windows(numbers, axes, space.history)
+            pixels = None if pixels is None else windows(pixels, axes, space.history)
             axes = axes[:-1]
         elif len(axes) > 1:
             raise InputError(f"The policy takes one observation or a batch, not {axes} of them.")
         if mask is None and self.spec.has_masks:
-            mask = _mask_inside(obs, space.history > 1)
+            mask = mask_inside(self.spec.mask_fields, obs)
+            if mask is None:
+                warnings.warn(_NO_MASK, stacklevel=3)
+            elif space.history > 1:
+                mask = mask[..., -1, :]
         observation = Observation(
             torch.tensor(numbers),
             None if pixels is None else torch.tensor(pixels),
-            None if mask is None else self._allowed(mask, axes),
+            None if mask is None else self.allowed(mask, axes),
         )
         return self.algorithm.act(self.networks, observation), not axes
 
-    def _allowed(self, mask: Any, axes: tuple[int, ...]) -> Tensor:
+    def allowed(self, mask: Any, axes: tuple[int, ...]) -> Tensor:
         if not isinstance(self.spec.actions, Discrete):
             raise InputError("A mask applies to discrete actions only.")
         allowed, shape = np.asarray(mask, bool), (*axes, self.spec.actions.size)
@@ -164,12 +187,12 @@ class Episode:
             raise InputError("An episode takes one observation at a time.")
         self._window.append(rows)
         if mask is None and self._policy.spec.has_masks:
-            mask = _mask_inside(obs, is_window=False)
+            mask = mask_inside(self._policy.spec.mask_fields, obs)
         seen = joined(list(self._window)) if self._space.history > 1 else rows
         return self._policy.act(seen, mask, deterministic, seed)
 
 
-def _windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarray:
+def windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarray:
     """A row for each window. A short one is an episode's start, and repeats its first entry."""
     if len(axes) not in (1, 2) or not 0 < axes[-1] <= history:
         raise InputError(
@@ -177,20 +200,8 @@ def _windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndar
             "batch of windows. policy.episode() keeps the window for you."
         )
     frames = np.arange(axes[-1] - history, axes[-1]).clip(0)
-    width = values.shape[1]
-    return values.reshape(-1, axes[-1], width)[:, frames].reshape(-1, history * width)
-
-
-def _mask_inside(obs: Any, is_window: bool) -> Any:
-    """The mask that the observations hold themselves, if they do; of a window, the latest."""
-
-    def masks(each: Any) -> Any:
-        if isinstance(each, list) and each:
-            return None if masks(each[0]) is None else list(map(masks, each))
-        return each.get(MASK_KEY) if isinstance(each, Mapping) else None
-
-    found = masks(obs)
-    return np.asarray(found)[..., -1, :] if is_window and found is not None else found
+    count, width = len(values) // axes[-1], values.shape[1]
+    return values.reshape(count, axes[-1], width)[:, frames].reshape(count, history * width)
 
 
 def _codes(choice: Discrete, labels: np.ndarray) -> list[int]:

@@ -4,7 +4,9 @@ It may name the user's own algorithm, encoder or embedding module, which are the
 """
 
 import hashlib
+import logging
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -19,10 +21,12 @@ from offbeat import plugins
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.documents import DocumentFormat
 from offbeat.errors import InputError
-from offbeat.frozen import FrozenModule
+from offbeat.frozen import FrozenModule, widened
 from offbeat.policy.policy import Policy
 from offbeat.scalers import Scalers
 from offbeat.spec import DataSpec
+
+logger = logging.getLogger(__name__)
 
 DESCRIPTION_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
 _EMBEDDER = "(embedder)."  # before its weights' names
@@ -44,7 +48,7 @@ def policy_files(policy: Policy) -> dict[str, bytes]:
     state = policy.weights()
     if policy.embedder:
         own = policy.embedder.module.state_dict(prefix=_EMBEDDER)
-        state |= {name: tensor.numpy().copy() for name, tensor in own.items()}
+        state |= {name: widened(tensor).numpy().copy() for name, tensor in own.items()}
     weights = safetensors.numpy.save(state)
     checksum = hashlib.sha256(weights).hexdigest()
     embedder = plugins.name_of(policy.embedder.spec) if policy.embedder else None
@@ -92,6 +96,14 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
         for name, content in policy_files(policy).items():
             (draft / name).write_bytes(content)
         draft.rename(target)
+        embedder = policy.embedder and policy.embedder.spec
+        for part in filter(None, (type(policy.algorithm), policy.algorithm.encoder, embedder)):
+            if re.search("^__main__:|<locals>", name := plugins.name_of(part)):
+                logger.warning(
+                    "The policy names %s, which no other program can import. "
+                    "Define it at the top level of a module.",
+                    name,
+                )
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -34,6 +34,8 @@ class Consumer(Protocol):
 
     def columns(self) -> tuple[str, ...]: ...
 
+    def n_step(self, spec: DataSpec) -> int: ...
+
 
 class OfflinePreLearner:
     """Maps a block of episodes to flat training columns, inside a Ray Data task.
@@ -79,7 +81,7 @@ class OfflinePreLearner:
         *,
         scale_observations: bool = True,
         scale_rewards: bool = True,
-        n_step: int = 1,
+        n_step: int | None = None,
         history: int = 1,
         module_use: Literal["embed", "reward"] | None = None,
         transforms: Sequence[TransformLike] = (),
@@ -91,6 +93,7 @@ class OfflinePreLearner:
         embeds the observations or gives the rewards, which are not scaled after that.
         """
         columns = algorithm.columns()
+        n_step = algorithm.n_step(spec) if n_step is None else n_step
         if module_use:
             if arguments.get("module_spec") is None:
                 raise InputError("module_use needs a module_spec.")

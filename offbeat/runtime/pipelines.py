@@ -18,6 +18,8 @@ Block = dict[str, np.ndarray]
 _PICKLED = "__pickled__"  # only ever holds objects that this job made itself
 _SHORTEST_STALL_SECONDS = 20  # a cold worker needs several just to start
 
+blocks_received = 0  # by this process: a sign of life for whoever waits on it
+
 
 def map_items(
     function: Callable[[Item], Result], items: Sequence[Item], *, on_ray: bool
@@ -34,6 +36,7 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
 
     The arrays are read-only views of Ray's object store.
     """
+    global blocks_received
     if not items:
         return
     start_ray()
@@ -58,6 +61,7 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
                 error := pickle.loads(block[_PICKLED][0]), Exception
             ):
                 raise error
+            blocks_received += 1
             yield block
     except ray.exceptions.RayTaskError as error:
         raise TrainingError(f"A data task failed: {error}") from error

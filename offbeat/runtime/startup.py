@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 from offbeat.errors import InputError, SettingError, suggestion
 from offbeat.runtime import privacy
@@ -162,9 +162,5 @@ def _check_runtime_env(settings: dict[str, Any] | None) -> None:
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
     """`ray.init` replaces the SIGTERM handler with one that exits with the wrong status."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
+    with patch("ray._private.utils.set_sigterm_handler", lambda handler: None):
         yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

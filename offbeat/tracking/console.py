@@ -30,7 +30,9 @@ class ProgressDisplay:
         figures = [f"{result['updates_per_second']:,.0f} updates/s"]
         if "evaluation/return_mean" in result:
             figures.append(f"return {result['evaluation/return_mean']:,.1f}")
-        losses = [f"{name} {value:.4g}" for name, value in result.items() if name.endswith("_loss")]
+        if "held_out/action_agreement" in result:
+            figures.append(f"held-out agreement {result['held_out/action_agreement']:.0%}")
+        losses = [f"{n} {v:.4g}" for n, v in result.items() if n.endswith("_loss") and "/" not in n]
         if self._bar:
             description = "  ".join(figures + losses[-1:])
             self._bar.update(self._task, completed=result["updates"], description=description)

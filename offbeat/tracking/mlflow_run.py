@@ -1,194 +1,217 @@
-"""A job's MLflow run. Logging happens on a thread, and its failures never fail the job."""
+"""Bringing an MLflow run up to date with its folder. Doing it again adds nothing twice."""
 
 import json
-import logging
-import os
-import queue
 import re
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offbeat.datasets.places import public_uri
+from filelock import FileLock
 
-logger = logging.getLogger(__name__)
+from offbeat.errors import TrainingError
+from offbeat.settings import flattened
+from offbeat.tracking.mlflow_setup import prepare_environment
+from offbeat.tracking.run_files import DatasetRecord, Link, RunFiles
+from offbeat.uris import public_uri
+
+prepare_environment()
+
+from mlflow import MlflowClient  # noqa: E402
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag  # noqa: E402
+from mlflow.exceptions import MlflowException  # noqa: E402
+
+from offbeat.tracking.mlflow_model import log_policy, register  # noqa: E402
 
 _DIGEST_LENGTH = 32  # MLflow refuses more than 36 characters
+_STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # a job that left no result was killed
+_NO_METRICS = ("timestamp", "step")
 
 
-@dataclass(frozen=True)
-class DatasetRecord:
-    name: str
-    source: str
-    digest: str
-    profile: str  # JSON
+class Sink:
+    """Continues the folder's run if the store has it, and otherwise starts one."""
 
+    def __init__(self, folder: Path, tracking_uri: str, register_as: str | None = None) -> None:
+        self._files, self._uri = RunFiles(folder), tracking_uri
+        self._settings = self._files.settings()
+        self._own = self._settings.get("mlflow") or {}
+        self._register_as = register_as or self._own.get("register_as")
+        self._client: Any = None
+        self._run: Any = None  # as it was when opened; None again after a failure
+        self._last_step, self._has_parent = -1, False
+        self._scalar_steps: dict[str, set[int]] = {}
 
-def default_tracking_uri() -> str:
-    """`MLFLOW_TRACKING_URI`, or the SQLite file that `mlflow ui` opens in this folder."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute()}"
-
-
-class MlflowRun:
-    """Continues the run `run_id` if the store has it, and otherwise starts one.
-
-    `on_open` is told the run's id, on the logging thread.
-    """
-
-    def __init__(
-        self,
-        tracking_uri: str,
-        experiment: str,
-        name: str,
-        run_id: str | None = None,
-        on_open: Callable[[str], None] = lambda run_id: None,
-    ) -> None:
-        self.tracking_uri, self.run_id = tracking_uri, run_id
-        self._client: Any = None  # set once the run is open
-        self._params: dict[str, str] = {}
-        self._last_step = -1
-        self._has_warned = False
-        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        _import_mlflow()
-        self._calls.put(lambda: on_open(self._open(experiment, name)))
-        self._thread = threading.Thread(target=self._work, name="offbeat-mlflow", daemon=True)
-        self._thread.start()
-
-    def log_params(self, params: Mapping[str, Any]) -> None:
-        """MLflow never changes a param, so one that differs after a resume becomes a tag."""
-        from mlflow.entities import Param, RunTag
-
-        def send() -> None:
-            texts = {_key(name): str(value)[:6000] for name, value in params.items()}
-            new = [Param(*pair) for pair in texts.items() if pair[0] not in self._params]
-            changed = [
-                RunTag(f"resumed.{name}"[:250], text)
-                for name, text in texts.items()
-                if self._params.get(name, text) != text
-            ]
-            self._client.log_batch(self.run_id, params=new, tags=changed)
-
-        self._when_open(send)
-
-    def log_datasets(self, records: Sequence[DatasetRecord]) -> None:
-        from mlflow.entities import Dataset, DatasetInput, InputTag
-
-        inputs = [
-            DatasetInput(
-                Dataset(
-                    record.name[:500],
-                    record.digest[:_DIGEST_LENGTH],
-                    record.source.partition("://")[0] if "://" in record.source else "local",
-                    json.dumps({"uri": record.source}),
-                    profile=record.profile,
-                ),
-                [InputTag("mlflow.data.context", "training")],
-            )
-            for record in records
-        ]
-        self._later("log_inputs", datasets=inputs)
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        entries = [Metric(_key(name), float(value), now, step) for name, value in metrics.items()]
-
-        def send() -> None:
-            if step > self._last_step:  # steps done again after a fault are already there
-                self._client.log_batch(self.run_id, metrics=entries)
-                self._last_step = step
-
-        self._when_open(send)
-
-    def log_file(self, path: Path) -> None:
-        if path.is_dir():
-            self._later("log_artifacts", local_dir=str(path), artifact_path=path.name)
-        else:
-            self._later("log_artifact", local_path=str(path))
-
-    def wait(self, seconds: float) -> bool:
-        """Whether everything logged so far was dealt with in time."""
-        reached = threading.Event()
-        self._calls.put(reached.set)
-        return reached.wait(seconds)
-
-    def close(self, status: str, seconds: float) -> None:
-        """End the run as FINISHED, FAILED or KILLED."""
-        self._later("set_terminated", status=status)
-        self._calls.put(None)
-        self._thread.join(seconds)
-        if self._thread.is_alive():
-            self._warn(f"no answer within {seconds} s")
-
-    def _open(self, experiment: str, name: str) -> str:
-        from mlflow import MlflowClient
-        from mlflow.exceptions import MlflowException
-
-        client, run = MlflowClient(self.tracking_uri), None
+    def send(self, is_running: bool) -> None:
         try:
-            run = client.get_run(self.run_id) if self.run_id else None
+            if self._run is None:
+                self._open(is_running)
+                self._describe()
+            self._adopt()
+            self._send_metrics()
+            if not is_running:
+                self._conclude()
+        except Exception as error:
+            self._run = None
+            cause = str(error).replace(self._uri, public_uri(self._uri)).strip()
+            raise TrainingError(cause.partition("\n")[0] or type(error).__name__) from error
+
+    @property
+    def _id(self) -> str:
+        return str(self._run.info.run_id)
+
+    def _open(self, is_running: bool) -> None:
+        database = self._uri.removeprefix("sqlite:///")
+        if database == self._uri:
+            self._client, artifacts = MlflowClient(self._uri, self._uri), None
+        else:
+            # Two processes that both create the tables would leave a broken store.
+            with FileLock(Path(database).with_name(f".{Path(database).name}.lock")):
+                self._client = MlflowClient(self._uri, self._uri)
+            artifacts = (Path(database).parent / "mlruns").as_uri()
+        client, link, run = self._client, self._files.link(), None
+        try:
+            run = client.get_run(link.run_id) if link.run_id else None
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
-        if run is not None and run.info.lifecycle_stage == "active":
-            client.update_run(run.info.run_id, status="RUNNING")
-            self._params, self._last_step = run.data.params, int(run.data.metrics.get("updates", 0))
-        else:
+        if run is None or run.info.lifecycle_stage != "active":
+            experiment = self._own.get("experiment") or "offbeat"
             if client.get_experiment_by_name(experiment) is None:
                 with suppress(MlflowException):  # another job may have just created it
-                    client.create_experiment(experiment, _artifact_folder(self.tracking_uri))
+                    client.create_experiment(experiment, artifacts)
             if (found := client.get_experiment_by_name(experiment)) is None:
                 raise MlflowException(f"the experiment {experiment!r} cannot be created")
-            run = client.create_run(found.experiment_id, run_name=name)
-        self._client, self.run_id = client, run.info.run_id
-        return str(self.run_id)
+            name = self._own.get("run_name") or self._files.path.name
+            run = client.create_run(found.experiment_id, self._start_time(), run_name=name)
+            self._files.write_link(
+                Link(public_uri(self._uri), run.info.run_id, found.experiment_id)
+            )
+        elif is_running:
+            client.update_run(run.info.run_id, status="RUNNING")
+        self._run, self._last_step = run, int(run.data.metrics.get("updates", -1))
+        self._has_parent, self._scalar_steps = "mlflow.parentRunId" in run.data.tags, {}
 
-    def _later(self, method: str, **arguments: Any) -> None:
-        self._when_open(lambda: getattr(self._client, method)(self.run_id, **arguments))
+    def _start_time(self) -> int:
+        files = self._files
+        return int(1000 * (files.sweep_file if files.is_sweep else files.job_file).stat().st_mtime)
 
-    def _when_open(self, call: Callable[[], object]) -> None:
-        self._calls.put(lambda: self._client and call())
+    def _describe(self) -> None:
+        """MLflow never changes a param, so one that differs after a resume becomes a tag."""
+        known, facts = self._run.data.params, self._files.facts()
+        texts = {_key(name): str(v)[:6000] for name, v in flattened(self._settings).items()}
+        tags = {f"resumed.{k}": text for k, text in texts.items() if known.get(k, text) != text}
+        tags |= {
+            f"version.{name}": text for name, text in (facts.versions if facts else {}).items()
+        }
+        tags["offbeat.folder"] = str(self._files.path)
+        if commit := tags.get("version.git_commit"):
+            tags["mlflow.source.git.commit"] = commit
+        params = [Param(*pair) for pair in texts.items() if pair[0] not in known]
+        self._client.log_batch(self._id, params=params, tags=_tags(tags))
+        if facts and self._last_step < 0:
+            self._client.log_inputs(self._id, datasets=list(map(_dataset, facts.datasets)))
+            if facts.logged_return_mean is not None:
+                self._log_changed({"logged_return_mean": facts.logged_return_mean}, 0)
 
-    def _work(self) -> None:
-        for call in iter(self._calls.get, None):
-            try:
-                call()
-            except Exception as error:
-                self._warn(str(error).partition("\n")[0])
+    def _adopt(self) -> None:
+        sweep = RunFiles(self._files.path.parent)
+        if not self._has_parent and sweep.is_sweep and (parent := sweep.link().run_id):
+            self._client.set_tag(self._id, "mlflow.parentRunId", parent)
+            self._has_parent = True
 
-    def _warn(self, cause: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            where = public_uri(self.tracking_uri)
-            logger.warning(
-                "MLflow at %s misses some or all of this run (%s). The run folder is complete.",
-                where,
-                cause.replace(self.tracking_uri, where),
+    def _send_metrics(self) -> None:
+        # Steps that are done again after a fault are already there.
+        rows = [row for row in self._files.progress() if row["updates"] > self._last_step]
+        for first in range(0, len(rows), 20):
+            chunk = rows[first : first + 20]
+            points = [point for row in chunk for point in _points(row, row["updates"])]
+            points.sort(key=lambda point: point.key == "updates")  # it marks a row as sent
+            self._client.log_batch(self._id, metrics=points)
+            self._last_step = int(chunk[-1]["updates"])
+        by_hand = [
+            point
+            for row in self._files.scalars()
+            for point in _points(row, row["step"])
+            if point.key not in ("iteration", "updates") and self._is_new(point)
+        ]
+        if by_hand:
+            self._client.log_batch(self._id, metrics=by_hand)
+
+    def _is_new(self, point: Metric) -> bool:
+        if point.key not in self._scalar_steps:
+            history = self._client.get_metric_history(self._id, point.key)
+            self._scalar_steps[point.key] = {earlier.step for earlier in history}
+        is_new = point.step not in self._scalar_steps[point.key]
+        self._scalar_steps[point.key].add(point.step)
+        return is_new
+
+    def _conclude(self) -> None:
+        """The status goes first, since a job that is being stopped has little time."""
+        files, client = self._files, self._client
+        result, evaluation = files.result(), files.evaluation()
+        status = _STATUS.get(result.get("status", ""), "KILLED")
+        if client.get_run(self._id).info.status != status:
+            client.set_terminated(self._id, status)
+        if evaluation:
+            self._log_changed(dict(_estimates(evaluation)), max(self._last_step, 0))
+            words = {"verdict": evaluation["verdict"], "policy": evaluation["policy"]}
+            words["reasons"] = " ".join(evaluation["reasons"])
+            client.log_batch(self._id, tags=_tags({f"evaluation.{k}": v for k, v in words.items()}))
+        settings = files.sweep_file if files.is_sweep else files.job_file
+        others = files.result_file, files.members_file, files.facts_file, files.evaluation_file
+        for file in filter(Path.exists, (settings, files.report_file, *others)):
+            client.log_artifact(self._id, str(file))
+        if status == "FINISHED" and files.policy.is_dir():
+            self._log_model(result["weights_sha256"])
+
+    def _log_model(self, checksum: str) -> None:
+        files, link = self._files, self._files.link()
+        if link.model_of != checksum or not link.model_uri:
+            uri = log_policy(self._client, self._run, files.policy, max(self._last_step, 0))
+            files.write_link(link := replace(link, model_uri=uri, model_of=checksum, registered={}))
+        if self._register_as and self._register_as not in link.registered:
+            version = register(self._client, self._register_as, str(link.model_uri), self._id)
+            files.write_link(
+                replace(link, registered=link.registered | {self._register_as: version})
             )
 
-
-def _import_mlflow() -> None:
-    """On the calling thread: imports that race with Ray's or torch's can deadlock."""
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    import mlflow  # noqa: F401
-
-    for name in ("mlflow", "alembic"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    def _log_changed(self, values: Mapping[str, float], step: int) -> None:
+        known, now = self._client.get_run(self._id).data.metrics, int(time.time() * 1000)
+        points = [Metric(name, v, now, step) for name, v in values.items() if known.get(name) != v]
+        self._client.log_batch(self._id, metrics=points)
 
 
-def _artifact_folder(tracking_uri: str) -> str | None:
-    """Beside a SQLite store, and not wherever its first job happened to be started."""
-    database = tracking_uri.removeprefix("sqlite:///")
-    return (
-        None if database == tracking_uri else (Path(database).absolute().parent / "mlruns").as_uri()
+def _points(row: Mapping[str, float], step: float) -> Iterator[Metric]:
+    moment = int(1000 * row.get("timestamp", time.time()))
+    for name, value in row.items():
+        if name not in _NO_METRICS:
+            yield Metric(_key(name), value, moment, int(step))
+
+
+def _estimates(evaluation: Mapping[str, Any]) -> Iterable[tuple[str, float]]:
+    groups = {"estimates": {"logged": evaluation["logged"], **evaluation["estimates"]}}
+    groups["diagnostics"] = evaluation["diagnostics"]
+    for name, value in flattened(groups).items():
+        if isinstance(value, int | float):
+            yield name.replace(".", "/"), float(value)
+
+
+def _dataset(record: DatasetRecord) -> DatasetInput:
+    kind = record.source.partition("://")[0] if "://" in record.source else "local"
+    profile = json.dumps({"num_rows": record.accounting["rows"], **record.accounting})
+    source = json.dumps({"uri": record.source})
+    dataset = Dataset(
+        record.name[:500], record.digest[:_DIGEST_LENGTH], kind, source, None, profile
     )
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])
+
+
+def _tags(texts: Mapping[str, str]) -> list[RunTag]:
+    return [RunTag(_key(name), text[:8000]) for name, text in texts.items()]
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[^\w.\-/ ]", "_", name)[:250]
+    parts = re.sub(r"[^\w.\-/ ]", "_", name).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)[:250]

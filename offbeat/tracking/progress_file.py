@@ -1,6 +1,7 @@
 """progress.txt: tab-separated, a row an iteration."""
 
 import csv
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ class ProgressFile:
         self._columns: list[str] = []
 
     def append(self, result: Mapping[str, float]) -> None:
-        row = {name: f"{v:.9g}" if isinstance(v, float) else v for name, v in result.items()}
+        row = {
+            name: int(v) if isinstance(v, int) else f"{float(v):.9g}" for name, v in result.items()
+        }
         if new := [name for name in row if name not in self._columns]:
             self._columns += new
             self._rewrite([*self.rows(), row])
@@ -20,11 +23,9 @@ class ProgressFile:
         with self.path.open("a", newline="", encoding="utf-8") as file:
             self._writer(file).writerow(row)
 
-    def rewind(self, iteration: int) -> None:
-        """Forget what came after this iteration, since it is going to be done again."""
-        rows = self.rows()
-        # A kill may have cut the last row short, which leaves None in it.
-        kept = [r for r in rows if None not in r.values() and int(r["iteration"]) <= iteration]
+    def rewind(self, last: int, by: str = "iteration") -> None:
+        """Forget what came after `last`, since it is going to be done again."""
+        kept = [row for row in self.rows() if int(row[by]) <= last]
         self._columns = list(kept[0]) if kept else []
         if kept:
             self._rewrite(kept)
@@ -32,10 +33,15 @@ class ProgressFile:
             self.path.unlink(missing_ok=True)
 
     def rows(self) -> list[dict[str, str]]:
-        if not self.path.exists():
+        """Without a last line that a kill has cut short, or that is still being written."""
+        try:
+            text = self.path.read_text("utf-8")
+        except FileNotFoundError:
             return []
-        with self.path.open(newline="", encoding="utf-8") as file:
-            return list(csv.DictReader(file, delimiter="\t"))
+        return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]), delimiter="\t"))
+
+    def numbers(self) -> list[dict[str, float]]:
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in self.rows()]
 
     def _rewrite(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """A metric that first appears late gets a column, left empty in the earlier rows."""

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from offbeat.algos.base import Algorithm
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.learners.group import LearnerGroup
-from offbeat.settings import refuse_unknown_keys
+from offbeat.settings import flattened, refuse_unknown_keys
 from offbeat.training.callbacks import Callback
 from offbeat.training.job import Job
-from offbeat.training.job_files import flattened, with_overrides
+from offbeat.training.job_files import given_settings, with_overrides
 from offbeat.training.trainer import Trainer
 
 Hook = Callable[["BuiltTrainer"], object]
@@ -125,7 +125,7 @@ class _Hooks(Callback):
 
 def _job(recipe: Recipe, config: Job | Mapping[str, Any], settings: Mapping[str, Any]) -> Job:
     if isinstance(config, Job):
-        config = {name: getattr(config, name) for name in config.model_fields_set}
+        config = given_settings(config)
     job: dict[str, Any] = {"algo": recipe.algorithm}
     for layer in (recipe.default_config, config, settings):
         job = _merged(job, layer)

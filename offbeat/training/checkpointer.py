@@ -1,5 +1,6 @@
 """Which of a job's moments are saved, and putting one back."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -17,6 +18,7 @@ class Checkpointer:
         self, job: Job, folder: CheckpointFolder, data_digest: str, callbacks: Sequence[Callback]
     ) -> None:
         self.folder, self._job, self._data_digest = folder, job, data_digest
+        self._saved_at = time.monotonic()
         seen: Counter[str] = Counter()
         self._callbacks = {}
         for callback in callbacks:
@@ -36,6 +38,7 @@ class Checkpointer:
     def save(self, checkpoint: Checkpoint) -> None:
         best = checkpoint.state.progress.best
         self.folder.save(checkpoint, self._job.checkpoint.keep, also=[best.updates] if best else [])
+        self._saved_at = time.monotonic()
 
     def restore_callbacks(self, checkpoint: Checkpoint) -> None:
         for name, state in checkpoint.state.callbacks.items():
@@ -50,4 +53,5 @@ class Checkpointer:
         if metric and value is not None and improves(metric, settings.mode, value, progress.best):
             progress.best = Best(value, progress.iteration, progress.updates)
             return True
-        return progress.iteration % settings.every == 0
+        is_early = time.monotonic() - self._saved_at < settings.min_seconds
+        return progress.iteration % settings.every == 0 and not is_early

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.numpy
 
 from offbeat.datasets.places import Place
-from offbeat.documents import DocumentFormat, UnknownVersion
+from offbeat.documents import DocumentFormat
 from offbeat.errors import InputError, TrainingError
 from offbeat.learners.state import Counters, LearnerState
 from offbeat.policy.policy import Policy
@@ -45,6 +45,10 @@ class Checkpoint:
     policy: Policy
 
 
+class _Damaged(InputError):
+    """Files are missing or changed. Other trouble may pass, and is no reason to go back."""
+
+
 class CheckpointFolder:
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -62,9 +66,7 @@ class CheckpointFolder:
         for updates in self.updates():
             try:
                 return read_checkpoint(self.path(updates))
-            except UnknownVersion:
-                raise
-            except InputError as error:
+            except _Damaged as error:
                 logger.warning("Skipping a damaged checkpoint. %s", error)
         return None
 
@@ -96,8 +98,10 @@ def read_checkpoint(place: Place) -> Checkpoint:
         policy = policy_from_files(files, place.name)
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise InputError(f"{place.name}: the checkpoint is damaged: {error}") from None
+    except (FileNotFoundError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise _Damaged(f"{place.name}: the checkpoint is damaged: {error}") from None
+    except OSError as error:
+        raise TrainingError(f"{place.name}: the checkpoint cannot be read: {error}") from error
     return Checkpoint(state, LearnerState(tensors, state.counters), policy)
 
 

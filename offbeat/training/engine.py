@@ -1,6 +1,8 @@
 """The part of a job that a checkpoint brings back: data, learners and progress."""
 
 import logging
+import os
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -8,9 +10,9 @@ from typing import TypeVar
 
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.places import Place
-from offbeat.datasets.report import describe_data
 from offbeat.errors import InputError, TrainingError, WorkerLost
 from offbeat.learners.group import LearnerGroup
+from offbeat.learners.report import Report
 from offbeat.learners.state import LearnerState
 from offbeat.runtime.startup import start_ray
 from offbeat.training.callbacks import Callback
@@ -19,7 +21,7 @@ from offbeat.training.checkpoints import Checkpoint, CheckpointFolder
 from offbeat.training.inputs import make_prelearner
 from offbeat.training.job import Job
 from offbeat.training.progress import Progress
-from offbeat.training.resuming import Origin, resumed_state
+from offbeat.training.resuming import Origin, refuse_anothers, resumed_state
 from offbeat.training.run_folder import RunFolder
 from offbeat.training.stopping import StopRules
 
@@ -29,6 +31,7 @@ Result = TypeVar("Result")
 
 # Updates run in stretches this long, between which a signal or the clock can stop the job.
 STRETCH_SECONDS = 0.5
+COMPILE_FROM_UPDATES = 200_000  # about where it has won back its own time
 
 
 class Engine:
@@ -50,16 +53,14 @@ class Engine:
         if not job.resume and checkpoints.updates():
             raise InputError(f"{place.name}: it holds another job's checkpoints. Pass --resume.")
         resumed = checkpoints.newest()
+        if resumed and job.checkpoint.folder:
+            refuse_anothers(resumed, folder, place.name)
         self._origin = Origin(job.init_from) if job.init_from and not resumed else None
 
         self.data = make_data()
         earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
         self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
-        for line in describe_data(self.data):
-            logger.info("%s", line)
-        for warning in self.data.warnings:
-            logger.warning("%s", warning)
-        self._streams = self.data.sample(
+        self.streams = self.data.sample(
             job.batch_size,
             max(job.learners, 1),
             prelearner=self.prelearner,
@@ -67,8 +68,9 @@ class Engine:
         )
         settled = {
             "out": folder.path,
+            "compile": _is_compiled(job, resumed),
             "data_seed": self.data.data_seed,
-            "window_rows": self._streams[0].window_rows,
+            "window_rows": self.streams[0].window_rows,
             "init_from": resumed.state.job["init_from"] if resumed else job.init_from,
         }
         self.job = job.model_copy(update=settled)
@@ -81,10 +83,10 @@ class Engine:
             self._state = resumed_state(resumed, self.job, self.data.digest, scalers)
             self.checkpointer.restore_callbacks(resumed)
             logger.info("Resuming from update %s.", f"{self.progress.updates:,}")
-        self.rules = StopRules(job, self.progress, len(self._streams[0]))
+        self.rules = StopRules(job, self.progress, len(self.streams[0]))
         self.restarts = 0
         self.in_step = True  # false while the learners may be ahead of `progress`
-        self._callbacks, self._stretch = callbacks, 1
+        self._callbacks, self.stretch = callbacks, 1
         self._clock_zero = started - self.progress.seconds
         self.group = make_learners(
             job.algo,
@@ -98,25 +100,29 @@ class Engine:
             total_updates=self.rules.last_update,
             precision=job.precision,
             cuda_graph=job.cuda_graph,
+            execution=self.job.execution,
         )
 
     def start(self) -> None:
         start_ray()
         self.recovering(self.take_restore_point, learners_are_up=False)
 
-    def advance(self, most: int | None) -> None:
-        """Do a stretch of at most `most` updates."""
-        count, progress = min(self._stretch, most or self._stretch), self.progress
+    def advance(self, most: int | None, at_once: bool = False) -> None:
+        """Do a stretch of at most `most` updates or, `at_once`, of just that many."""
+        count = most if at_once and most else min(self.stretch, most or self.stretch)
         self.in_step, started = False, time.perf_counter()
-        report = self.group.update_from_iterator(self._streams, count)
-        seconds = time.perf_counter() - started
+        report = self.group.update_from_iterator(self.streams, count)
+        self.record(report, count, time.perf_counter() - started)
+
+    def record(self, report: Report, count: int, seconds: float) -> None:
+        progress = self.progress
         progress.current.add(report, count, seconds)
         progress.updates += count
         progress.rows = int(report["num_rows_trained_lifetime"])
-        progress.passes += count / len(self._streams[0])
+        progress.passes += count / len(self.streams[0])
         self.in_step = True
         self.read_clock()
-        self._stretch = max(1, min(int(count * STRETCH_SECONDS / seconds), 8 * self._stretch))
+        self.stretch = max(1, min(int(count * STRETCH_SECONDS / seconds), 8 * self.stretch))
 
     def read_clock(self) -> float:
         self.progress.seconds = time.perf_counter() - self._clock_zero
@@ -149,7 +155,7 @@ class Engine:
         elif self._origin:
             sources = {name: target.source for name, target in self.job.algo.targets().items()}
             self.group.set_state(self._origin.seed_state(self.group.get_state(), sources))
-        self.group.attach(self._streams)
+        self.group.attach(self.streams)
         self.in_step = True
 
     def _go_back(self, error: WorkerLost) -> None:
@@ -169,3 +175,13 @@ class Engine:
         logger.warning(
             "%s Restart %d of %d, from update %s.", error, self.restarts, allowed, update
         )
+
+
+def _is_compiled(job: Job, resumed: Checkpoint | None) -> bool:
+    """A fixed rule, never a timing. A run keeps its choice, on which its exact weights depend."""
+    if job.compile != "auto":
+        return job.compile
+    if resumed:
+        return resumed.state.job.get("compile") is True
+    is_long = (job.updates or 0) >= COMPILE_FROM_UPDATES
+    return is_long and not job.gpus_per_learner and bool(shutil.which(os.environ.get("CXX", "g++")))

@@ -1,6 +1,7 @@
 """The user's own callbacks, transforms and classes, as a job's settings."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -8,6 +9,9 @@ from pydantic import PlainSerializer, PlainValidator
 
 from offbeat import plugins
 from offbeat.errors import SettingError
+from offbeat.uris import public_uri
+
+_SECRET = re.compile(r"(key|secret|token|passw(or)?d|credential)s?($|[^a-z])", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +49,21 @@ class Extension:
         if not hasattr(target, "__qualname__"):
             arguments = vars(target) if dataclasses.is_dataclass(target) else {}
             target = type(target)
-        return {"name": plugins.name_of(target), **{k: _plain(v) for k, v in arguments.items()}}
+        return {"name": plugins.name_of(target), **without_secrets(arguments)}
 
 
-def _plain(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
+    """As plain values. A job's settings are copied into its folder, its checkpoints and MLflow."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {
+            str(key): without_secrets(each)
+            for key, each in value.items()
+            if not (isinstance(each, str) and _SECRET.search(str(key)))
+        }
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(without_secrets, value))
+    if isinstance(value, str):
+        return public_uri(value)
     return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-import safetensors.numpy
+import safetensors.torch
 
 from offbeat import plugins
 from offbeat.algos.registry import check_handles
@@ -14,6 +14,7 @@ from offbeat.datasets.options import DataOptions
 from offbeat.datasets.places import Place
 from offbeat.datasets.roles import missing_column
 from offbeat.errors import InputError, SettingError, listing
+from offbeat.frozen import widened
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.spaces import Continuous, choices_of
@@ -21,20 +22,24 @@ from offbeat.spec import DataSpec
 from offbeat.training.job import Job
 
 
-def open_data(job: Job) -> OfflineData:
+def logs_of(job: Job) -> list[Log]:
     settings, names = job.data, DataOptions.model_fields.keys()
     logs = [Log(settings.source)] if settings.has_source else []
     for log in settings.mix:
         own = {name: getattr(log, name) for name in log.model_fields_set & names}
         logs.append(Log(log.source, log.weight, **own))
+    return logs
+
+
+def open_data(job: Job) -> OfflineData:
     return OfflineData(
-        logs,
+        logs_of(job),
         env=job.env,
         holdout=job.holdout,
         split_seed=job.split_seed,
         data_seed=job.seed if job.data_seed is None else job.data_seed,
         memory_budget=job.memory_budget,
-        **{name: getattr(settings, name) for name in names},
+        **{name: getattr(job.data, name) for name in DataOptions.model_fields},
     )
 
 
@@ -71,7 +76,8 @@ def _check_rewards(job: Job, data: OfflineData) -> None:
 
 def _read_weights(path: str) -> dict[str, np.ndarray]:
     try:
-        return safetensors.numpy.load(Place.parse(path).read())
+        tensors = safetensors.torch.load(Place.parse(path).read())
+        return {name: widened(tensor).numpy() for name, tensor in tensors.items()}
     except (OSError, safetensors.SafetensorError) as error:
         problem = f"{path} cannot be read as safetensors: {error}"
         raise SettingError(("prelearner", "module_state"), problem) from None

@@ -1,12 +1,12 @@
 """Everything that defines a training job."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ByteSize,
     Field,
@@ -24,14 +24,14 @@ from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.datasets.offline_data import DEFAULT_MEMORY_BUDGET
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import public_uri
 from offbeat.errors import SettingError
 from offbeat.learners.precision import Precision
+from offbeat.learners.tracing import Execution
 from offbeat.settings import Settings
-from offbeat.training.extensions import Buildable, Named
+from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
+from offbeat.training.extensions import Buildable, Named, without_secrets
 from offbeat.training.job_files import dump_yaml, read_yaml, with_overrides
-
-_SECRET = re.compile("key|secret|token|passw|credential", re.IGNORECASE)
+from offbeat.uris import public_uri
 
 
 def _source(value: Any) -> Any:
@@ -54,15 +54,6 @@ def _described_source(value: Any) -> Any:
             for path in value
         ]
     return f"<{type(value).__name__} in memory>"
-
-
-def _without_secrets(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    """A job's settings are copied into its folder, its checkpoints and MLflow."""
-    variables = runtime_env.get("env_vars")
-    if not isinstance(variables, dict):
-        return runtime_env
-    public = {name: value for name, value in variables.items() if not _SECRET.search(str(name))}
-    return {**runtime_env, "env_vars": public}
 
 
 def _algorithm(value: Any) -> Algorithm:
@@ -105,7 +96,7 @@ class DataSettings(DataOptions):
 class PreLearnerSettings(Settings):
     scale_observations: bool = True
     scale_rewards: bool = True
-    n_step: PositiveInt = 1
+    n_step: PositiveInt | None = None  # by default the algorithm's
     history: PositiveInt = 1
     transforms: tuple[Buildable, ...] = ()  # they run first, on raw units
     subclass: Named = None
@@ -120,13 +111,6 @@ class EvaluationSettings(Settings):
     episodes: NonNegativeInt = 10
     every: NonNegativeInt = 0  # iterations; 0 scores only the final policy
     seed: Seed = 0
-
-
-class MlflowSettings(Settings):
-    enabled: bool = True
-    tracking_uri: Annotated[str, PlainSerializer(public_uri, when_used="json")] | None = None
-    experiment: str = "offbeat"
-    run_name: str | None = None
 
 
 class StopSettings(Settings):
@@ -152,6 +136,7 @@ class StopSettings(Settings):
 
 class CheckpointSettings(Settings):
     every: PositiveInt = 1  # iterations
+    min_seconds: NonNegativeFloat = 0.0  # between periodic ones
     keep: PositiveInt = 3
     best: str | None = None  # a metric; by default the score, in a job that has one
     mode: Literal["min", "max"] | None = None
@@ -169,7 +154,7 @@ class Job(Settings):
     data: DataSettings
     algo: Annotated[Algorithm, PlainValidator(_algorithm), PlainSerializer(to_settings)]
     updates: PositiveInt | None = None
-    out: Path | None = None
+    out: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     resume: bool = False
     init_from: PathOrUri | None = None
     batch_size: PositiveInt = 256
@@ -188,9 +173,10 @@ class Job(Settings):
     cpus_per_learner: PositiveInt | None = None
     precision: Precision = "float32"
     cuda_graph: bool = True
+    compile: bool | Literal["auto"] = "auto"  # a run stores what "auto" came to
     address: str | None = None
     runtime_env: (
-        Annotated[dict[str, Any], PlainSerializer(_without_secrets, when_used="json")] | None
+        Annotated[dict[str, Any], PlainSerializer(without_secrets, when_used="json")] | None
     ) = None
     stop: StopSettings = StopSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -198,6 +184,9 @@ class Job(Settings):
     prelearner: PreLearnerSettings = PreLearnerSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     mlflow: MlflowSettings = MlflowSettings()
+    tensorboard: TensorBoardSettings = TensorBoardSettings()
+    ui: Literal["mlflow", "tensorboard"] | None = None
+    profile: bool = False
     callbacks: tuple[Buildable, ...] = ()
 
     @classmethod
@@ -209,6 +198,7 @@ class Job(Settings):
 
     def to_dict(self) -> dict[str, Any]:
         values = self.model_dump(mode="json")
+        values["out"] = self.out and str(self.out.absolute())
         values["data"]["mix"] = [
             log.model_dump(mode="json", exclude_unset=True) for log in self.data.mix
         ]
@@ -216,6 +206,10 @@ class Job(Settings):
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())
+
+    @property
+    def execution(self) -> Execution:
+        return "compiled" if self.compile is True else "traced"
 
     @model_validator(mode="before")
     @classmethod
@@ -229,8 +223,12 @@ class Job(Settings):
             raise SettingError(("out",), "it must be a folder; checkpoint.folder may be a URI.")
         if self.resume and not self.out:
             raise SettingError(("resume",), "name the run's folder with --out.")
+        if self.ui and not getattr(self, self.ui).enabled:
+            raise SettingError(("ui",), f"it needs {self.ui}.enabled to be true.")
         if self.precision == "tf32" and not self.gpus_per_learner:
             raise SettingError(("precision",), "tf32 needs a GPU: set gpus_per_learner.")
+        if "held_out/" in f"{self.stop.metric} {self.checkpoint.best}" and not self.holdout:
+            raise SettingError(("holdout",), "set it, to have held_out/ metrics.")
         for key, metric in (
             ("stop.metric", self.stop.metric),
             ("checkpoint.best", self.checkpoint.best),

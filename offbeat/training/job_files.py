@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from offbeat.algos.registry import preset_keys
 from offbeat.errors import InputError, printable
 from offbeat.settings import Settings
 
@@ -78,6 +79,11 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
                 raise InputError(f"Setting {printable(dotted)}: {name} has no settings inside it.")
             group[name] = {_SHORTHANDS[name]: group[name]} if inner is None else inner
             group = group[name]
+        if dotted == "algo.preset" and value is not None:
+            # A stored job spells out every setting, which would leave the preset nothing to say.
+            for name in preset_keys(group.get("name"), str(value)):
+                if f"algo.{name}" not in overrides:
+                    group.pop(name, None)
         group[key] = value
     return merged
 
@@ -91,10 +97,7 @@ def _as_group(value: Any) -> dict[str, Any] | None:
     return dict(value) if isinstance(value, Mapping) else None
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        is_group = isinstance(value, Mapping) and bool(value)
-        flat |= flattened(value, f"{prefix}{key}.") if is_group else {f"{prefix}{key}": value}
-    return flat
+def given_settings(settings: Settings) -> dict[str, Any]:
+    """Those that were set on purpose, as nested mappings."""
+    given = {name: getattr(settings, name) for name in settings.model_fields_set}
+    return {n: given_settings(v) if isinstance(v, Settings) else v for n, v in given.items()}

@@ -1,39 +1,49 @@
 """The callbacks that keep a job's records."""
 
-import json
-from contextlib import suppress
-from dataclasses import asdict
-from pathlib import PurePosixPath
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from offbeat.datasets.manifest import Manifest
-from offbeat.datasets.places import public_uri
 from offbeat.tracking.console import ProgressDisplay
-from offbeat.tracking.mlflow_run import DatasetRecord, MlflowRun, default_tracking_uri
 from offbeat.tracking.progress_file import ProgressFile
+from offbeat.tracking.report import write_report
+from offbeat.tracking.run_files import Link, RunFiles
+from offbeat.tracking.tracker import Tracker
+from offbeat.tracking.ui import mlflow_ui, tensorboard_ui
 from offbeat.training.callbacks import Callback
-from offbeat.training.job_files import flattened
+from offbeat.training.facts import compare_actions, gather_facts
 from offbeat.training.progress import Progress
 from offbeat.training.signals import Stopped
 
 if TYPE_CHECKING:
     from offbeat.training.trainer import Trainer
 
-_MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_MLFLOW_START_SECONDS = 20
-_MLFLOW_FLUSH_SECONDS = {"finished": 10, "stopped": 4, "failed": 10}
+logger = logging.getLogger(__name__)
+
+STOPPED_FLUSH_SECONDS = 9
 
 
 class WriteProgress(Callback):
-    def after_setup(self, trainer: "Trainer") -> None:
-        self._file = ProgressFile(trainer.folder.progress_file)
-        self.after_recovery(trainer.engine.progress)
+    def __init__(self, trainer: "Trainer") -> None:
+        self._progress = ProgressFile(trainer.folder.progress_file)
+        self._scalars = ProgressFile(trainer.folder.scalars_file)
 
-    def after_recovery(self, progress: Progress) -> None:
-        self._file.rewind(progress.iteration)
+    def rewind(self, progress: Progress) -> None:
+        self._progress.rewind(progress.iteration)
+        self._scalars.rewind(progress.updates, by="updates")
+
+    after_recovery = rewind
 
     def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
-        self._file.append(result)
+        self._progress.append({**result, "timestamp": int(time.time())})
+
+    def add_scalar(self, updates: int, step: int, tag: str, value: float) -> None:
+        self._scalars.append(
+            {"updates": updates, "step": step, "timestamp": int(time.time()), tag: value}
+        )
 
 
 class ShowProgress(Callback):
@@ -52,53 +62,65 @@ class ShowProgress(Callback):
             self._display.close()
 
 
-class LogToMlflow(Callback):
-    def __init__(self) -> None:
-        self.run: MlflowRun | None = None
-        self._run_id: str | None = None
+class Track(Callback):
+    """Writes the facts and the report, and has the folder sent to MLflow and TensorBoard."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._tracker = Tracker(trainer.folder, trainer.job.mlflow, trainer.job.tensorboard)
+        self._folder = trainer.folder
 
     def get_state(self) -> Any:
-        return self.run.run_id if self.run else self._run_id
+        return self._folder.link().run_id
 
     def set_state(self, state: Any) -> None:
-        self._run_id = state
+        """For checkpoints that outlived their run's folder."""
+        if not self._folder.link().run_id:
+            self._folder.write_link(Link(run_id=state))
+
+    def before_setup(self, trainer: "Trainer") -> None:
+        trainer.resources.enter_context(self._tracker.started())
 
     def after_setup(self, trainer: "Trainer") -> None:
-        settings, folder = trainer.job.mlflow, trainer.folder
-        # The file covers a job that was killed before its first checkpoint.
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            self._run_id = json.loads(folder.mlflow_file.read_bytes())["run_id"]
-        self.run = MlflowRun(
-            settings.tracking_uri or default_tracking_uri(),
-            settings.experiment,
-            settings.run_name or folder.path.absolute().name,
-            self._run_id,
-            on_open=lambda run_id: folder.write_json(folder.mlflow_file, {"run_id": run_id}),
-        )
-        self.run.log_params(flattened(trainer.job.to_dict()))
-        self.run.log_datasets([_dataset_record(manifest) for manifest in trainer.data.manifests])
-        if (logged := trainer.data.return_mean) is not None:
-            self.run.log_metrics({"logged_return_mean": logged}, 0)
-        # Opening a store is seconds of Python, which would hold the learner up from its thread.
-        self.run.wait(_MLFLOW_START_SECONDS)
+        self._facts = gather_facts(trainer.data)
+        self._folder.write_facts(self._facts)
+        self._tracker.begin()
+        open_ui(trainer.job.ui, self._folder, self._tracker, trainer.resources)
 
     def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
-        if self.run:
-            self.run.log_metrics(result, trainer.updates)
+        self._tracker.post()
 
     def on_close(self, trainer: "Trainer") -> None:
-        if not self.run:
-            return
-        folder = trainer.folder
-        for path in (folder.job_file, folder.result_file, folder.policy):
-            if trainer.status == "finished" and path.exists():
-                self.run.log_file(path)
-        self.run.close(_MLFLOW_STATUS[trainer.status], _MLFLOW_FLUSH_SECONDS[trainer.status])
+        folder = self._folder
+        with never_fatal("The report cannot be written"):
+            if trainer.status == "finished":
+                folder.write_facts(replace(self._facts, actions=compare_actions(trainer.engine)))
+            write_report(folder)
+        self._tracker.flush(STOPPED_FLUSH_SECONDS if trainer.status == "stopped" else None)
+        if self._tracker.uri and trainer.result:
+            trainer.result |= folder.link().entries()
+            folder.write_result(trainer.result)
 
 
-def summary(
-    trainer: "Trainer", error: BaseException | None, run: MlflowRun | None
-) -> dict[str, Any]:
+def open_ui(kind: str | None, files: RunFiles, tracker: Tracker, resources: ExitStack) -> None:
+    if kind == "tensorboard":
+        pages = tensorboard_ui(files.path, wait=False)
+    elif kind == "mlflow" and tracker.uri:
+        pages = mlflow_ui(tracker.uri, wait=False)
+    else:
+        return
+    logger.info("Follow the job at %s", resources.enter_context(pages))
+
+
+@contextmanager
+def never_fatal(what: str) -> Iterator[None]:
+    """For records that are not worth a finished job."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning("%s: %s", what, error)
+
+
+def summary(trainer: "Trainer", error: BaseException | None) -> dict[str, Any]:
     """What result.json holds. It describes the last checkpoint, which a finished job ends on."""
     engine = trainer.engine
     progress = engine.saved.state.progress
@@ -112,8 +134,7 @@ def summary(
         "algorithm": trainer.job.algo.name,
         "updates": progress.updates,
         "weights_sha256": engine.saved.learner.weights_sha256(),
-        "mlflow_run_id": run.run_id if run else None,
-        "mlflow_tracking_uri": public_uri(run.tracking_uri) if run else None,
+        **trainer.folder.link().entries(),
         "out": str(trainer.folder.path),
         "best_checkpoint": best,
         "restarts": engine.restarts,
@@ -124,9 +145,3 @@ def summary(
         "seconds": progress.seconds,
         "metrics": progress.last_result,
     }
-
-
-def _dataset_record(manifest: Manifest) -> DatasetRecord:
-    source = manifest.sources[0]
-    profile = json.dumps({"num_rows": manifest.accounting.rows, **asdict(manifest.accounting)})
-    return DatasetRecord(PurePosixPath(source).name or source, source, manifest.digest, profile)

@@ -11,9 +11,10 @@ from offbeat.learners.state import LearnerState
 from offbeat.policy.policy import Policy
 from offbeat.policy.storage import load_policy
 from offbeat.scalers import Scalers
+from offbeat.settings import flattened
 from offbeat.training.checkpoints import STATE_FILE, Checkpoint, CheckpointFolder, read_checkpoint
 from offbeat.training.job import Job
-from offbeat.training.job_files import flattened
+from offbeat.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,14 @@ _FIXED = (
     "prelearner.",
 )
 _ORDER = ("batch_size", "learners", "window_rows", "data_seed")
-_NOTED = ("algo.", "seed", "precision", *_ORDER)
+_NOTED = ("algo.", "seed", "precision", "compile", *_ORDER)
+
+
+def refuse_anothers(checkpoint: Checkpoint, folder: RunFolder, where: str) -> None:
+    """Checkpoints kept outside the run folder could be named by two jobs, which must not share."""
+    owner = Path(checkpoint.state.job["out"])
+    if owner.exists() and not owner.samefile(folder.path):
+        raise InputError(f"{where}: it holds the checkpoints of another run, {owner}.")
 
 
 def resumed_state(

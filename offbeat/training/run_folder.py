@@ -1,49 +1,38 @@
 """The folder that a job leaves behind."""
 
-import json
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from offbeat.datasets.places import Place
 from offbeat.errors import InputError
 from offbeat.policy.policy import Policy
+from offbeat.tracking.run_files import RunFiles, write_whole
 
 logger = logging.getLogger(__name__)
 
+_JOB_HEADER = b"# Written by offbeat: every setting of this run.\n"
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.job_file = path / "job.yaml"
-        self.progress_file = path / "progress.txt"
-        self.checkpoints = path / "checkpoints"
-        self.policy = path / "policy"
-        self.result_file = path / "result.json"
-        self.mlflow_file = path / "mlflow.json"
-        self._lock_file = path / ".lock"
 
+class RunFolder(RunFiles):
     def refuse_if_used(self, resume: bool) -> None:
-        if resume and self.job_file.is_file():
+        if resume and self._is_a_run():
             return
         if self.path.is_file() or (self.path.is_dir() and self._contents()):
-            advice = "Choose another --out" + (
-                ", or pass --resume" if self.job_file.exists() else ""
-            )
+            advice = "Choose another --out" + ", or pass --resume" * self._is_a_run()
             raise InputError(f"{self.path}: it already exists, and is never overwritten. {advice}.")
 
     @contextmanager
     def held(self, resume: bool) -> Iterator[None]:
         """Keep other jobs out. The system lifts the lock if this process dies."""
         created = not self.path.exists()
-        lock = FileLock(self._lock_file, blocking=False, thread_local=False)
+        lock = FileLock(self.lock_file, blocking=False, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -61,13 +50,17 @@ class RunFolder:
                 shutil.rmtree(self.path, ignore_errors=True)
             lock.release()
 
-    def write_job(self, job_yaml: str) -> None:
-        Place.parse(self.job_file).write(job_yaml.encode())
+    @property
+    def settings_file(self) -> Path:
+        return self.job_file
 
-    def write_json(self, file: Path, content: Mapping[str, Any]) -> None:
-        Place.parse(file).write(json.dumps(content, indent=2).encode() + b"\n")
+    def begin(self, settings_yaml: str) -> None:
+        """What an earlier attempt concluded no longer holds."""
+        write_whole(self.settings_file, _JOB_HEADER + settings_yaml.encode())
+        for file in (self.result_file, self.evaluation_file):
+            file.unlink(missing_ok=True)
 
-    def write_result(self, result: Mapping[str, Any]) -> None:
+    def write_result(self, result: dict[str, Any]) -> None:
         try:
             self.write_json(self.result_file, result)
         except OSError as error:  # on a full disk, this must not hide what stopped the job
@@ -81,9 +74,16 @@ class RunFolder:
         shutil.rmtree(self.policy, ignore_errors=True)
         fresh.rename(self.policy)
 
+    def _is_a_run(self) -> bool:
+        """A folder of the user's may hold a job.yaml too."""
+        with suppress(OSError):
+            is_marked = self.settings_file.read_bytes().startswith(_JOB_HEADER)
+            return is_marked or any(self.checkpoints.glob("update-*"))
+        return False
+
     def _contents(self) -> list[Path]:
         """Without the lock, and drafts that a killed job left."""
-        ours = (self._lock_file.name, f".{self.job_file.name}")
+        ours = (self.lock_file.name, f".{self.settings_file.name}")
         return [each for each in self.path.iterdir() if not each.name.startswith(ours)]
 
 

@@ -3,12 +3,14 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 PATIENCE_SECONDS = 7  # for the learners to reach a point where they can be saved
 EXIT_SECONDS = 14
+_ECHO_SECONDS = 0.2  # a wrapper such as `timeout` passes on a signal that its whole group got
 
 
 class Stopped(SystemExit):
@@ -27,7 +29,7 @@ class SignalGuard:
 
     def __init__(self) -> None:
         self._received: int | None = None
-        self._depth = 0
+        self._received_at, self._depth = 0.0, 0
         self._raised = self._overdue = False
         self._timers: list[threading.Timer] = []
 
@@ -68,8 +70,10 @@ class SignalGuard:
             self._stop()
             return
         if self._received is not None:
-            os._exit(128 + number)
-        self._received = number
+            if time.monotonic() - self._received_at > _ECHO_SECONDS:
+                os._exit(128 + number)
+            return
+        self._received, self._received_at = number, time.monotonic()
         self._timers = [
             threading.Timer(PATIENCE_SECONDS, self._lose_patience, [number]),
             threading.Timer(EXIT_SECONDS, os._exit, [128 + number]),

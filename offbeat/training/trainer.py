@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from offbeat.datasets.offline_data import OfflineData
+from offbeat.datasets.report import announce
 from offbeat.errors import InputError, OffbeatError, SettingError, TrainingError
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.learners.group import LearnerGroup, check_resources
@@ -20,8 +21,10 @@ from offbeat.training.callbacks import Callback
 from offbeat.training.engine import Engine
 from offbeat.training.inputs import open_data
 from offbeat.training.job import Job
+from offbeat.training.measuring import AssessHeldOut, MeasureSystem
+from offbeat.training.profiling import Profile
 from offbeat.training.progress import Iteration
-from offbeat.training.reporting import LogToMlflow, ShowProgress, WriteProgress, summary
+from offbeat.training.reporting import ShowProgress, Track, WriteProgress, summary
 from offbeat.training.run_folder import RunFolder, fresh_run_path
 from offbeat.training.signals import SignalGuard
 from offbeat.training.value_range import WatchValueRange
@@ -39,6 +42,7 @@ class Trainer:
     """
 
     engine: Engine
+    resources: ExitStack  # closed when the job ends
 
     def __init__(
         self, job: Job, callbacks: Sequence[Callback] = (), *, progress: bool = False
@@ -49,19 +53,22 @@ class Trainer:
         self.status = "new"  # then starting and running, and at last finished, stopped or failed
         self.result: dict[str, Any] = {}
         self.setup_seconds = 0.0
-        self._mlflow = LogToMlflow()
+        self._records = WriteProgress(self)
         named = [each.build() for each in job.callbacks]
         if odd := [each for each in named if not isinstance(each, Callback)]:
             raise SettingError(("callbacks",), f"{odd[0]!r} is no offbeat.Callback.")
         self._callbacks = [
+            AssessHeldOut(),
+            MeasureSystem(),
             *named,
             *callbacks,
             WatchValueRange(),
-            WriteProgress(),
-            *([self._mlflow] if job.mlflow.enabled else []),
+            self._records,
+            Track(self),
+            *([Profile()] if job.profile else []),
             *([ShowProgress()] if progress else []),
         ]
-        self._resources, self._signals = ExitStack(), SignalGuard()
+        self.resources, self._signals = ExitStack(), SignalGuard()
         self._asked = 0  # updates that the loop has asked for in this iteration
         self._past_end = False
 
@@ -116,6 +123,22 @@ class Trainer:
     def make_learners(self, *arguments: Any, **options: Any) -> LearnerGroup:
         return LearnerGroup(*arguments, **options)
 
+    def announce(self) -> None:
+        """Say what was understood of the data."""
+        announce(self.engine.data)
+
+    def begin_iteration(self) -> None:
+        self._asked = 0
+        for callback in () if self.engine.progress.current.updates else self._callbacks:
+            callback.before_iteration(self)
+
+    def log_scalar(self, tag: str, value: float, step: int | None = None) -> None:
+        """Add a point to MLflow and TensorBoard. By default its step is the current update."""
+        if tag in ("updates", "step", "timestamp"):
+            raise InputError(f"A scalar cannot be called {tag}.")
+        updates = self.updates
+        self._records.add_scalar(updates, updates if step is None else int(step), tag, float(value))
+
     def training_loop(self) -> None:
         """One iteration's updates. An override calls `update` as often as it likes."""
         job = self.job
@@ -166,7 +189,7 @@ class Trainer:
             return
         was_running = self.status == "running"
         self.status = "failed" if isinstance(error, Exception | None) else "stopped"
-        with self._signals.deferred(), self._resources:
+        with self._signals.deferred(), self.resources:
             if was_running:
                 self._finish(error and self._signals.explained(error))
 
@@ -186,31 +209,32 @@ class Trainer:
         for callback in self._callbacks:
             callback.before_setup(self)
         job, started = self.job, time.perf_counter()
-        self._resources.enter_context(self.folder.held(job.resume))
-        self._resources.enter_context(
+        self.resources.enter_context(self.folder.held(job.resume))
+        self.resources.enter_context(
             ray_session(job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env)
         )
         check_resources(job.learners, job.cpus_per_learner, job.gpus_per_learner)
         self.engine = Engine(job, self.folder, self._callbacks, self.make_data, self.make_learners)
-        self._resources.enter_context(self.engine.group)
+        self.announce()
+        self.resources.enter_context(self.engine.group)
         self.engine.start()
         self.job = self.engine.job
-        self.folder.write_job(self.job.to_yaml())
+        self.folder.begin(self.job.to_yaml())
+        self._records.rewind(self.engine.progress)
         self.status = "running"
         for callback in self._callbacks:
-            self._resources.callback(callback.on_close, self)
+            self.resources.callback(callback.on_close, self)
             callback.after_setup(self)
         self.engine.recovering(self.engine.take_restore_point)
         self.setup_seconds = time.perf_counter() - started
         at_exit = partial(self.close, SystemExit())
         atexit.register(at_exit)
-        self._resources.callback(atexit.unregister, at_exit)
+        self.resources.callback(atexit.unregister, at_exit)
 
     def _iterate(self) -> dict[str, float]:
         job, engine = self.job, self.engine
         progress, rules = engine.progress, engine.rules
-        for callback in () if progress.current.updates else self._callbacks:
-            callback.before_iteration(self)
+        self.begin_iteration()
         self._asked = 0
         self.training_loop()
         number = progress.iteration + 1
@@ -234,7 +258,7 @@ class Trainer:
         engine = self.engine
         unsaved = engine.in_step and engine.saved.state.progress != engine.progress
         try:
-            if self.status == "stopped" and unsaved:
+            if error is not None and unsaved:
                 engine.group.deadline = _LAST_CHECKPOINT_SECONDS
                 engine.save()
             elif error is None:
@@ -248,7 +272,7 @@ class Trainer:
                 raise TrainingError(f"The job in {self.folder.path} failed: {failure}") from failure
             logger.warning("%s The last checkpoint stands.", failure)
         finally:
-            self.result = summary(self, error, self._mlflow.run)
+            self.result = summary(self, error)
             self.folder.write_result(self.result)
 
     @contextmanager

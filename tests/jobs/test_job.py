@@ -2,14 +2,14 @@ import pytest
 
 from offbeat import InputError, Job
 from offbeat.algos import IQL
-from offbeat.cli.train import _job_settings, train
+from offbeat.cli.train import job_settings, train
 from offbeat.training.job_files import with_overrides
 
 
 def from_flags(*arguments):
     flags = train.make_context("train", list(map(str, arguments))).params
     del flags["as_json"]
-    return Job(**_job_settings(**flags))
+    return Job(**job_settings("job.yaml", **flags))
 
 
 def test_yaml_flags_and_python_agree(tmp_path):

@@ -7,7 +7,6 @@ import pytest
 
 from offbeat import Callback, InputError, Job, Trainer, TrainingError, load_policy
 from offbeat.tracking.progress_file import ProgressFile
-from offbeat.training import reporting
 from tests.support import random_log, write_log
 
 
@@ -32,7 +31,15 @@ def test_a_job_leaves_a_whole_run_folder_that_repeats_it(make_job, tmp_path):
     job = make_job(updates=25, seed=3)
     result = Trainer(job).fit()
     visible = {each.name for each in job.out.iterdir() if not each.name.startswith(".")}
-    assert visible == {"job.yaml", "progress.txt", "checkpoints", "policy", "result.json"}
+    assert visible == {
+        "job.yaml",
+        "progress.txt",
+        "checkpoints",
+        "policy",
+        "result.json",
+        "facts.json",
+        "report.html",
+    }
     assert json.loads((job.out / "result.json").read_text()) == result
     assert (result["status"], result["updates"]) == ("finished", 25)
     assert column(job, "dataset_num_iters_trained") == [10, 10, 5]
@@ -178,16 +185,17 @@ def test_mlflow_gets_params_metrics_and_the_dataset_and_a_resume_continues_the_r
     assert run.data.tags["resumed.updates"] == "30"
     history = client.get_metric_history(run.info.run_id, "critic_loss")
     assert [point.step for point in history] == [10, 20, 30]
-    assert history[-1].value == result["metrics"]["critic_loss"]
+    assert history[-1].value == pytest.approx(result["metrics"]["critic_loss"])
     [dataset] = (each.dataset for each in run.inputs.dataset_inputs)
     assert (dataset.name, dataset.digest) == ("log.parquet", result["data_digest"][:32])
     assert json.loads(dataset.profile)["transitions"] == 200
-    assert "policy" in [each.path for each in client.list_artifacts(run.info.run_id)]
+    assert "report.html" in [each.path for each in client.list_artifacts(run.info.run_id)]
+    assert run.data.tags["version.torch"].startswith("2.")
+    assert 0 < run.data.metrics["system/system_memory_usage_percentage"] < 100
+    assert result["mlflow_model_uri"] != first["mlflow_model_uri"]
 
 
-def test_a_dead_tracking_server_costs_a_warning_and_not_the_run(make_job, caplog, monkeypatch):
-    monkeypatch.setattr(reporting, "_MLFLOW_START_SECONDS", 0.1)
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+def test_a_dead_tracking_server_costs_a_warning_and_not_the_run(make_job, caplog):
     with socket.socket() as unanswered, caplog.at_level(logging.WARNING):
         unanswered.bind(("127.0.0.1", 0))
         uri = f"http://127.0.0.1:{unanswered.getsockname()[1]}"

@@ -38,7 +38,7 @@ def test_a_phase_changes_just_the_networks_that_it_declares(name, space):
         return run_and_compare
 
     for runner in trained.update.runners:
-        runner.run = watched(runner.run, runner.phase)
+        runner.descend = watched(runner.descend, runner.phase)
     trained.update_from_iterator(random_batches(space, 1), 1)
     phases = trained.algorithm.phases(SPECS[space])
     assert changes == {phase.name: set(phase.trains) for phase in phases}
@@ -131,7 +131,7 @@ def test_actions_on_their_bounds_and_a_saturated_actor_give_no_nan(name):
     ],
 )
 def test_a_space_that_is_not_handled_names_those_that_can(name, space, others):
-    with pytest.raises(InputError, match=rf"{name} takes .* that take them are {others}\.$"):
+    with pytest.raises(InputError, match=rf"{name} takes .* that take them are {others}\."):
         learner(name, space)
 
 

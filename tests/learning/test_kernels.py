@@ -12,9 +12,13 @@ from offbeat.algos.layers import MLP
 from tests.learning.toys import PLAIN_SPACES, SHIPPED_CASES, SPECS, random_batches
 
 pytestmark = pytest.mark.skipif(
-    not kernels.suits(torch.zeros(64, 1), [torch.zeros(128, 128)]),
-    reason="this processor has no AVX-512, so the plain path always runs",
+    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN"
 )
+
+
+@pytest.fixture(autouse=True)
+def _as_on_amd(monkeypatch):
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
 
 
 def plain():

@@ -37,7 +37,7 @@ class Plain:
     def mlp(self, network, x, copy=...):
         for layer in range(3):
             prefix = f"networks/{network}/body.{layer}"
-            x = x @ self.weights[f"{prefix}.weight"][copy].T + self.weights[f"{prefix}.bias"][copy]
+            x = x @ self.weights[f"{prefix}.weight"][copy] + self.weights[f"{prefix}.bias"][copy]
             x = np.maximum(x, 0) if layer < 2 else x
             if layer < 2 and self.has_norm and "critics" in network:
                 x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)

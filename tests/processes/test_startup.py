@@ -134,7 +134,7 @@ def test_a_job_listens_on_loopback_asks_nobody_and_leaves_no_process(
     labels = {line.split()[0] for line in job.output.splitlines()}
     assert labels <= {
         *("Data", "Columns", "Rows", "Episodes", "Observations", "Actions", "Warning:"),
-        *("update", "Trained", "Run", "MLflow"),
+        *("update", "Trained", "Run", "Report", "MLflow"),
     }
 
 

@@ -1,0 +1,75 @@
+"""offbeat export, predict and serve"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from offbeat.cli.options import COUNT, PORT, json_option, print_json
+
+
+@click.command()
+@click.argument("run")
+@click.option("--format", "kind", type=click.Choice(["onnx", "pt2"]), help="[default: by --out]")
+@click.option("--out", required=True, metavar="FILE", help="A new file.")
+@json_option
+def export(run: str, kind: Any, out: str, as_json: bool) -> None:
+    """Write the policy of RUN as a file that runs without offbeat."""
+    from offbeat.policy.export import export_policy
+    from offbeat.policy.storage import load_policy
+
+    kind = kind or ("pt2" if out.endswith(".pt2") else "onnx")
+    metadata = export_policy(load_policy(run), kind, out)
+    if as_json:
+        print_json(metadata | {"out": out})
+        return
+    inputs = (
+        f"{name} {each['dtype']}{['batch', *each['shape'][1:]]}"
+        for name, each in metadata["inputs"].items()
+    )
+    click.echo(
+        f"Wrote {out}, which acts as the policy does. It takes {', '.join(inputs)}.".replace(
+            "'", ""
+        )
+    )
+
+
+@click.command()
+@click.argument("run")
+@click.argument("data", nargs=-1, required=True)
+@click.option("--out", required=True, metavar="OUT", help="A new .parquet file, or a new folder.")
+@json_option
+def predict(run: str, data: tuple[str, ...], out: str, as_json: bool) -> None:
+    """Add the action of RUN's policy to every row of the table DATA."""
+    from offbeat.deployment import predicting
+    from offbeat.policy.storage import load_policy
+
+    result = predicting.predict(load_policy(run), data, out)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}.")
+
+
+@click.command()
+@click.argument("run")
+@click.option("--host", default="127.0.0.1", show_default=True, help="There is no authentication.")
+@click.option("--port", type=PORT, default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--sample", is_flag=True, help="Sample actions, and give their propensities.")
+@click.option("--log", type=Path, metavar="FILE", help="Append each decision, as JSON Lines.")
+@click.option(
+    "--max-bytes", "most_bytes", type=COUNT, default=8 << 20, metavar="N", help="Of a body."
+)
+def serve(run: str, **options: Any) -> None:
+    """Answer POST /act with the actions of RUN's policy, until stopped."""
+    from offbeat.policy.storage import load_policy
+
+    policy = load_policy(run)
+
+    from offbeat.deployment.serving import serving
+
+    with serving(policy, **options) as address:
+        click.echo(f"Serving at {address}: POST /act, GET /health")
+        while True:
+            time.sleep(3600)

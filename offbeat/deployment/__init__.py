@@ -1,0 +1,1 @@
+"""A policy at work on Ray: scoring a table, and answering requests."""

@@ -1,0 +1,156 @@
+"""A server's requests and answers, apart from HTTP and Ray."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offbeat.errors import InputError, suggestion
+from offbeat.policy.observations import Rows, mask_inside, observation_rows
+from offbeat.policy.policy import Policy, windows
+from offbeat.spaces import MASK_KEY, Field, field_offsets
+
+MOST_ROWS = 10_000
+_KEYS = ("obs", "mask", "episode_id", "step")
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request that has been checked, so that it cannot fail the batch that it joins."""
+
+    numbers: np.ndarray  # (rows, history, numbers)
+    pixels: np.ndarray
+    mask: np.ndarray | None
+    is_single: bool
+    labels: dict[str, Any]  # the caller's, for the log
+
+
+class Responder:
+    def __init__(self, policy: Policy, sample: bool, log: Path | None) -> None:
+        self._policy, self._sample, self._log = policy, sample, log
+
+    def parse(self, body: bytes) -> Query:
+        try:
+            request = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"The body is not JSON: {error}") from None
+        if not isinstance(request, dict) or "obs" not in request:
+            raise InputError('The body must be a JSON object with the key "obs".')
+        if unknown := sorted(request.keys() - set(_KEYS)):
+            raise InputError(
+                f"There is no key {unknown[0][:80]!r}. {suggestion(unknown[0], _KEYS)}"
+            )
+        try:
+            return self._query(request)
+        except InputError:
+            raise
+        except (TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
+            raise InputError(f"The request cannot be read: {error}") from None
+
+    def answer(self, queries: Sequence[Query]) -> list[dict[str, Any]]:
+        numbers, pixels = (
+            np.concatenate([getattr(q, n) for q in queries]) for n in ("numbers", "pixels")
+        )
+        count, rows = len(numbers), Rows.of_windows(numbers, pixels)
+        mask = None
+        if any(query.mask is not None for query in queries):
+            every = self._policy.spec.actions.size
+            mask = np.concatenate(
+                [
+                    np.ones((len(q.numbers), every), bool) if q.mask is None else q.mask
+                    for q in queries
+                ]
+            )
+        actions = self._policy.act(rows, mask, deterministic=not self._sample)
+        columns: dict[str, list[Any]] = {"action": actions.tolist()}
+        if self._sample:
+            columns["log_propensity"] = self._policy.log_propensity(rows, actions, mask).tolist()
+        if self._log:
+            columns["decision_id"] = [uuid.uuid4().hex for _ in range(count)]
+        answers, first = [], 0
+        for query in queries:
+            part = {
+                name: values[first : first + len(query.numbers)] for name, values in columns.items()
+            }
+            first += len(query.numbers)
+            answers.append(self._checked(query, part))
+        return answers
+
+    def _checked(self, query: Query, part: dict[str, list[Any]]) -> dict[str, Any]:
+        try:
+            json.dumps(part, allow_nan=False)
+        except ValueError:
+            return {
+                "error": "The observation is too large for the policy: its action is not finite."
+            }
+        if self._log:
+            self._append(self._log, query, part)
+        return {name: values[0] if query.is_single else values for name, values in part.items()}
+
+    def _query(self, request: dict[str, Any]) -> Query:
+        spec = self._policy.spec
+        space = spec.observations
+        rows = observation_rows(space, request["obs"])
+        axes = rows.axes[:-1] if space.history > 1 else rows.axes
+        if len(axes) > 1 or not 0 < prod(axes) <= MOST_ROWS:
+            raise InputError(f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}.")
+        parts = rows.numbers, rows.pixels
+        if space.history > 1:
+            parts = tuple(windows(each, rows.axes, space.history) for each in parts)  # type: ignore[assignment]
+        numbers, pixels = (
+            each.reshape(prod(axes), space.history, each.shape[1] // space.history)
+            for each in parts
+        )
+        mask = request.get("mask")
+        if mask is None and spec.has_masks:
+            if (mask := mask_inside(spec.mask_fields, request["obs"])) is None:
+                raise InputError('The policy was trained with action masks, so it needs "mask".')
+            mask = mask[..., -1, :] if space.history > 1 else mask
+        if mask is not None:
+            mask = self._policy.allowed(mask, axes).expand(prod(axes), -1).numpy()
+        labels: dict[str, Any] = {
+            key: request[key] for key in ("episode_id", "step") if key in request
+        }
+        if (
+            not isinstance(labels.get("episode_id", ""), str | int)
+            or type(labels.get("step", 0)) is not int
+        ):
+            raise InputError('"episode_id" is text or an integer, and "step" an integer.')
+        if labels and axes:
+            raise InputError('"episode_id" and "step" go with a single observation.')
+        return Query(numbers, pixels, mask, not axes, labels)
+
+    def _append(self, file: Path, query: Query, part: dict[str, list[Any]]) -> None:
+        """Written before the answer is sent, so that no decision is missing from the log."""
+        space, now = self._policy.spec.observations, datetime.now(UTC).isoformat()
+        lines = []
+        for index in range(len(query.numbers)):
+            row = {name: values[index] for name, values in part.items()}
+            row |= {"served_at": now, "episode_id": row["decision_id"], "step": 0} | query.labels
+            row["episode_id"] = str(row["episode_id"])
+            _place(row, space.fields, query.numbers[index, -1])
+            _place(row, space.images, query.pixels[index, -1])
+            if query.mask is not None:
+                row[MASK_KEY] = query.mask[index].astype(int).tolist()
+            lines.append(json.dumps(row) + "\n")
+        with file.open("a", encoding="utf-8") as log:
+            log.write("".join(lines))
+
+
+def _place(row: dict[str, Any], fields: tuple[Field, ...], values: np.ndarray) -> None:
+    """Under the training log's own names."""
+    for field, offset in zip(fields, field_offsets(fields), strict=True):
+        cell = values[offset : offset + field.size].reshape(field.shape).tolist()
+        if field.categories is not None:
+            cell = field.categories[int(cell)] if cell >= 0 else "(unknown)"
+        *outer, last = field.column, *field.keys
+        holder = row
+        for key in outer:
+            holder = holder.setdefault(key, {})
+        holder[last] = cell

@@ -1,0 +1,181 @@
+"""The policies that are judged, as they would act on a log's rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from offbeat.errors import InputError, listing
+from offbeat.policy.observations import Rows
+from offbeat.policy.policy import Policy
+from offbeat.prelearners.episodes import Episodes
+from offbeat.prelearners.observing import History
+from offbeat.scalers import unit_actions
+from offbeat.spaces import Continuous, Discrete, Label, choices_of, field_offsets
+from offbeat.spec import DataSpec
+
+_ROWS_AT_ONCE = 8192
+
+
+class Candidate(ABC):
+    """It gets raw episodes. Its actions are the log's codes, or amounts scaled to [-1, 1].
+
+    A label that the log lacks has the code -1. A density is in the log's own units.
+    """
+
+    history = 1
+    is_random = True
+
+    def __init__(self, spec: DataSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
+        """Its actions at `obs` or, with the prefix "next_", at `next_obs`."""
+
+    @abstractmethod
+    def log_propensity(self, episodes: Episodes) -> np.ndarray:
+        """Of each logged action. Only asked of a candidate that `is_random`."""
+
+
+class Uniform(Candidate):
+    """Each of the log's actions that is allowed, or each amount within its bounds, alike."""
+
+    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
+        shape, choices = episodes["action"].shape, choices_of(self.spec.actions)
+        if not choices:
+            return random.uniform(-1, 1, shape).astype(np.float32)
+        if self.spec.has_masks:
+            allowed = episodes[f"{prefix}mask"]
+            return np.argmax(allowed + random.random(allowed.shape), axis=1)
+        return random.integers([choice.size for choice in choices], size=shape)
+
+    def log_propensity(self, episodes: Episodes) -> np.ndarray:
+        space = self.spec.actions
+        if self.spec.has_masks:
+            return -np.log(episodes["mask"].sum(axis=1))
+        if isinstance(space, Continuous):
+            return np.full(len(episodes), -space.size * np.log(2) - log_unit_size(space))
+        return np.full(len(episodes), -np.log([part.size for part in choices_of(space)]).sum())
+
+
+class Trained(Candidate):
+    """A policy as it will be deployed: greedy, unless it is to `sample`."""
+
+    def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
+        super().__init__(spec)
+        self._policy, self.is_random = policy, sample
+        self.history = policy.spec.observations.history
+        mine, logged = policy.spec.actions, spec.actions
+        self._choices = list(zip(choices_of(mine), choices_of(logged), strict=False))
+        if mine.kind != logged.kind or (
+            mine.size != logged.size and not isinstance(mine, Discrete)
+        ):
+            raise InputError(f"{name}: its actions are {mine}, but the log's are {logged}.")
+        if isinstance(mine, Continuous) and isinstance(logged, Continuous):
+            self._to_unit = unit_actions(mine if logged.logged_normalized else logged)
+            lacks_flag = mine.logged_normalized and not logged.logged_normalized
+            if lacks_flag and _is_unit(logged) and not _is_unit(mine):
+                raise InputError(
+                    f"{name} was trained with --normalized-actions, and this log's actions lie "
+                    "in [-1, 1] too. Pass that flag, or --env to show that they are raw."
+                )
+        self._columns, self._vocabularies = _matching_columns(policy.spec, spec, name)
+
+    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
+        space = self.spec.actions
+        actions = np.concatenate(
+            [
+                self._policy.act(rows, mask, not self.is_random, random)
+                for _, rows, mask in self._seen(episodes, prefix)
+            ]
+        ).reshape(len(episodes), -1)
+        if isinstance(space, Continuous):
+            return self._to_unit.apply(actions)
+        codes = [
+            _positions(column.tolist(), logged.labels)
+            for column, (_, logged) in zip(actions.T, self._choices, strict=True)
+        ]
+        return np.stack(codes, axis=1).reshape(episodes["action"].shape)
+
+    def log_propensity(self, episodes: Episodes) -> np.ndarray:
+        space, actions, shift = self.spec.actions, episodes["action"], 0.0
+        if not isinstance(space, Continuous):
+            columns = zip(actions.reshape(len(actions), -1).T, self._choices, strict=True)
+            actions = np.stack([np.array(c.labels, object)[codes] for codes, (_, c) in columns], 1)
+        elif space.logged_normalized:
+            shift = (np.abs(actions) < 1) @ np.log(self._to_unit.scale)
+            actions = self._to_unit.invert(actions)
+        found = [
+            self._policy.log_propensity(rows, actions[part], mask)
+            for part, rows, mask in self._seen(episodes, "")
+        ]
+        return np.concatenate(found) + shift
+
+    def _seen(self, episodes: Episodes, prefix: str) -> list[tuple[slice, Rows, np.ndarray | None]]:
+        changed = {name: episodes[name][:, self._columns] for name in ("obs", "next_obs")}
+        for values in changed.values():
+            for position, lookup in self._vocabularies.items():
+                values[:, position] = lookup[values[:, position].astype(int)]
+        seen = History(self.history)(episodes.with_columns(**changed), self.spec)
+        numbers, mask = seen[f"{prefix}obs"], seen.columns.get(f"{prefix}mask")
+        pixels = seen.columns.get(f"{prefix}pixels", np.zeros((len(seen), 0), np.uint8))
+        if mask is not None:
+            mine, logged = self._choices[0]
+            mask = np.pad(mask, ((0, 0), (0, 1)))[:, _positions(mine.labels, logged.labels)]
+            mask |= ~mask.any(axis=1, keepdims=True)
+        numbers, pixels = (
+            each.reshape(len(seen), self.history, each.shape[1] // self.history)
+            for each in (numbers, pixels)
+        )
+        return [
+            (
+                part,
+                Rows.of_windows(numbers[part], pixels[part]),
+                None if mask is None else mask[part],
+            )
+            for part in (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(seen), _ROWS_AT_ONCE))
+        ]
+
+
+def log_unit_size(space: Continuous) -> float:
+    """The logarithm of the volume, in the log's units, of a unit cube of scaled actions."""
+    return 0.0 if space.logged_normalized else float(np.log(unit_actions(space).scale).sum())
+
+
+def torch_generator(random: np.random.Generator) -> torch.Generator:
+    return torch.Generator().manual_seed(int(random.integers(2**62)))
+
+
+def _is_unit(space: Continuous) -> bool:
+    return max(map(abs, space.low + space.high)) <= 1 + 1e-6
+
+
+def _positions(labels: Sequence[Label], among: Sequence[Label]) -> np.ndarray:
+    position = {label: index for index, label in enumerate(among)}
+    return np.array([position.get(label, -1) for label in labels], np.int64)
+
+
+def _matching_columns(
+    policy: DataSpec, log: DataSpec, name: str
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """Where the log has each of the policy's numbers, and its codes as the policy's."""
+    mine, theirs = policy.observations, log.observations
+    offsets = zip(theirs.fields, field_offsets(theirs.fields), strict=True)
+    places = {field.name: range(at, at + field.size) for field, at in offsets}
+    columns = list(range(theirs.size))
+    if all(field.name in places for field in mine.fields):
+        columns = [at for field in mine.fields for at in places[field.name]]
+    words = {
+        n: theirs.vocabularies[at] for n, at in enumerate(columns) if at in theirs.vocabularies
+    }
+    shapes = [[image.shape for image in space.images] for space in (mine, theirs)]
+    if (len(columns), words.keys(), shapes[1]) != (mine.size, mine.vocabularies.keys(), shapes[0]):
+        raise InputError(
+            f"{name}: it observes {listing(field.name for field in mine.fields + mine.images)} "
+            f"({mine}), but the log has {listing(places)} ({theirs}). "
+            "Give the data options that it was trained with."
+        )
+    lookups = {n: _positions(words[n], own) for n, own in mine.vocabularies.items()}
+    return np.array(columns or [0]), lookups

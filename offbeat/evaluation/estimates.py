@@ -1,0 +1,187 @@
+"""Off-policy estimates of one policy, each with its interval or the reason to withhold it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from offbeat.errors import InputError
+from offbeat.evaluation.behaviour import BehaviourModel, ImitatedRows
+from offbeat.evaluation.candidates import Candidate
+from offbeat.evaluation.evidence import Evidence
+from offbeat.evaluation.findings import Findings
+from offbeat.evaluation.fitting import ModelRows
+from offbeat.evaluation.importance import ESTIMATORS
+from offbeat.evaluation.sums import Interval, interval
+from offbeat.evaluation.yardstick import Yardstick
+from offbeat.spaces import Continuous
+
+MOST_UNSUPPORTED = 0.1
+_FEWEST_EPISODES = 2
+_FEWEST_EFFECTIVE = 50  # episodes; or half of all, if there are few
+_WEIGHT_SLACK = 0.05
+_SLACK = 0.25  # of the scale of returns, for FQE's diagnostics
+
+
+@dataclass
+class Estimates:
+    yardstick: Yardstick
+    episodes: int
+    logged: Interval
+    values: dict[str, Interval] = field(default_factory=dict)
+    gains: dict[str, Interval] = field(default_factory=dict)  # on `logged`, episode by episode
+    withheld: dict[str, str] = field(default_factory=dict)
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **asdict(self.yardstick),
+            "episodes": self.episodes,
+            "logged": asdict(self.logged),
+            "estimates": {
+                name: asdict(value) | {"gain": asdict(self.gains[name])}
+                for name, value in self.values.items()
+            },
+            "withheld": self.withheld,
+            "diagnostics": self.diagnostics,
+            "warnings": self.warnings,
+        }
+
+
+def score(evidence: Evidence, candidate: Candidate, updates: int | None, seed: int) -> float | None:
+    """FQE's estimate without any check, to rank by. None if it diverged."""
+    count_episodes(evidence)
+    rows = ModelRows(evidence, candidate, candidate.history)
+    found = Findings(evidence, rows, updates=updates, seed=seed)
+    return float(found.fqe[0]) if found.values and np.isfinite(found.fqe[0]) else None
+
+
+def estimate(
+    evidence: Evidence, candidate: Candidate, updates: int | None = None, seed: int = 0
+) -> Estimates:
+    """`updates` are FQE's."""
+    lacking = count_episodes(evidence)[1]
+    space, logged = evidence.data.spec.actions, not lacking
+    weigh = candidate.is_random or not isinstance(space, Continuous)
+    behaviour = BehaviourModel(evidence, candidate.history, seed)
+    rows = ModelRows(evidence, candidate, candidate.history)
+    found = Findings(
+        evidence, rows, updates=updates, seed=seed, behaviour=behaviour, weigh=weigh, logged=logged
+    )
+    baseline = interval(found.logged_returns, found.episodes)
+    result = Estimates(evidence.yardstick, found.episodes, baseline, warnings=[*evidence.warnings])
+    result.diagnostics["unsupported_share"] = found.unsupported_share
+    _add_importance(result, found, logged)
+    if weigh and lacking:
+        some = "none" if lacking == found.rows else f"no usable one in {lacking:,} rows"
+        result.warnings.append(
+            f"Propensities come from a fitted model, since the log has {some}. "
+            "The intervals leave out what that model gets wrong."
+        )
+    recovered = Findings(evidence, ImitatedRows(evidence, behaviour), updates=updates, seed=seed)
+    _add_fqe(result, found, recovered, _possible_returns(evidence))
+    return result
+
+
+def count_episodes(evidence: Evidence) -> tuple[int, int]:
+    """The whole episodes, and their rows that lack a usable propensity."""
+    episodes = lacking = 0
+    for rows in evidence.episodes(ModelRows(evidence, None, 1).scored):
+        episodes += int(rows["starts"].sum())
+        known = np.isfinite(rows["log_propensity"]).sum() if "log_propensity" in rows else 0
+        lacking += len(rows["step"]) - int(known)
+    if episodes < _FEWEST_EPISODES:
+        raise InputError(
+            f"{evidence.data.manifests[0].name}: {episodes} whole episodes are too few to judge a "
+            "policy on. Give more data, hold more out, or lower --horizon."
+        )
+    return episodes, lacking
+
+
+def _add_importance(result: Estimates, found: Findings, logged: bool) -> None:
+    if not (sums := found.importance):
+        reason = "a greedy policy almost never repeats a logged amount exactly."
+        result.withheld |= dict.fromkeys(ESTIMATORS, reason)
+        return
+    size = sums.effective_size
+    weight = interval(sums.mean_weight(found.counts), size)
+    result.diagnostics |= {
+        "propensities": "logged" if logged else "fitted",
+        "effective_sample_size": size,
+        "mean_weight": weight.value if np.isfinite(weight.value) else None,
+    }
+    problem = None
+    if size < min(_FEWEST_EFFECTIVE, found.episodes / 2):
+        problem = f"the effective sample size is only {size:.1f} of {found.episodes:,} episodes."
+    elif not abs(weight.value - 1) <= max(2 * weight.half_width, _WEIGHT_SLACK):
+        problem = (
+            f"the weights average {weight.value:.3g} and not 1: the propensities are wrong, or the "
+            "policy takes actions that the logged one never does."
+        )
+    elif not logged:
+        problem = _lack_of_support(found)
+    for name, values in sums.estimates(found.counts).items():
+        lack_of_q = "FQE diverged." if name.endswith("dr") and not found.values else None
+        _enter(result, found, name, values, size - 1, problem or lack_of_q)
+
+
+def _add_fqe(
+    result: Estimates, found: Findings, recovered: Findings, possible: tuple[float, float]
+) -> None:
+    if not (found.values and recovered.values):
+        result.withheld["fqe"] = "it diverged."
+        return
+    value, left = found.fqe[0], found.correction
+    miss = interval(
+        recovered.fqe - recovered.logged_returns, found.episodes, recovered.variance_between_copies
+    )
+    gain = abs(value - result.logged.value)
+    slack = _SLACK * max(found.return_std, gain, 0.1 * abs(result.logged.value), 1e-9)
+    result.diagnostics |= {
+        "fqe_bellman_error_left": left.value,
+        "fqe_error_on_logged_policy": miss.value,
+    }
+    problem = _lack_of_support(found)
+    if problem is None and not possible[0] - slack <= value <= possible[1] + slack:
+        problem = f"it comes to {value:.4g}, which no sequence of the logged rewards gives."
+    elif problem is None and abs(left.value) > slack + 1.5 * left.half_width:
+        problem = (
+            f"it has not converged: Bellman errors worth {left.value:.3g} are left. "
+            "Try more --fqe-updates, or a lower --gamma or --horizon."
+        )
+    elif problem is None and abs(miss.value) > slack + 1.5 * miss.half_width:
+        problem = f"it misses the logged policy's own return by {miss.value:.3g}."
+    # A miss beyond chance on the one policy whose value is known is likely to recur.
+    unexplained = max(abs(miss.value) - miss.half_width / 2, 0)
+    extra = found.variance_between_copies + unexplained**2
+    _enter(result, found, "fqe", found.fqe, found.episodes, problem, extra)
+
+
+def _enter(
+    result: Estimates,
+    found: Findings,
+    name: str,
+    values: np.ndarray,
+    freedom: float,
+    problem: str | None,
+    extra_variance: float = 0,
+) -> None:
+    value = interval(values, freedom, extra_variance)
+    if problem or not value.is_finite():
+        result.withheld[name] = problem or "it rests on a single episode."
+        return
+    result.values[name] = value
+    result.gains[name] = interval(values - found.logged_returns, freedom, extra_variance)
+
+
+def _lack_of_support(found: Findings) -> str | None:
+    if found.unsupported_share <= MOST_UNSUPPORTED:
+        return None
+    return f"the log does not support {found.unsupported_share:.0%} of the policy's actions."
+
+
+def _possible_returns(evidence: Evidence) -> tuple[float, float]:
+    rewards = [manifest.statistics.reward for manifest in evidence.data.manifests]
+    low, high = min(each.low[0] for each in rewards), max(each.high[0] for each in rewards)
+    return min(low, 0) * evidence.yardstick.span, max(high, 0) * evidence.yardstick.span

@@ -1,0 +1,171 @@
+"""A policy as one file that runs without offbeat: ONNX, or a `torch.export` program."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from offbeat import __version__
+from offbeat.algos.distributions import Categorical, MultiCategorical
+from offbeat.errors import InputError, TrainingError, require_extra
+from offbeat.policy.graph import PolicyGraph
+from offbeat.policy.observations import Rows
+from offbeat.policy.policy import Policy
+from offbeat.spaces import choices_of
+
+Format = Literal["onnx", "pt2"]
+Inputs = dict[str, np.ndarray]
+
+METADATA_KEY = "offbeat"
+TOLERANCE = 1e-5
+_CHECKED_BATCHES = (1, 7, 64)
+
+
+def check_exportable(kind: str) -> None:
+    if kind not in ("onnx", "pt2"):
+        raise InputError(f"The format is onnx or pt2, not {kind!r}.")
+    if kind == "onnx":
+        require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+
+
+def export_policy(policy: Policy, kind: Format, out: str | os.PathLike[str]) -> dict[str, Any]:
+    """Write the greedy policy, once the file has acted as it does. Returns the file's metadata."""
+    check_exportable(kind)
+    target = Path(out).expanduser()
+    if target.exists():
+        raise InputError(f"{out}: it already exists, and is never overwritten.")
+    graph = PolicyGraph(policy)
+    example = random_inputs(graph, 2)
+    metadata = _metadata(graph, example)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.{kind}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"):
+            program = _traced(graph, example)
+            write = _write_onnx if kind == "onnx" else _write_pt2
+            _check(graph, write(program, list(example), json.dumps(metadata), draft))
+        draft.rename(target)
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written: {error.strerror or error}.") from None
+    finally:
+        if target.parent.is_dir():
+            draft.unlink(missing_ok=True)
+    return metadata
+
+
+def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
+    """Observations like the log's, as an exported file takes them."""
+    spec, random = graph.policy.spec, np.random.default_rng(rows)
+    space, moments, inputs = spec.observations, spec.statistics.obs, Inputs()
+    axes = (rows, space.history) if space.history > 1 else (rows,)
+    if space.size:
+        centre, spread = (moments.mean, moments.std) if moments.count else (0, 1)
+        numbers = centre + spread * random.standard_normal((*axes, space.size))
+        for position, words in space.vocabularies.items():
+            numbers[..., position] = random.integers(-1, len(words), axes)
+        inputs["obs"] = numbers.astype(np.float32)
+    for index, image in enumerate(space.images):
+        inputs[f"image_{index}"] = random.integers(256, size=(*axes, *image.shape), dtype=np.uint8)
+    if spec.has_masks:
+        draws = random.random((rows, spec.actions.size))
+        inputs["mask"] = (draws > 0.5) | (draws == draws.max(1, keepdims=True))
+    return inputs
+
+
+def as_rows(policy: Policy, inputs: Inputs) -> Rows:
+    space, first = policy.spec.observations, next(iter(inputs.values()))
+    axes = first.shape[: 1 + (space.history > 1)]
+    count = int(np.prod(axes))
+    images = [each.reshape(count, -1) for name, each in inputs.items() if name.startswith("image")]
+    numbers = inputs.get("obs", np.zeros((count, 1), np.float32)).reshape(count, -1)
+    return Rows(numbers, np.hstack(images or [np.zeros((count, 0), np.uint8)]), axes)
+
+
+def _traced(graph: PolicyGraph, example: Inputs) -> torch.export.ExportedProgram:
+    batch = torch.export.Dim("batch")
+    tensors = tuple(map(torch.tensor, example.values()))
+    try:
+        return torch.export.export(graph, tensors, dynamic_shapes=(({0: batch},) * len(tensors),))
+    except Exception as error:  # a user's own network can fail in any way
+        cause = str(error).strip().partition("\n")[0]
+        raise TrainingError(f"torch cannot export this policy: {cause}") from error
+
+
+def _write_pt2(
+    program: Any, names: list[str], metadata: str, file: Path
+) -> Callable[[Inputs], Any]:
+    program.example_inputs = None  # they would be stored as a pickle
+    torch.export.save(program, file, extra_files={METADATA_KEY: metadata})
+    module = torch.export.load(file).module()
+    return lambda inputs: module(*map(torch.tensor, inputs.values())).numpy()
+
+
+def _write_onnx(
+    program: Any, names: list[str], metadata: str, file: Path
+) -> Callable[[Inputs], Any]:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    exported = torch.onnx.export(program, input_names=names, output_names=["action"], verbose=False)
+    assert exported is not None
+    for node in exported.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    exported.model.metadata_props[METADATA_KEY] = metadata
+    exported.save(file, external_data=False)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)[0]
+
+
+def _check(graph: PolicyGraph, run: Callable[[Inputs], np.ndarray]) -> None:
+    policy = graph.policy
+    for rows in _CHECKED_BATCHES:
+        inputs = random_inputs(graph, rows)
+        seen, mask, found = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
+        expected = policy.act(seen, mask)
+        if choices_of(policy.spec.actions):
+            distribution = policy.distribution(seen, mask)[0]
+            assert isinstance(distribution, Categorical | MultiCategorical)
+            best = distribution.log_prob(distribution.mode()).numpy()
+            # Of two actions that tie, either may be chosen.
+            agrees = policy.log_prob(seen, graph.labels_of(found), mask) >= best - TOLERANCE
+        else:
+            # Scaled by the range, since float32 has no more digits for an action near 0 in it.
+            span = (
+                np.reshape(policy.scalers.action.scale, found.shape[1:])
+                if policy.scalers.action
+                else 1
+            )
+            agrees = np.isclose(found, expected, TOLERANCE, TOLERANCE * np.maximum(span, 1))
+        if found.shape != expected.shape or not agrees.all():
+            raise TrainingError(
+                "The exported file does not act as the policy does, and is not kept."
+            )
+
+
+def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
+    spec = graph.policy.spec
+    return {
+        "format": "offbeat export",
+        "format_version": 1,
+        "written_by": __version__,
+        "algorithm": graph.policy.algorithm.name,
+        "inputs": {
+            name: {"dtype": str(each.dtype), "shape": [None, *each.shape[1:]]}
+            for name, each in example.items()
+        },
+        "obs": [
+            {"name": field.name, "shape": field.shape, "categories": field.categories}
+            for field in spec.observations.fields
+        ],
+        "images": [image.name for image in spec.observations.images],
+        "actions": asdict(spec.actions),
+        "actions_are_positions": graph.gives_positions,
+    }

@@ -1,0 +1,32 @@
+"""The code of a logged model. MLflow copies this file, and runs it on loading."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel
+
+
+class PolicyModel(PythonModel):
+    _skip_type_hint_validation = True
+
+    def load_context(self, context: Any) -> None:
+        sys.path.append(context.artifacts["code"])  # last, so that an installed offbeat wins
+        from offbeat.policy.storage import load_policy
+
+        self._policy = load_policy(context.artifacts["policy"])
+
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        if hasattr(model_input, "columns"):
+            model_input = {name: _nested(cells.tolist()) for name, cells in model_input.items()}
+        return self._policy.act(model_input)
+
+
+def _nested(cells: Any) -> Any:
+    """MLflow hands over arrays of arrays, which NumPy would not stack."""
+    is_ragged = isinstance(cells, list) or getattr(cells, "dtype", None) == np.dtype(object)
+    return [_nested(cell) for cell in cells] if is_ragged else cells
+
+
+set_model(PolicyModel())

@@ -1,0 +1,156 @@
+"""The files of a run's or a sweep's folder. Every other record is made from them."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from offbeat.documents import DocumentFormat
+from offbeat.errors import InputError
+from offbeat.tracking.progress_file import ProgressFile
+
+
+@dataclass(frozen=True)
+class DatasetRecord:
+    name: str
+    source: str
+    digest: str
+    accounting: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ActionShares:
+    """One part of the action: how often the log and the policy take each value or bin."""
+
+    name: str
+    labels: tuple[str, ...]
+    logged: tuple[float, ...]
+    learned: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a job knew besides its settings."""
+
+    versions: dict[str, str]
+    datasets: tuple[DatasetRecord, ...]
+    description: tuple[str, ...]
+    warnings: tuple[str, ...]
+    logged_return_mean: float | None
+    actions: tuple[ActionShares, ...] = ()
+
+
+@dataclass(frozen=True)
+class Link:
+    """Where the run is in MLflow. Its URI has no credentials."""
+
+    tracking_uri: str | None = None
+    run_id: str | None = None
+    experiment_id: str | None = None
+    model_uri: str | None = None
+    model_of: str | None = None  # the checksum of the policy that the model holds
+    registered: dict[str, str] = field(default_factory=dict)  # name -> version
+
+    def entries(self) -> dict[str, str | None]:
+        """For result.json."""
+        return {
+            f"mlflow_{key}": getattr(self, key) for key in ("run_id", "tracking_uri", "model_uri")
+        }
+
+
+_FACTS = DocumentFormat("offbeat run facts", 1, Facts)
+_LINK = DocumentFormat("offbeat MLflow link", 1, Link)
+
+
+class RunFiles:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job_file, self.result_file = path / "job.yaml", path / "result.json"
+        self.sweep_file, self.members_file = path / "sweep.yaml", path / "sweep.json"
+        self.progress_file, self.scalars_file = path / "progress.txt", path / "scalars.txt"
+        self.checkpoints, self.policy = path / "checkpoints", path / "policy"
+        self.facts_file, self.mlflow_file = path / "facts.json", path / "mlflow.json"
+        self.evaluation_file, self.report_file = path / "evaluation.json", path / "report.html"
+        self.tensorboard, self.lock_file = path / "tensorboard", path / ".lock"
+
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFiles":
+        files = cls(Path(path).expanduser())
+        if not (files.job_file.is_file() or files.is_sweep):
+            raise InputError(f"{path}: this is no folder of a run or a sweep.")
+        return files
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.sweep_file.is_file() and not self.progress_file.exists()
+
+    @property
+    def is_running(self) -> bool:
+        with suppress(OSError):
+            try:
+                with FileLock(self.lock_file, blocking=False):
+                    return False
+            except Timeout:
+                return True
+        return False
+
+    def members(self) -> list["RunFiles"]:
+        return [RunFiles(file.parent) for file in sorted(self.path.glob("*/job.yaml"))]
+
+    def settings(self) -> dict[str, Any]:
+        file = self.sweep_file if self.is_sweep else self.job_file
+        try:
+            settings = yaml.safe_load(file.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise InputError(f"{file}: it cannot be read: {error}") from None
+        return settings if isinstance(settings, dict) else {}
+
+    def result(self) -> dict[str, Any]:
+        return _json(self.members_file if self.is_sweep else self.result_file)
+
+    def evaluation(self) -> dict[str, Any]:
+        return _json(self.evaluation_file)
+
+    def progress(self) -> list[dict[str, float]]:
+        return ProgressFile(self.progress_file).numbers()
+
+    def scalars(self) -> list[dict[str, float]]:
+        """Those logged by hand, in the form of `progress`: a row has one of them and its step."""
+        return ProgressFile(self.scalars_file).numbers()
+
+    def facts(self) -> Facts | None:
+        if not self.facts_file.exists():
+            return None
+        return _FACTS.loads(self.facts_file.read_bytes(), str(self.facts_file))
+
+    def link(self) -> Link:
+        with suppress(OSError, InputError):
+            return _LINK.loads(self.mlflow_file.read_bytes(), str(self.mlflow_file))
+        return Link()
+
+    def write_facts(self, facts: Facts) -> None:
+        write_whole(self.facts_file, _FACTS.dumps(facts))
+
+    def write_link(self, link: Link) -> None:
+        write_whole(self.mlflow_file, _LINK.dumps(link))
+
+    def write_json(self, file: Path, content: dict[str, Any]) -> None:
+        write_whole(file, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """Another process may be reading it."""
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    draft.write_bytes(content)
+    draft.replace(file)
+
+
+def _json(file: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(file.read_bytes()))
+    return {}

@@ -1,0 +1,12 @@
+"""Keeping credentials out of whatever is shown or stored."""
+
+
+def public_uri(uri: str) -> str:
+    """A URI without the credentials and options that it may carry; a plain path as it is."""
+    scheme, separator, rest = uri.partition("://")
+    if not separator:
+        return uri
+    rest = rest.partition("?")[0]
+    if "@" in rest and ":" in rest.partition("/")[0]:
+        rest = rest.partition("@")[2]
+    return f"{scheme}://{rest}"

@@ -1,0 +1,1 @@
+"""Work that spans jobs: sweeps, choosing among their policies, and the chain of the two."""

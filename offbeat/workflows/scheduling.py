@@ -1,0 +1,132 @@
+"""Running a sweep's cohorts side by side, as far as Ray's resources go."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from offbeat import plugins
+from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
+from offbeat.learners.resources import place_ranks
+from offbeat.runtime.startup import live_nodes
+from offbeat.training.job import Job
+from offbeat.training.signals import SignalGuard, Stopped
+from offbeat.workflows.cohort import Cohort
+
+logger = logging.getLogger(__name__)
+
+_STOP_SECONDS = 9
+
+
+def plan_slots(job: Job, cohorts: int) -> tuple[int, int]:
+    """How many cohorts run at once, and the threads of each."""
+    nodes = live_nodes().values()
+    cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
+    room = sum(count // (job.cpus_per_learner or 1) for count in cores)
+    if job.gpus_per_learner:
+        room = sum(int(node.get("GPU", 0)) for node in nodes) * int(1 / job.gpus_per_learner)
+    if not room:
+        raise InputError("The sweep cannot run: Ray lacks the CPUs or GPUs for even one member.")
+    slots = min(room, cohorts)
+    return slots, job.cpus_per_learner or max(1, min(cores) // -(-slots // len(cores)))
+
+
+def run_here(cohorts: Sequence[list[Job]], signals: SignalGuard, watch: Callable[[], None]) -> None:
+    for jobs in cohorts:
+        for restart in range(jobs[0].faults.max_restarts, -1, -1):
+            try:
+                Cohort(jobs, signals, watch).run()
+                break
+            except WorkerLost as error:
+                if not restart:
+                    raise
+                logger.warning("%s Going back to the last checkpoints.", error)
+
+
+def run_on_ray(cohorts: Sequence[list[Job]], slots: int, watch: Callable[[], None]) -> None:
+    """One actor a slot. They reserve no CPU, or the readers would have none."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    first = cohorts[0][0]
+    for job in (jobs[0] for jobs in cohorts):
+        parts = [each.target for each in (*job.callbacks, *job.prelearner.transforms)]
+        named = job.algo.encoder, job.prelearner.subclass, job.prelearner.module_spec
+        plugins.send_with_tasks(type(job.algo), *named, *parts)
+    options: dict[str, Any] = {"max_concurrency": 2, "num_cpus": 0, "memory": 1}
+    kind: Any = ray.remote(**options)(_Slot)
+
+    def start(node: str) -> Any:
+        near = NodeAffinitySchedulingStrategy(node, soft=True)
+        place = "SPREAD" if first.gpus_per_learner else near
+        return kind.options(num_gpus=first.gpus_per_learner, scheduling_strategy=place).remote()
+
+    nodes = place_ranks(slots, live_nodes())
+    actors = list(map(start, nodes))
+    waiting, idle, restarts = list(cohorts), list(range(slots)), 0
+    running: dict[Any, tuple[int, list[Job]]] = {}
+    try:
+        while waiting or running:
+            while waiting and idle:
+                slot, jobs = idle.pop(), waiting.pop(0)
+                running[actors[slot].run.remote(jobs)] = slot, jobs
+            for ready in ray.wait(list(running), timeout=0.2)[0]:
+                slot, jobs = running.pop(ready)
+                idle.append(slot)
+                if not isinstance(error := _outcome(ready), WorkerLost):
+                    if error:
+                        raise error
+                    continue
+                if (restarts := restarts + 1) > first.faults.max_restarts:
+                    raise TrainingError(f"{error} No restarts are left; --resume carries on.")
+                logger.warning("%s Going back to the last checkpoints.", error)
+                ray.kill(actors[slot])
+                actors[slot] = start(nodes[slot])
+                waiting.insert(0, jobs)
+            watch()
+    finally:
+        for slot, _ in running.values():
+            actors[slot].stop.remote()
+        if running:
+            ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
+        for actor in actors:
+            ray.kill(actor)
+
+
+def _outcome(ready: Any) -> OffbeatError | None:
+    import ray
+
+    try:
+        error, warnings = ray.get(ready)
+    except ray.exceptions.RayTaskError as failure:
+        return TrainingError(f"A group of members failed: {failure}")
+    except ray.exceptions.RayError:
+        return WorkerLost("The process of a group of members died.")
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return error if isinstance(error, OffbeatError) else None
+
+
+class _Slot:
+    def __init__(self) -> None:
+        from offbeat.learners.worker import CollectedWarnings
+
+        self._is_stopped, self._warnings = threading.Event(), CollectedWarnings()
+
+    def run(self, jobs: list[Job]) -> tuple[OffbeatError | None, list[str]]:
+        error = None
+        try:
+            Cohort(jobs, SignalGuard(), self._check).run()
+        except OffbeatError as failure:
+            error = failure
+        except Stopped:
+            pass
+        return error, self._warnings.take()
+
+    def stop(self) -> None:
+        self._is_stopped.set()
+
+    def _check(self) -> None:
+        if self._is_stopped.is_set():
+            raise Stopped(signal.SIGTERM)

@@ -1,0 +1,199 @@
+"""Judging stored policies on a log, and keeping the outcome with their runs."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from offbeat.datasets.offline_data import OfflineData
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.places import absolute_name
+from offbeat.datasets.report import announce
+from offbeat.errors import InputError, listing
+from offbeat.evaluation.candidates import Candidate, Trained, Uniform
+from offbeat.evaluation.estimates import estimate, score
+from offbeat.evaluation.evidence import Evidence
+from offbeat.evaluation.verdict import judge
+from offbeat.policy.storage import DESCRIPTION_FILE, load_policy
+from offbeat.runtime.startup import ray_session
+from offbeat.settings import Settings
+from offbeat.tracking.report import write_report
+from offbeat.tracking.run_files import RunFiles
+from offbeat.tracking.tracker import MlflowSettings, Tracker
+from offbeat.training.reporting import never_fatal
+
+logger = logging.getLogger(__name__)
+
+UNIFORM = "uniform"
+PathLike = str | os.PathLike[str]
+
+
+class SelectSettings(Settings):
+    gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
+    horizon: PositiveInt | None = None
+    sample: bool = False
+    checkpoints: bool = False  # rank each run's checkpoints too
+    fqe_updates: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A policy to be judged, and the run that it comes from, if it does."""
+
+    path: str
+    run: RunFiles | None
+
+    @classmethod
+    def of(cls, path: PathLike) -> "Entry":
+        folder = Path(path).expanduser()
+        around = [RunFiles(each) for each in (folder, *folder.absolute().parents[:2])]
+        run = next((each for each in around if each.progress_file.exists()), None)
+        return cls(os.fspath(path), run if folder.exists() else None)
+
+    def candidate(self, data: OfflineData, sample: bool) -> Candidate:
+        if self.path == UNIFORM and not Path(UNIFORM).exists():
+            return Uniform(data.spec)
+        return Trained(load_policy(self.path), data.spec, sample, self.path)
+
+    def split_of(self, data: OfflineData) -> tuple[float, int] | None:
+        """The holdout and seed that it was trained with, if it was trained on this log."""
+        if not (self.run and (facts := self.run.facts())):
+            return None
+        marks = {mark for each in data.manifests for mark in (each.digest, *each.sources)}
+        if not any({each.digest, each.source} & marks for each in facts.datasets):
+            return None
+        settings = self.run.settings()
+        return settings["holdout"], settings["split_seed"]
+
+
+def select(
+    runs: PathLike | Sequence[PathLike],
+    data: Any,
+    *,
+    env: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Rank runs, checkpoints or a sweep's members on the log `data`, and judge the best.
+
+    "uniform" may stand in for a run. `options` are those of `SelectSettings` and `DataOptions`.
+    If the runs held episodes of this log out, only those are scored.
+    """
+    given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}
+    settings = SelectSettings(**own)
+    entries = list(
+        {each.path: each for path in given for each in _entries(path, settings)}.values()
+    )
+    if not entries:
+        raise InputError("Name at least one run.")
+    with ray_session():
+        log, warnings = _open(data, entries, env, options)
+        announce(log)
+        candidates = [entry.candidate(log, settings.sample) for entry in entries]
+        evidence = Evidence.of(log, settings.gamma, settings.horizon)
+        scores: list[float | None] = [None]
+        if len(entries) > 1:
+            picking, evidence = evidence.halves()
+            scores = []
+            for entry, candidate in zip(entries, candidates, strict=True):
+                scores.append(score(picking, candidate, settings.fqe_updates, settings.seed))
+                shown = "diverged" if scores[-1] is None else f"{scores[-1]:.4g}"
+                logger.info("Scored %d of %d: %s %s", len(scores), len(entries), entry.path, shown)
+        order = sorted(range(len(entries)), key=lambda n: (scores[n] is None, -(scores[n] or 0)))
+        found = estimate(evidence, candidates[order[0]], settings.fqe_updates, settings.seed)
+    found.warnings[:0] = warnings
+    verdict, reasons = judge(found)
+    if len(entries) > 1:
+        reasons.append(
+            f"It was picked from {len(entries)} on half of the episodes, and judged on the rest."
+        )
+    outcome = {
+        "ranking": [entries[n].path for n in order],
+        "scores": [scores[n] for n in order],
+        "policy": entries[order[0]].path,
+        "verdict": verdict,
+        "reasons": reasons + warnings,
+        "sample": settings.sample,
+        **found.to_dict(),
+    }
+    for warning in found.warnings:
+        logger.warning("%s", warning)
+    sweeps = [files for path in given if (files := RunFiles(Path(path).expanduser())).is_sweep]
+    _keep(outcome, list(filter(None, [entries[order[0]].run, *sweeps])))
+    return outcome
+
+
+def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
+    files = RunFiles(Path(path).expanduser())
+    runs = [os.fspath(path)]
+    if files.is_sweep:
+        runs = [str(each.path) for each in files.members() if each.policy.is_dir()]
+        if left_out := [each.path.name for each in files.members() if not each.policy.is_dir()]:
+            logger.warning("Left out, since they did not finish: %s.", listing(left_out))
+        if not runs:
+            raise InputError(f"{path}: none of this sweep's members has finished.")
+    entries = []
+    for run in map(Entry.of, runs):
+        own = RunFiles(Path(run.path).expanduser())
+        saved = sorted(own.checkpoints.glob(f"update-*/{DESCRIPTION_FILE}")) * settings.checkpoints
+        if own.policy.is_dir() or not saved:
+            entries.append(run)
+            saved = saved[:-1]  # the last is the run's own policy
+        entries += [Entry.of(file.parent) for file in saved]
+    return entries
+
+
+def _open(
+    source: Any, entries: list[Entry], env: str | None, options: dict[str, Any]
+) -> tuple[OfflineData, list[str]]:
+    """The log, holding out the episodes that none of the runs has trained on."""
+    inherited = _options_of_run(source, entries)
+    env, options = env or inherited.pop("env", None), inherited | options
+    options.pop("env", None)
+    data = OfflineData(source, env=env, **options)
+    splits = {entry.path: split for entry in entries if (split := entry.split_of(data))}
+    # With one seed, a smaller share of the episodes is part of every larger one.
+    seed = next((seed for share, seed in splits.values() if share), 0)
+    held = {path: share for path, (share, own) in splits.items() if share and own == seed}
+    if held:
+        data = OfflineData(source, env=env, holdout=min(held.values()), split_seed=seed, **options)
+    seen = [path for path in splits if path not in held or not data.held_out_transitions]
+    warning = (
+        f"{listing(seen, 3, 200)} trained on episodes that are judged here, which flatters a "
+        "policy. Train with --holdout, or judge on another log."
+    )
+    return data, [warning] if seen else []
+
+
+def _options_of_run(source: Any, entries: list[Entry]) -> dict[str, Any]:
+    """A run's own log is read as that run read it."""
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths):
+        names = [absolute_name(os.fspath(path)) for path in paths]
+        for job in (entry.run.settings() for entry in entries if entry.run):
+            with suppress(KeyError, TypeError):
+                if list(map(absolute_name, job["data"]["source"])) == names:
+                    own = {name: job["data"][name] for name in DataOptions.model_fields}
+                    return own | {"env": job["env"]}
+    return {}
+
+
+def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:
+    header = {"format": "offbeat evaluation", "format_version": 1}
+    absolute = {"ranking": [p if p == UNIFORM else absolute_name(p) for p in outcome["ranking"]]}
+    absolute["policy"] = absolute["ranking"][0]  # type: ignore[assignment]
+    with ExitStack() as helpers:
+        for files in folders:
+            with never_fatal(f"The verdict cannot be kept in {files.path}"):
+                files.write_json(files.evaluation_file, header | outcome | absolute)
+                write_report(files)
+                if (link := files.link()).tracking_uri and not files.is_running:
+                    tracker = Tracker(files, MlflowSettings(tracking_uri=link.tracking_uri))
+                    helpers.enter_context(tracker.started())
+                    tracker.flush()

@@ -1,0 +1,230 @@
+"""A sweep from its settings to its members' runs, with the stages chained to it."""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from offbeat.datasets.logs import open_log
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.places import Place
+from offbeat.datasets.report import announce
+from offbeat.environments import EnvFacts
+from offbeat.errors import InputError, SettingError, TrainingError
+from offbeat.policy.export import check_exportable, export_policy
+from offbeat.policy.storage import load_policy
+from offbeat.runtime.startup import ray_session
+from offbeat.tracking.report import write_report
+from offbeat.tracking.run_files import RunFiles
+from offbeat.tracking.tracker import Tracker
+from offbeat.training.extensions import without_secrets
+from offbeat.training.facts import gather_facts
+from offbeat.training.inputs import logs_of, make_prelearner, open_data
+from offbeat.training.job import Job
+from offbeat.training.job_files import dump_yaml, read_yaml, with_overrides
+from offbeat.training.reporting import STOPPED_FLUSH_SECONDS, never_fatal, open_ui
+from offbeat.training.run_folder import RunFolder
+from offbeat.training.signals import SignalGuard
+from offbeat.workflows.plan import LOOSE_KEYS, Member, Plan, Stages
+from offbeat.workflows.scheduling import plan_slots, run_here, run_on_ray
+from offbeat.workflows.selection import SelectSettings, select
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 10
+
+
+class SweepFolder(RunFolder):
+    @property
+    def settings_file(self) -> Path:
+        return self.sweep_file
+
+
+class Sweep:
+    """Takes a job's settings, and also `sweep` and maybe `prepare`, `select` and `export`."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.plan = Plan.of(settings)
+        self._resume, self._ui = bool(settings.get("resume")), settings.get("ui")
+        self._given = settings
+        assert self._first.out is not None
+        self.folder = SweepFolder(self._first.out.parent)
+        self.folder.refuse_if_used(self._resume)
+        self._signals, self._shown_at = SignalGuard(), time.monotonic()
+        if export := self.plan.stages.export:
+            check_exportable(export.format)
+
+    @classmethod
+    def from_yaml(
+        cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    ) -> Self:
+        return cls(**with_overrides(read_yaml(Path(path)), overrides or {}))
+
+    def run(self) -> dict[str, Any]:
+        """Returns what sweep.json holds, with the selection if there is one."""
+        job, folder = self._first, self.folder
+        tracker = Tracker(folder, job.mlflow)
+        with self._signals.installed(), ExitStack() as resources:
+            resources.enter_context(tracker.started())
+            resources.enter_context(
+                ray_session(
+                    job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env
+                )
+            )
+            with folder.held(self._resume):
+                self._begin()
+                tracker.begin()
+                open_ui(self._ui, folder, tracker, resources)
+                try:
+                    self._train()
+                    if not any(each["status"] == "finished" for each in self._statuses()):
+                        raise TrainingError(f"Every member failed. {self._statuses()[0]['error']}")
+                except BaseException as error:
+                    is_failure = isinstance(error, Exception)
+                    self._record("failed" if is_failure else "stopped")
+                    tracker.flush(None if is_failure else STOPPED_FLUSH_SECONDS / 3)
+                    raise
+                self._record("finished")
+                tracker.flush()
+                result = self._record("finished")
+            return result | self._select_and_export()
+
+    @property
+    def _first(self) -> Job:
+        return self.plan.members[0].job
+
+    def _begin(self) -> None:
+        """Everything that can be refused is, before the first member starts."""
+        stored, folder = self._settings(), self.folder
+        if folder.is_sweep and folder.settings().get("sweep") != stored["sweep"]:
+            raise InputError(f"Cannot resume {folder.path}: the settings under sweep have changed.")
+        if store := self.plan.stages.prepare:
+            self._prepare(store)
+        data = open_data(self._first)
+        for cohort in self.plan.cohorts():
+            make_prelearner(cohort[0].job, data, None)
+        announce(data)
+        folder.begin(dump_yaml(stored))
+        folder.write_facts(gather_facts(data))
+        self._record("running")
+
+    def _settings(self) -> dict[str, Any]:
+        """As given, so that --resume builds the same members, but with paths that hold anywhere."""
+        given, first = without_secrets(self._given), self._first.to_dict()
+        own = {"data": first["data"], "out": str(self.folder.path), "resume": False}
+        own |= {key: first[key] for key in ("holdout", "split_seed", "init_from")}
+        given = {k: v for k, v in given.items() if k not in (*Stages.model_fields, *LOOSE_KEYS)}
+        stages = self.plan.stages.model_dump(mode="json", exclude_none=True)
+        return given | own | stages
+
+    def _prepare(self, store: str) -> None:
+        job = self._first
+        if job.data.mix:
+            raise SettingError(("prepare",), "it takes one log, and no mixture.")
+        options = DataOptions(
+            **{name: getattr(job.data, name) for name in DataOptions.model_fields}
+        )
+        env = EnvFacts.read(job.env) if job.env else None
+        open_log(job.data.source, options, env, Place.parse(store))
+        data = job.data.model_copy(update={"source": (store,)})
+        self.plan.members[:] = [
+            replace(each, job=each.job.model_copy(update={"data": data}))
+            for each in self.plan.members
+        ]
+
+    def _train(self) -> None:
+        cohorts = self.plan.cohorts()
+        has_actors = any(member.job.learners for member in self.plan.members)
+        slots, threads = 1, None
+        if len(cohorts) > 1 and not has_actors:
+            slots, threads = plan_slots(self._first, len(cohorts))
+        logger.info(
+            "Training %d members in %d groups, %d at a time.",
+            len(self.plan.members),
+            len(cohorts),
+            slots,
+        )
+        own = {"cpus_per_learner": threads} if slots > 1 else {}
+        left = [
+            jobs
+            for cohort in cohorts
+            if (jobs := [m.job.model_copy(update=own) for m in cohort if not self._is_done(m)])
+        ]
+        if slots > 1 and left:
+            run_on_ray(left, min(slots, len(left)), self._show_progress)
+        else:
+            run_here(left, self._signals, self._show_progress)
+        for each in self._statuses():
+            if each["status"] == "failed":
+                logger.warning("%s failed: %s", each["name"], each["error"])
+
+    def _is_done(self, member: Member) -> bool:
+        files = RunFiles(self.folder.path / member.name)
+        if files.result().get("status") != "finished":
+            return False
+        before, now = files.settings(), member.job.to_dict()
+        return all(before[key] == now[key] for key in ("updates", "stop"))
+
+    def _show_progress(self) -> None:
+        if time.monotonic() - self._shown_at < _PROGRESS_SECONDS:
+            return
+        self._shown_at, updates, ended = time.monotonic(), 0, 0
+        for files in (RunFiles(self.folder.path / member.name) for member in self.plan.members):
+            updates += int((files.progress() or [{"updates": 0}])[-1]["updates"])
+            ended += bool(files.result())
+        logger.info(
+            "%s updates in all; %d of %d members ended.",
+            f"{updates:,}",
+            ended,
+            len(self.plan.members),
+        )
+
+    def _statuses(self) -> list[dict[str, Any]]:
+        found = []
+        for member in self.plan.members:
+            result = RunFiles(self.folder.path / member.name).result()
+            facts = {key: result.get(key) for key in ("updates", "return_mean", "error")}
+            found.append(
+                {
+                    "name": member.name,
+                    "run": str(member.job.out),
+                    "settings": without_secrets(member.varied),
+                }
+                | {"status": result.get("status", "unfinished"), **facts}
+            )
+        return found
+
+    def _record(self, status: str) -> dict[str, Any]:
+        folder = self.folder
+        result = {
+            "format": "offbeat sweep",
+            "format_version": 1,
+            "status": status,
+            "out": str(folder.path),
+            "mlflow_run_id": folder.link().run_id,
+            "members": self._statuses(),
+        }
+        with never_fatal("The sweep's record cannot be written"):
+            folder.write_json(folder.members_file, result)
+            write_report(folder)
+        return result
+
+    def _select_and_export(self) -> dict[str, Any]:
+        stages, job = self.plan.stages, self._first
+        if not stages.select:
+            return {}
+        options = {name: getattr(stages.select, name) for name in SelectSettings.model_fields}
+        options |= {name: getattr(job.data, name) for name in DataOptions.model_fields}
+        outcome = select(self.folder.path, logs_of(job), env=job.env, **options)
+        is_refused = stages.select.require_better and outcome["verdict"] != "better"
+        exported = None
+        if stages.export and not is_refused:
+            own = self.folder.path / f"policy.{stages.export.format}"
+            own.unlink(missing_ok=True)  # from before a resume
+            exported = stages.export.out or own
+            export_policy(load_policy(outcome["policy"]), stages.export.format, exported)
+        return {"selection": outcome, "refused": is_refused, "exported": exported and str(exported)}
