@@ -42,9 +42,10 @@ def offbeat(folder: Path, *arguments: object, watch_memory: bool = False) -> Mea
     return measure([sys.executable, "-m", "offbeat", *arguments, "--json"], env, watch_memory)
 
 
-def steady_rates(run: Path) -> Result:
+def steady_rates(run: Path, after: int = 0) -> Result:
     """By the wall clock from the first iteration's end, so checkpoints and stalls count in full."""
-    first, *later = ProgressFile(run / "progress.txt").rows()
+    rows = ProgressFile(run / "progress.txt").rows()
+    first, *later = [row for row in rows if int(row["updates"]) >= after]
     seconds = float(later[-1]["seconds"]) - float(first["seconds"])
     waited, updates = 0.0, int(first["updates"])
     for row in later:

@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 
 import psutil
 
-_SAMPLE_SECONDS = 0.5  # reading PSS walks page tables, so doing it often would slow the job
+_SAMPLE_SECONDS = 2  # reading PSS walks page tables, so doing it often would slow the job
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Measured:
     peak_bytes: int
     steal_share: float  # of the machine's CPU time; much above 0, timings mean little
     output: str
+    started_at: float  # since the epoch
 
 
 def tree_bytes(root: psutil.Process) -> int:
@@ -49,7 +50,7 @@ def measure(
     """Run the command to its end. If it fails, raise with its standard error."""
     arguments, steal, peak = list(map(str, command)), StealMeter(), 0
     with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
-        started = time.perf_counter()
+        started, started_at = time.perf_counter(), time.time()
         with subprocess.Popen(arguments, env=env, stdout=output, stderr=errors) as job:
             try:
                 root = psutil.Process(job.pid)
@@ -64,4 +65,4 @@ def measure(
         errors.seek(0)
         if job.returncode:
             raise RuntimeError(f"{' '.join(arguments)} exited {job.returncode}:\n{errors.read()}")
-        return Measured(seconds, peak, steal.share(), output.read())
+        return Measured(seconds, peak, steal.share(), output.read(), started_at)

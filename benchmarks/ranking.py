@@ -17,13 +17,16 @@ from scipy.stats import spearmanr
 from benchmarks.jobs import offbeat
 from benchmarks.peers import run_peer
 from benchmarks.reporting import WORK, Result, Target, benchmark_command, conclude, show
-from benchmarks.tasks import TASKS
+from benchmarks.tasks import TASKS as LEARNING_TASKS
+from benchmarks.tasks import UNSTEADY_CARTPOLE
 from offbeat import export_policy, load_policy
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.evaluation.values import default_updates
 from offbeat.evaluation.yardstick import Yardstick
 
 GAMMA, EPISODES = 0.99, 100
+# On d3rlpy's CartPole log, all twelve policies last the whole horizon and so have no order.
+TASKS = LEARNING_TASKS | {"cartpole": UNSTEADY_CARTPOLE}
 _CLONING = [
     {"algo": "bc", "algo.top_fraction": [1.0, 0.5, 0.1]},
     {"algo": "marwil", "algo.beta": [0.1, 1.0, 3.0]},
@@ -32,8 +35,8 @@ _CLONING = [
 _CQL = {"algo": "cql", "algo.penalty": [0.01, 1.0, 30.0]}
 _TD3BC = {"algo": "td3bc", "algo.alpha": [0.1, 2.5, 100.0]}
 SWEEPS = {  # the grids, the width of the networks, updates and the horizon
-    "cartpole": ([*_CLONING, _CQL], 64, 3000, 200),
-    "pendulum": ([*_CLONING, _TD3BC], 64, 5000, 200),
+    "cartpole": ([*_CLONING, _CQL], 64, 3000, 100),
+    "pendulum": ([*_CLONING, _TD3BC], 64, 5000, 199),
     "hopper": ([*_CLONING, _TD3BC], 128, 5000, 500),
 }
 
@@ -67,10 +70,10 @@ def ranked(name: str, peer: bool) -> tuple[list[Result], Result]:
         )
         rows.append({"task": name, "run": run, "score": score, "truth": found["return_mean"]})
     if peer:
-        files = [sweep / f"{index}.onnx" for index in range(len(rows))]
+        files = [sweep / f"{index}.pt2" for index in range(len(rows))]
         for row, file in zip(rows, files, strict=True):
             file.unlink(missing_ok=True)
-            export_policy(load_policy(row["run"]), "onnx", file)
+            export_policy(load_policy(row["run"]), "pt2", file)
         updates = default_updates(Yardstick(GAMMA, horizon))
         job = {"data": task.log(), "policies": files, "gamma": GAMMA, "updates": updates}
         for row, score in zip(rows, run_peer("d3rlpy", job, "fqe")[0]["scores"], strict=True):

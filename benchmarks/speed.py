@@ -1,63 +1,191 @@
-"""Updates a second through the whole pipeline, beside d3rlpy on the same rows and cores.
+"""Updates a second through the whole pipeline, beside the peers on the same rows and cores.
 
-    python -m benchmarks.speed [--rounds N]
+    python -m benchmarks.speed [--rounds N] [--only LIBRARY/ALGO]...
 
-The log has 1M rows, 17 observations and 6 actions. Both train IQL at batch 256 with 2x256
-networks, in turn, and the first iteration of each is left out. offbeat runs with its defaults,
-checkpoints and MLflow included. d3rlpy is installed under benchmarks/.work on first use.
+The log has 1M rows, 17 observations and 6 actions; batch 256, 2x256 networks, float32. The cases
+run in turn. offbeat runs its real command with checkpoints and MLflow, as it comes and compiled.
+Peers are installed under benchmarks/.work on first use, which is also where speed.json, speed.png
+and an MLflow run (in mlflow.db) go.
 """
 
+import json
 import statistics
+import time
+from pathlib import Path
 
 import click
+import yaml
 
-from benchmarks import synthetic
+from benchmarks import arithmetic, synthetic
 from benchmarks.jobs import offbeat, scratch, steady_rates
-from benchmarks.peers import run_peer
-from benchmarks.reporting import Target, benchmark_command, conclude, median_and_range, show
-from offbeat.algos import IQL
+from benchmarks.learner import updates_per_second
+from benchmarks.parallel import costs
+from benchmarks.peers import REQUIREMENTS, install, run_peer
+from benchmarks.publishing import publish
+from benchmarks.reporting import (
+    WORK,
+    Result,
+    Target,
+    benchmark_command,
+    conclude,
+    median_and_range,
+    save,
+    show,
+)
+from offbeat.algos import ALGORITHMS
 from offbeat.algos.registry import to_settings
+from offbeat.tracking.run_files import RunFiles
+
+PEER_SECONDS, MEMBERS = 6, 8
+UPDATES = {"iql": 3000, "bc": 12_000, "td3bc": 3500, "cql": 420, "sweep": 500}
+OURS = ("offbeat", "compiled")
+CASES = [
+    *(f"{library}/iql" for library in (*OURS, "d3rlpy", "jax", "torchrl", "rllib")),
+    *(f"{library}/bc" for library in (*OURS, "d3rlpy", "jax", "rllib")),
+    *(f"{library}/{algo}" for algo in ("td3bc", "cql") for library in (*OURS, "d3rlpy")),
+    *(f"{library}/sweep" for library in OURS),
+]
+
+
+def ours(folder: Path, algo: str, compiled: bool, seed: int) -> Result:
+    """With nothing prepared. The rate leaves out what was done before the trace or the compiler."""
+    is_sweep, updates = algo == "sweep", UPDATES[algo]
+    each = {"cql": 30, "sweep": 50}.get(algo, 500)
+    settings = {"algo": "iql" if is_sweep else algo, "compile": compiled, "holdout": 0}
+    settings["mlflow"] = {"tracking_uri": f"sqlite:///{folder / 'mlflow.db'}"}
+    if is_sweep:
+        settings["sweep"] = {"grid": {"seed": list(range(MEMBERS))}}
+    if each < 500:  # short iterations only for the clock's sake
+        settings["checkpoint"] = {"every": 500 // each}
+    with scratch() as own:
+        (own / "job.yaml").write_text(yaml.safe_dump(settings))
+        measured = offbeat(
+            own,
+            *(
+                "sweep" if is_sweep else "train",
+                folder / "log.parquet",
+                "--config",
+                own / "job.yaml",
+            ),
+            *("--updates", updates, "--updates-per-iteration", each, "--seed", seed),
+            *("--out", own / "run"),
+            watch_memory=True,
+        )
+        run = RunFiles(own / "run").members()[-1].path if is_sweep else own / "run"
+        result = steady_rates(run, after=max(240, updates // 3))
+        result["updates_per_second"] *= MEMBERS if is_sweep else 1
+        first = json.loads((run / "result.json").read_text())["first_update_at"]
+    return result | _common(measured, first)
+
+
+def theirs(folder: Path, library: str, algo: str, seed: int) -> Result:
+    task = {
+        "algo": to_settings(ALGORITHMS[algo]()),
+        "data": folder / ("rllib.parquet" if library == "rllib" else "log.npz"),
+        "batch_size": 256,
+        "seed": seed,
+        "seconds": PEER_SECONDS,
+        "materialize": True,
+    }
+    result, measured = run_peer(library, task, watch_memory=True)
+    return result | _common(measured, result["first_update_at"])
+
+
+def _common(measured, first_update_at: float) -> Result:
+    return {
+        "first_update": first_update_at - measured.started_at,
+        "job_seconds": measured.seconds,
+        "peak_mib": measured.peak_bytes / 2**20,
+    }
+
+
+def summary(case: str, runs: list[Result]) -> Result:
+    forms = {"updates_per_second": ",.1f", "first_update": ".1f", "job_seconds": ".0f"}
+    forms |= {"peak_mib": ",.0f", "share": ".0%", "data_wait_share": ".1%"}
+    own = [run for run in runs if run["case"] == case]
+    return {"case": case, "gflop": own[0]["gflop"]} | {
+        key: median_and_range([run[key] for run in own], form)
+        for key, form in forms.items()
+        if key in own[0]
+    }
+
+
+def judge(runs: list[Result]) -> list[Target]:
+    def median(case: str, key: str = "updates_per_second") -> float | None:
+        found = [run[key] for run in runs if run["case"] == case and key in run]
+        return statistics.median(found) if found else None
+
+    over = {"rllib/iql": 10, "d3rlpy/iql": 3.5, "torchrl/iql": 1, "jax/iql": 1, "rllib/bc": 6}
+    over |= {"d3rlpy/bc": 6, "d3rlpy/td3bc": 3, "d3rlpy/cql": 1.7}
+    targets = []
+    for mode in OURS:
+        for peer, wanted in over.items():
+            case = f"{mode}/{peer.partition('/')[2]}"
+            if (rate := median(case)) and (other := median(peer)):
+                targets.append(Target(f"{case} over {peer}", rate / other, low=wanted))
+        for algo, wanted in (("iql", 0.65), ("sweep", 0.75)):
+            if share := median(f"{mode}/{algo}", "share"):
+                targets.append(
+                    Target(f"{mode}/{algo}, share of the matrix rate", share, low=wanted)
+                )
+    if rate := median("offbeat/iql"):
+        alone, waiting = median("offbeat/iql", "alone"), median("offbeat/iql", "data_wait_share")
+        targets.append(Target("the pipeline over the learner alone", rate / alone, low=0.95))
+        targets.append(Target("share of the time spent waiting for data", waiting, high=0.05))
+    if rate and median("rllib/iql"):
+        first, rows = "first_update", "prelearned_rows_per_second"
+        ratios = {
+            key: median("offbeat/iql", key) / median("rllib/iql", key) for key in (first, rows)
+        }
+        targets.append(Target("time to the first update over RLlib's", ratios[first], high=0.2))
+        targets.append(Target("pre-learned rows/s over RLlib's", ratios[rows], low=100))
+    return targets
 
 
 @benchmark_command(__doc__)
 @click.option("--rounds", default=3)
 @click.option("--rows", default=1_000_000)
-@click.option("--updates", type=click.IntRange(1000), default=3000, help="A third for d3rlpy.")
-def main(rounds: int, rows: int, updates: int) -> None:
-    runs = []
+@click.option("--only", multiple=True, type=click.Choice(CASES))
+@click.option("--add", is_flag=True, help="Keep the runs that speed.json already has.")
+def main(rounds: int, rows: int, only: tuple[str, ...], add: bool) -> None:
+    runs = json.loads((WORK / "speed.json").read_text())["runs"] if add else []
+    cases = [case for case in CASES if case in only or not only]
+    for library in {case.partition("/")[0] for case in cases} & REQUIREMENTS.keys():
+        install(library)
     with scratch() as folder:
-        synthetic.write_log(folder / "log.parquet", synthetic.seeds_for(rows))
-        synthetic.write_arrays(folder / "log.npz", synthetic.seeds_for(rows))
-        for seed in range(rounds):
-            run = folder / f"run-{seed}"
-            flags = ("--algo", "iql", "--updates", updates, "--seed", seed, "--out", run)
-            measured = offbeat(folder, "train", folder / "log.parquet", *flags)
-            runs.append({"name": "offbeat", "steal": measured.steal_share} | steady_rates(run))
-            task = {
-                "algo": to_settings(IQL()),
-                "batch_size": 256,
-                "seed": seed,
-                "updates": updates // 3,
-            }
-            result, measured = run_peer("d3rlpy", task | {"data": folder / "log.npz"})
-            runs.append({"name": "d3rlpy", "steal": measured.steal_share} | result)
-
+        seeds = synthetic.seeds_for(rows)
+        synthetic.write_log(folder / "log.parquet", seeds)
+        synthetic.write_arrays(folder / "log.npz", seeds)
+        synthetic.write_rllib_log(folder / "rllib.parquet", seeds)
+        offbeat(folder, "convert", folder / "log.parquet", folder / "store")
+        for seed, case in ((seed, case) for seed in range(rounds) for case in cases):
+            (library, algo), before = case.split("/"), arithmetic.matrix_rate()
+            if library in OURS:
+                run = ours(folder, algo, library == "compiled", seed)
+            else:
+                run = theirs(folder, library, algo, seed)
+            rate, gflop = (before + arithmetic.matrix_rate()) / 2, arithmetic.gflop(algo)
+            run |= {"case": case, "gflop": gflop, "matrix_rate": rate, "at": time.time()}
+            run["share"] = run["updates_per_second"] * gflop / rate
+            if case == "offbeat/iql":
+                run["alone"] = statistics.fmean(updates_per_second("iql", 256, 3))
+                run |= {
+                    k: v for k, v in costs(folder / "store", "iql").items() if "prelearned" in k
+                }
+            runs.append(run)
+            save("speed", runs)
     columns = {
-        "name": ("Library", ""),
-        "updates_per_second": ("Updates/s", ".1f"),
-        "data_wait_share": ("Waiting", ".1%"),
-        "setup_seconds": ("Set-up s", ".1f"),
-        "steal": ("Steal", ".1%"),
+        "case": ("Case", ""),
+        "updates_per_second": ("Updates/s", ""),
+        "gflop": ("GFLOP", ".3f"),
+        "share": ("Of the matrix rate", ""),
+        "first_update": ("First update, s", ""),
+        "job_seconds": ("Job, s", ""),
+        "peak_mib": ("Peak MiB", ""),
     }
-    show(runs, columns)
-    ours, theirs = ([run["updates_per_second"] for run in runs[side::2]] for side in (0, 1))
-    click.echo(f"offbeat {median_and_range(ours)}, d3rlpy {median_and_range(theirs)} updates/s")
-    ratio = statistics.median(ours) / statistics.median(theirs)
-    waiting = max(run["data_wait_share"] for run in runs[::2])
-    targets = [
-        Target("IQL updates/s over d3rlpy's", ratio, low=2.5),
-        Target("share of the time spent waiting for data", waiting, high=0.05),
-    ]
+    show([summary(case, runs) for case in CASES if any(r["case"] == case for r in runs)], columns)
+    click.echo(f"Matrix products: {median_and_range(run['matrix_rate'] for run in runs)} GFLOP/s")
+    publish(runs, targets := judge(runs))
     conclude("speed", runs, targets)
 
 

@@ -64,6 +64,16 @@ def write_arrays(path: Path, seeds: Sequence[int]) -> None:
     np.savez(path, observations=obs, actions=action, rewards=reward, **flags)
 
 
+def write_rllib_log(path: Path, seeds: Sequence[int]) -> None:
+    """The same episodes under RLlib's names."""
+    obs, action, reward = map(np.concatenate, zip(*map(episode, seeds), strict=True))
+    row = np.arange(len(obs))
+    columns = {"eps_id": row // EPISODE_STEPS, "obs": obs, "actions": action, "rewards": reward}
+    columns |= {"new_obs": np.roll(obs, -1, 0), "terminateds": np.zeros(len(obs), bool)}
+    columns["truncateds"] = (row + 1) % EPISODE_STEPS == 0
+    pq.write_table(pa.table({name: to_arrow(v) for name, v in columns.items()}), path, 50_000)
+
+
 def score(act: Callable[[np.ndarray], np.ndarray]) -> float:
     """A policy's expected episode return, on observations that no log holds."""
     obs = np.random.default_rng([2, 0]).standard_normal((20_000, OBSERVATIONS), np.float32)

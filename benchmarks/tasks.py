@@ -70,6 +70,19 @@ def _record_catch(path: Path) -> None:
     recording.record(env, recording.random_controller(env, 0), path, episodes=3000, seed=10**6)
 
 
+def _record_unsteady(path: Path) -> None:
+    random = np.random.default_rng(0)
+
+    def control(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, None]:
+        """It watches the pole's angle but not its spin, and acts at random half of the time."""
+        intended = np.array([each.observations[-1][2] > 0 for each in rollouts], int)
+        is_random = random.random(len(intended)) < 0.5
+        return np.where(is_random, random.integers(2, size=len(intended)), intended), None
+
+    recording.record(EnvFacts.read("CartPole-v1"), control, path, episodes=2000, seed=10**6)
+
+
+UNSTEADY_CARTPOLE = Task("CartPole-v1", 0, lambda: _kept("unsteady.parquet", _record_unsteady))
 TASKS = {
     "pendulum": Task("Pendulum-v1", 10_000, lambda: public_data() / "d3rlpy-v1/pendulum_v1.1.0.h5"),
     "cartpole": Task("CartPole-v1", 10_000, lambda: public_data() / "d3rlpy-v1/cartpole_v1.1.0.h5"),

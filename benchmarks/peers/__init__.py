@@ -1,6 +1,7 @@
 """Other libraries, each in an environment of its own."""
 
 import json
+import os
 import subprocess
 import venv
 from collections.abc import Mapping
@@ -10,19 +11,28 @@ from typing import Any
 from filelock import FileLock
 
 from benchmarks.measuring import Measured, measure
-from benchmarks.reporting import WORK
+from benchmarks.reporting import ROOT, WORK
 
-REQUIREMENTS = {"d3rlpy": ("torch==2.13.0", "d3rlpy==2.8.1", "gymnasium[mujoco]")}
+_TORCH = "torch==2.13.0"
+REQUIREMENTS = {
+    "d3rlpy": (_TORCH, "d3rlpy==2.8.1", "gymnasium[mujoco]"),
+    "torchrl": (_TORCH, "torchrl"),
+    "jax": ("jax", "optax"),
+    "rllib": (_TORCH, "ray[rllib]==2.61.0", "psutil"),
+}
 
 
-def run_peer(name: str, task: Mapping[str, Any]) -> tuple[dict[str, Any], Measured]:
-    """What the script `run_<name>.py` prints last, given `task` as JSON."""
-    script = Path(__file__).with_name(f"run_{name}.py")
-    measured = measure([_python(name), script, json.dumps(task, default=str)])
+def run_peer(
+    name: str, task: Mapping[str, Any], script: str = "run", watch_memory: bool = False
+) -> tuple[dict[str, Any], Measured]:
+    """What `<script>_<name>.py` prints last, given `task` as JSON."""
+    file = Path(__file__).with_name(f"{script}_{name}.py")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}  # RLlib starts Ray through offbeat's start-up
+    measured = measure([install(name), file, json.dumps(task, default=str)], env, watch_memory)
     return json.loads(measured.output.splitlines()[-1]), measured
 
 
-def _python(name: str) -> Path:
+def install(name: str) -> Path:
     folder = WORK / "envs" / name
     python, marker = folder / "bin" / "python", folder / "installed.txt"
     wanted = "\n".join(REQUIREMENTS[name])

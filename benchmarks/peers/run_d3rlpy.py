@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 
 import d3rlpy
 import gymnasium
@@ -11,8 +10,7 @@ from d3rlpy import algos, preprocessing
 from d3rlpy.logging import NoopAdapterFactory
 from d3rlpy.models import VectorEncoderFactory
 from d3rlpy.optimizers import AdamFactory, CosineAnnealingLRFactory
-
-UPDATES_AN_EPOCH = 100
+from timing import finish, report_rate
 
 
 def load(path, n_step, gamma):
@@ -103,7 +101,10 @@ def main(task):
     dataset = load(task["data"], task.get("n_step", 1), task["algo"]["gamma"])
     env = task.get("env") and gymnasium.make(task["env"])
     is_discrete = dataset.dataset_info.action_space == d3rlpy.ActionSpace.DISCRETE
-    kind, settings = configure(task["algo"], task["updates"], is_discrete)
+    updates, period = (
+        (task["updates"], 100) if env else (10**6, 5 if task["algo"]["name"] == "cql" else 50)
+    )
+    kind, settings = configure(task["algo"], updates, is_discrete)
     # Without an environment only speed is measured, and scaling each batch would slow it down.
     settings |= scalers(dataset, env) if env else {}
     algo = kind(batch_size=task["batch_size"], gamma=task["algo"]["gamma"], **settings).create(
@@ -111,17 +112,18 @@ def main(task):
     )
     epochs = algo.fitter(
         dataset,
-        n_steps=task["updates"],
-        n_steps_per_epoch=UPDATES_AN_EPOCH,
+        n_steps=updates,
+        n_steps_per_epoch=period,
         logger_adapter=NoopAdapterFactory(),
         show_progress=False,
+        save_interval=updates,
     )
-    ends = [time.perf_counter() for _ in epochs]
-    result = {"updates_per_second": (len(ends) - 1) * UPDATES_AN_EPOCH / (ends[-1] - ends[0])}
-    if env:
-        returns = [episode_return(algo, env, seed) for seed in range(task["episodes"])]
-        result["return_mean"] = float(np.mean(returns))
-    print(json.dumps(result))
+    if not env:
+        return finish(report_rate(lambda: next(epochs) and period, task["seconds"], 2 * period))
+    for _ in epochs:
+        pass
+    returns = [episode_return(algo, env, seed) for seed in range(task["episodes"])]
+    return finish({"return_mean": float(np.mean(returns))})
 
 
 if __name__ == "__main__":

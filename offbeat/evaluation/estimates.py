@@ -132,9 +132,11 @@ def _add_fqe(
     if not (found.values and recovered.values):
         result.withheld["fqe"] = "it diverged."
         return
-    value, left = found.fqe[0], found.correction
+    value, left = found.fqe[0], found.errors_left
     miss = interval(
-        recovered.fqe - recovered.logged_returns, found.episodes, recovered.variance_between_copies
+        recovered.fqe - recovered.logged_returns,
+        found.episodes,
+        recovered.variance_between_copies + recovered.errors_left.value**2,
     )
     gain = abs(value - result.logged.value)
     slack = _SLACK * max(found.return_std, gain, 0.1 * abs(result.logged.value), 1e-9)
@@ -154,7 +156,7 @@ def _add_fqe(
         problem = f"it misses the logged policy's own return by {miss.value:.3g}."
     # A miss beyond chance on the one policy whose value is known is likely to recur.
     unexplained = max(abs(miss.value) - miss.half_width / 2, 0)
-    extra = found.variance_between_copies + unexplained**2
+    extra = found.variance_between_copies + left.value**2 + unexplained**2
     _enter(result, found, "fqe", found.fqe, found.episodes, problem, extra)
 
 

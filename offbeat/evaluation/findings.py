@@ -32,7 +32,7 @@ class Findings:
         self._behaviour, self._logged = behaviour, logged
         groups = int(np.clip(_MOST_CELLS // yardstick.horizon, _FEWEST_GROUPS, _MOST_GROUPS))
         self.importance = ImportanceSums(groups, yardstick) if weigh else None
-        self._sums = np.zeros((4, groups))  # episodes, returns, start values and corrections
+        self._sums = np.zeros((4, groups))  # episodes, returns, start values and Bellman errors
         self._copies, self._squared_returns = np.zeros(FOLDS), 0.0
         self._unsupported, self.episodes, self.rows = np.zeros(2), 0, 0
         self.values: FittedValues | None = None
@@ -60,10 +60,12 @@ class Findings:
 
     @property
     def fqe(self) -> np.ndarray:
-        return self._means(self._sums[2] + self._sums[3])
+        """The mean start value. Leaving a group out also takes away its pull on the fit."""
+        errors = self._means(self._sums[3])
+        return np.asarray(self._means(self._sums[2]) + errors - errors[0])
 
     @property
-    def correction(self) -> Interval:
+    def errors_left(self) -> Interval:
         """What the Bellman errors that are left add up to."""
         return interval(self._means(self._sums[3]), self.episodes)
 

@@ -1,10 +1,10 @@
-"""A candidate's Q function by fitted Q evaluation, and each episode's estimate from it.
+"""A candidate's Q function by fitted Q evaluation, and how far its fit can be trusted.
 
-Gradient steps leave small Bellman errors, which a long horizon multiplies. So the last layer is
-then solved by least squares (LSTD). The same equations say how much each logged step's error moves
-the estimate. Adding those errors up, on episodes that a copy never saw, corrects the estimate and
-puts the error of fitting into its interval. This is the doubly robust form of Kallus and Uehara
-(2020), with weights that are linear in the network's features.
+Resampling the start states alone would leave out the error of fitting Q. So the Bellman equations
+are also taken as linear in the network's last layer (LSTD), which says how much each logged step's
+error moves the estimate. On episodes that a copy never saw, the spread of those weighted errors is
+the fitting error, and their sum is what training has left undone. That sum is not added to the
+estimate, as a doubly robust one would: on continuous tasks it brings more noise than it takes away.
 """
 
 from collections.abc import Iterator
@@ -22,8 +22,8 @@ from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
 from offbeat.evaluation.yardstick import Yardstick
 
 _TIME_KNOTS = 12
-_FEATURE_RIDGE = 1e-5  # of a feature's mean square
-_DAMPING = 0.2  # over the horizon's span: the least singular value that the solution follows fully
+_FEATURE_RIDGE = 1e-3  # of the features' mean square
+_DAMPING = 0.3  # over the horizon's span: the least singular value that the solution follows fully
 _COLUMNS = (*FQE().columns(), "own_action", "starts")
 
 
@@ -42,7 +42,7 @@ class RowValues:
 
 
 class _Terms(NamedTuple):
-    """For each copy and row. The features are those in which Q is corrected."""
+    """For each copy and row. The features are those in which Q is taken as linear."""
 
     q: Tensor
     v: Tensor
@@ -63,42 +63,37 @@ class FittedValues:
         finally:
             learner.close()
         self._network = learner.networks["critics"]
-        self._solve(evidence.episodes(rows.scored, with_extra=True))
+        self._influence = self._find_influence(evidence.episodes(rows.scored, with_extra=True))
 
     def __call__(self, rows: Columns) -> RowValues:
         pieces = []
         for batch in batches(rows, _COLUMNS):
             terms = self._terms(batch)
-            q = terms.q + _dot(terms.features, self._correction)
-            v = terms.v + _dot(terms.own_features, self._correction)
-            error = terms.error - _dot(terms.change, self._correction)
-            weighted = error * _dot(terms.features, self._influence)
-            pieces.append([*(of_own_fold(each, batch["fold"]) for each in (q, v, weighted)), v.T])
-        return RowValues(
-            *(torch.cat(each).numpy() * self._unit for each in zip(*pieces, strict=True))
-        )
+            weighted = terms.error * (terms.features @ self._influence).squeeze(-1)
+            own = [of_own_fold(each, batch["fold"]) for each in (terms.q, terms.v, weighted)]
+            pieces.append([*own, terms.v.T])
+        columns = (torch.cat(each).double().numpy() for each in zip(*pieces, strict=True))
+        return RowValues(*(values * self._unit for values in columns))
 
-    def _solve(self, episodes: Iterator[Columns]) -> None:
+    def _find_influence(self, episodes: Iterator[Columns]) -> Tensor:
+        """For each copy, the vector whose product with a row's features is that row's weight."""
         sums: list[Tensor] = []
         for batch in (each for rows in episodes for each in batches(rows, _COLUMNS)):
             terms = self._terms(batch)
-            is_other = (torch.arange(FOLDS).unsqueeze(1) != batch["fold"]).double().unsqueeze(-1)
+            is_other = (torch.arange(FOLDS).unsqueeze(1) != batch["fold"]).float().unsqueeze(-1)
             seen, starts = (terms.features * is_other).mT, is_other * batch["starts"].unsqueeze(-1)
-            found = [
-                seen @ terms.features,
-                seen @ terms.change,
-                seen @ terms.error.unsqueeze(-1),
-                terms.own_features.mT @ starts,
-            ]
+            products = seen @ terms.features, seen @ terms.change, terms.own_features.mT @ starts
+            found = [each.double() for each in products]
             sums = list(map(torch.add, sums, found)) if sums else found
-        gram, system, errors, at_starts = sums
-        scale = gram.diagonal(dim1=1, dim2=2).clamp(min=1e-12).rsqrt().unsqueeze(-1)
-        spread, axes = torch.linalg.eigh(scale * gram * scale.mT)
-        whitening = scale * axes * (spread.clamp(min=0) + _FEATURE_RIDGE).rsqrt().unsqueeze(1)
+        gram, system, at_starts = sums
+        spread, axes = torch.linalg.eigh(gram)
+        ridge = _FEATURE_RIDGE * spread.mean(1, keepdim=True) + 1e-12
+        whitening = axes * (spread.clamp(min=0) + ridge).rsqrt().unsqueeze(1)
         left, singular, right = torch.linalg.svd(whitening.mT @ system @ whitening)
         damped = singular / (singular.square() + (_DAMPING / self._yardstick.span) ** 2)
-        inverse = whitening @ right.mT @ (damped.unsqueeze(-1) * left.mT) @ whitening.mT
-        self._correction, self._influence = inverse @ errors, inverse.mT @ at_starts
+        inverse = whitening @ left @ (damped.unsqueeze(-1) * right) @ whitening.mT
+        influence: Tensor = inverse @ at_starts
+        return influence.float()
 
     @torch.no_grad()
     def _terms(self, batch: dict[str, Tensor]) -> _Terms:
@@ -110,7 +105,7 @@ class FittedValues:
                 ("next_obs", "next_action", "next_clock"),
             )
         )
-        discount = batch["discount"].double()
+        discount = batch["discount"]
         error = batch["reward"] + discount * later - q
         return _Terms(q, v, error, features, own, features - discount.unsqueeze(-1) * next_features)
 
@@ -121,8 +116,4 @@ class FittedValues:
         left, knots = clock[:, :1], min(_TIME_KNOTS, self._yardstick.horizon)
         hats = (1 - (left * (knots - 1) - torch.arange(knots)).abs()).clamp(min=0)
         features = torch.cat([hidden, hidden * left, hats.expand(FOLDS, -1, -1)], -1)
-        return values.double(), features.double()
-
-
-def _dot(features: Tensor, vectors: Tensor) -> Tensor:
-    return (features @ vectors).squeeze(-1)
+        return values, features

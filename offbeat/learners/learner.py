@@ -53,7 +53,8 @@ class TorchLearner:
         device: str | torch.device = "cpu",
         precision: Precision = "float32",
         cuda_graph: bool = True,
-        execution: Execution = "traced",
+        trace: bool = True,
+        compile_from: int | None = None,
         peers: Peers | None = None,
     ) -> None:
         check_handles(algorithm, spec)
@@ -61,9 +62,7 @@ class TorchLearner:
         self.algorithm, self.spec, self.seed, self.precision = algorithm, spec, seed, precision
         self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
         # A CUDA graph already spares a GPU all that a trace would.
-        self.execution = (
-            "eager" if execution == "traced" and self.device.type != "cpu" else execution
-        )
+        self.execution = Execution(trace and self.device.type == "cpu", compile_from)
         self.profiler, self._to_tensors = Profiler(), ToTensors(algorithm, spec, self.device)
         self.update = update = Update(
             algorithm,

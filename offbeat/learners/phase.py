@@ -70,8 +70,8 @@ class Differentiated:
         self.metric_names: list[str] = []
         self._share_names: list[str] = []
 
-    def __call__(self, inputs: Tensors) -> Gradient:
-        message, means, *shares = self.replay(inputs)
+    def __call__(self, inputs: Tensors, update: int) -> Gradient:
+        message, means, *shares = self.replay(inputs, update)
         return Gradient(message, means, dict(zip(self._share_names, shares, strict=True)))
 
     def _flat(self, inputs: Tensors) -> list[Tensor]:

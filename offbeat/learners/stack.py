@@ -115,7 +115,7 @@ class LearnerStack:
             for name in lead.running:
                 columns[f"running/{name}"] = torch.stack([u.running[name] for u in self._updates])
             gradient = self.gradients[index]
-            messages, means, shares = gradient(columns)
+            messages, means, shares = gradient(columns, lead.count)
             for update, message, own in zip(self._updates, messages, means, strict=True):
                 update.runners[index].descend(message, lead.device_count, update.running)
                 update.runners[index].add_metrics(gradient.metric_names, own)

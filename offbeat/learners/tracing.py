@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -10,12 +11,22 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-# "traced" runs the very kernels that "eager" does, so their results are the same to the bit.
-Execution = Literal["eager", "traced", "compiled"]
 Program = Callable[..., Sequence[Tensor]]
+Mode = Literal["eager", "traced", "compiled"]
 
 _CALLS_BEFORE_TRACING = 200  # tracing takes seconds, which a short run would never win back
 _MOST_PROGRAMS = 4  # batches of ever new shapes stay eager
+
+
+@dataclass(frozen=True)
+class Execution:
+    """A trace runs the very kernels that eager code does, so it may begin at any moment.
+
+    Compiled sums round otherwise. So compiling begins at a fixed update, and resuming stays exact.
+    """
+
+    trace: bool = True
+    compile_from: int | None = None
 
 
 class Replay:
@@ -27,14 +38,16 @@ class Replay:
         state: Sequence[Tensor],
         execution: Execution,
     ) -> None:
-        self._function, self._state, self.execution = function, list(state), execution
+        self._function, self._state, self._execution = function, list(state), execution
         self.programs: dict[Hashable, Program] = {}
-        # Compiled sums round otherwise, so a resumed run must not begin with eager ones.
-        self._calls_left = _CALLS_BEFORE_TRACING if execution == "traced" else 0
+        self.mode: Mode = "eager"
+        self._calls, self._failed = 0, set[Mode]()
 
-    def __call__(self, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
-        if self._calls_left or self.execution == "eager":
-            self._calls_left = max(self._calls_left - 1, 0)
+    def __call__(self, inputs: dict[str, Tensor], update: int) -> Sequence[Tensor]:
+        self._calls += 1
+        if (mode := self._mode_at(update)) != self.mode:
+            self.mode, self.programs = mode, {}
+        if mode == "eager":
             return self._function(inputs)
         key = (*inputs, *[values.shape for values in inputs.values()])
         if key not in self.programs and len(self.programs) < _MOST_PROGRAMS:
@@ -42,13 +55,18 @@ class Replay:
                 self.programs[key] = self._build(inputs)
             except Exception as error:  # a user's loss or a compiler can fail in any way
                 cause = str(error).strip().partition("\n")[0]
-                logger.warning(
-                    "This loss cannot be %s, and runs eagerly: %s", self.execution, cause
-                )
-                self.execution = "eager"
+                logger.warning("A loss cannot be %s, and so runs more slowly: %s", mode, cause)
+                self._failed.add(mode)
         if program := self.programs.get(key):
             return program(*self._state, *inputs.values())
         return self._function(inputs)
+
+    def _mode_at(self, update: int) -> Mode:
+        first = self._execution.compile_from
+        if first is not None and update >= first and "compiled" not in self._failed:
+            return "compiled"
+        is_due = self._execution.trace and self._calls > _CALLS_BEFORE_TRACING
+        return "traced" if is_due and "traced" not in self._failed else "eager"
 
     def _build(self, inputs: dict[str, Tensor]) -> Program:
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -60,7 +78,7 @@ class Replay:
             module = make_fx(lambda *_: self._function(inputs))(*arguments)
             _simplify(module.graph)
             module.recompile()
-            if self.execution == "traced":
+            if self.mode == "traced":
                 return _with_direct_calls(module)
             from torch import _inductor
 

@@ -24,6 +24,7 @@ class Due(NamedTuple):
 
     phases: tuple[int, ...]
     targets: tuple[str, ...]
+    is_compiled: bool
 
 
 class Update:
@@ -42,7 +43,7 @@ class Update:
         execution: Execution,
     ) -> None:
         self.device, self.total, self.count, self.peers = device, total, 0, peers
-        self.targets = algorithm.targets()
+        self.targets, self._compile_from = algorithm.targets(), execution.compile_from
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             networks = algorithm.networks(spec)
@@ -96,7 +97,8 @@ class Update:
             for optimiser in runner.optimisers.values():
                 optimiser.flush_tiny_moments()
         targets = tuple(n for n, each in self.targets.items() if (count + 1) % each.period == 0)
-        return Due(phases, targets)
+        first = self._compile_from
+        return Due(phases, targets, first is not None and count >= first)
 
     def noise(self, phases: Iterable[int], rows: int, count: int) -> Tensors:
         """This rank's rows of the noise for the whole group's batch.
@@ -166,7 +168,7 @@ class Update:
         columns = {**inputs, **self.step_inputs()}
         for index in due.phases:
             runner, gradient = self.runners[index], self.gradients[index]
-            message, means, shares = gradient(columns)
+            message, means, shares = gradient(columns, self.count)
             runner.descend(message, self.device_count, self.running)
             runner.add_metrics(gradient.metric_names, means)
             columns |= shares

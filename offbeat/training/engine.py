@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 
 # Updates run in stretches this long, between which a signal or the clock can stop the job.
 STRETCH_SECONDS = 0.5
-COMPILE_FROM_UPDATES = 200_000  # about where it has won back its own time
+AUTO_COMPILE_FROM = 50_000  # by then a job has shown that it is not about to be called off
 
 
 class Engine:
@@ -66,9 +66,10 @@ class Engine:
             prelearner=self.prelearner,
             window_rows=job.window_rows,
         )
+        compile_from = _compile_from(job, resumed)
         settled = {
             "out": folder.path,
-            "compile": _is_compiled(job, resumed),
+            "compile": False if compile_from is None else compile_from,
             "data_seed": self.data.data_seed,
             "window_rows": self.streams[0].window_rows,
             "init_from": resumed.state.job["init_from"] if resumed else job.init_from,
@@ -84,7 +85,7 @@ class Engine:
             self.checkpointer.restore_callbacks(resumed)
             logger.info("Resuming from update %s.", f"{self.progress.updates:,}")
         self.rules = StopRules(job, self.progress, len(self.streams[0]))
-        self.restarts = 0
+        self.restarts, self.first_update_at = 0, 0.0
         self.in_step = True  # false while the learners may be ahead of `progress`
         self._callbacks, self.stretch = callbacks, 1
         self._clock_zero = started - self.progress.seconds
@@ -100,7 +101,7 @@ class Engine:
             total_updates=self.rules.last_update,
             precision=job.precision,
             cuda_graph=job.cuda_graph,
-            execution=self.job.execution,
+            compile_from=compile_from,
         )
 
     def start(self) -> None:
@@ -115,7 +116,7 @@ class Engine:
         self.record(report, count, time.perf_counter() - started)
 
     def record(self, report: Report, count: int, seconds: float) -> None:
-        progress = self.progress
+        progress, self.first_update_at = self.progress, self.first_update_at or time.time()
         progress.current.add(report, count, seconds)
         progress.updates += count
         progress.rows = int(report["num_rows_trained_lifetime"])
@@ -177,11 +178,15 @@ class Engine:
         )
 
 
-def _is_compiled(job: Job, resumed: Checkpoint | None) -> bool:
+def _compile_from(job: Job, resumed: Checkpoint | None) -> int | None:
     """A fixed rule, never a timing. A run keeps its choice, on which its exact weights depend."""
-    if job.compile != "auto":
-        return job.compile
-    if resumed:
-        return resumed.state.job.get("compile") is True
-    is_long = (job.updates or 0) >= COMPILE_FROM_UPDATES
-    return is_long and not job.gpus_per_learner and bool(shutil.which(os.environ.get("CXX", "g++")))
+    setting = job.compile
+    if setting == "auto" and resumed:
+        setting = resumed.state.job.get("compile", False)
+    elif setting == "auto":
+        has_compiler = shutil.which(os.environ.get("CXX", "g++"))
+        is_long = (job.updates or 0) >= 4 * AUTO_COMPILE_FROM
+        setting = (
+            AUTO_COMPILE_FROM if is_long and has_compiler and not job.gpus_per_learner else False
+        )
+    return None if setting is False else 0 if setting is True else int(setting)

@@ -16,6 +16,7 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     field_validator,
     model_validator,
 )
@@ -26,7 +27,6 @@ from offbeat.datasets.offline_data import DEFAULT_MEMORY_BUDGET
 from offbeat.datasets.options import DataOptions
 from offbeat.errors import SettingError
 from offbeat.learners.precision import Precision
-from offbeat.learners.tracing import Execution
 from offbeat.settings import Settings
 from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
 from offbeat.training.extensions import Buildable, Named, without_secrets
@@ -173,7 +173,7 @@ class Job(Settings):
     cpus_per_learner: PositiveInt | None = None
     precision: Precision = "float32"
     cuda_graph: bool = True
-    compile: bool | Literal["auto"] = "auto"  # a run stores what "auto" came to
+    compile: StrictBool | NonNegativeInt | Literal["auto"] = "auto"  # a number is the first update
     address: str | None = None
     runtime_env: (
         Annotated[dict[str, Any], PlainSerializer(without_secrets, when_used="json")] | None
@@ -206,10 +206,6 @@ class Job(Settings):
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())
-
-    @property
-    def execution(self) -> Execution:
-        return "compiled" if self.compile is True else "traced"
 
     @model_validator(mode="before")
     @classmethod

@@ -142,6 +142,7 @@ def summary(trainer: "Trainer", error: BaseException | None) -> dict[str, Any]:
         "logged_return_mean": engine.data.return_mean,
         "return_mean": progress.last_result.get("evaluation/return_mean"),
         "setup_seconds": trainer.setup_seconds,
+        "first_update_at": engine.first_update_at or None,
         "seconds": progress.seconds,
         "metrics": progress.last_result,
     }

@@ -17,6 +17,8 @@ from offbeat.algos import ALGORITHMS
 from offbeat.algos.registry import from_settings, to_settings
 from tests.learning.toys import CASES, SHIPPED_CASES, SPECS, random_batches, raw_observations, small
 
+pytestmark = pytest.mark.filterwarnings("ignore:This policy was trained with action masks")
+
 MASKED = [name for name, space in SHIPPED_CASES if space == "masked"]
 
 

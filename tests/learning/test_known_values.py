@@ -46,7 +46,7 @@ def test_102_rows_and_500_requested_updates_give_500(tmp_path, batch_size):
 @pytest.mark.parametrize(
     "algorithm",
     [
-        IQL(gamma=0.9, tau=0.2, critic_lr=3e-3, value_lr=3e-3, **SMALL),
+        IQL(gamma=0.9, tau=0.1, critic_lr=1e-3, value_lr=1e-3, **SMALL),
         MARWIL(gamma=0.9, value_lr=3e-3, **SMALL),
     ],
     ids=["iql", "marwil"],
@@ -61,7 +61,7 @@ def test_reward_1_truncated_every_5_steps_is_worth_10_at_gamma_09(tmp_path, algo
         reward=np.ones(500),
         truncated=np.arange(500) % 5 == 4,
     )
-    assert values(trained(algorithm, path, 1200), obs[:100]).mean() == pytest.approx(10, abs=0.15)
+    assert values(trained(algorithm, path, 2000), obs[:100]).mean() == pytest.approx(10, abs=0.15)
 
 
 def test_marwil_learns_the_discounted_return_of_a_chain_rewarded_at_its_end(tmp_path):

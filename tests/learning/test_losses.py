@@ -85,7 +85,7 @@ def after_some_training(algorithm, space, noise=None):
     earlier = learner.update_from_iterator(random_batches(space, 3), 30)
     [batch] = random_batches(space, 1, rows=32, seed=1)
     if noise is not None:
-        drawn = learner.update._noise(learner.update.runners, 32)
+        drawn = learner.update.noise(range(len(learner.update.runners)), 32, learner.updates)
         noise |= {name: values.double().numpy() for name, values in drawn.items()}
     before, report = Plain(learner, space), learner.update_from_iterator([batch], 1)
     # Every phase after the critic's sees the critics as that left them.

@@ -189,7 +189,9 @@ def test_an_algorithm_gets_just_its_columns_and_user_transforms_see_raw_units():
     def bonus(episodes, spec):
         return episodes.with_columns(reward=episodes["reward"] + episodes["action"][:, 0])
 
-    algorithm = SimpleNamespace(gamma=0.5, columns=lambda: ("return_to_go", "next_action"))
+    algorithm = SimpleNamespace(
+        n_step=lambda spec: 1, gamma=0.5, columns=lambda: ("return_to_go", "next_action")
+    )
     prelearner = OfflinePreLearner.for_algorithm(algorithm, spec_of(TWO), transforms=[bonus])
     columns = prelearner(TWO)
     assert {name: values.dtype for name, values in columns.items()} == {

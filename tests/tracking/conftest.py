@@ -1,0 +1,1 @@
+from tests.jobs.conftest import log, make_job  # noqa: F401
