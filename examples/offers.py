@@ -19,7 +19,14 @@ for week in range(WEEKS):
     offer = OFFERS[chosen]
     coupon = (offer == "coupon") * np.where(segment == "student", 6, -4)
     profit = 10 * interest + coupon - (offer == "newsletter") + random.normal(0, 2, CUSTOMERS)
-    state = {"customer": np.arange(CUSTOMERS), "week": week, "segment": segment, "interest": interest}
-    weeks.append(pd.DataFrame(state | {"offer": offer, "chance": CHANCES[chosen], "profit": profit}))
+    state = {
+        "customer": np.arange(CUSTOMERS),
+        "week": week,
+        "segment": segment,
+        "interest": interest,
+    }
+    weeks.append(
+        pd.DataFrame(state | {"offer": offer, "chance": CHANCES[chosen], "profit": profit})
+    )
     interest = np.clip(interest + np.where(offer == "newsletter", 0.2, -0.05), 0, 1)
 pd.concat(weeks).round(3).to_csv(sys.argv[1], sep=";", decimal=",", index=False)

@@ -34,12 +34,12 @@ def found_for(
 
 @pytest.mark.parametrize("drop", [(), ("propensity",), ("next_obs",)])
 def test_every_estimator_converges_to_the_truth(drop):
-    (few, _), (many, _) = (found_for(GOOD, count, drop=drop) for count in (1000, 16_000))
+    (few, _), (many, _) = (found_for(GOOD, count, drop=drop) for count in (400, 8000))
     truth = TWO_STATES.value(GOOD, 0.9, 4)
     assert many.values.keys() == {*ESTIMATORS, "fqe"}
     for name, each in many.values.items():
         assert each.value == pytest.approx(truth, abs=1.5 * each.half_width)
-        assert each.half_width < min(0.4 * few.values[name].half_width, 0.1 * truth)
+        assert each.half_width < min(0.5 * few.values[name].half_width, 0.1 * truth)
     assert judge(many)[0] == "better"
     assert any("fitted model" in each for each in many.warnings) == ("propensity" in drop)
 

@@ -27,7 +27,12 @@ def test_the_tutorials_commands_work(tmp_path):
     )
     script = "".join(["trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n", *blocks])
     done = subprocess.run(
-        ["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900
+        ["bash", "-ec", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
     )
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "choice.json").read_text())["verdict"] == "better"
@@ -42,7 +47,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+        ]
 
 
 @pytest.mark.slow
@@ -51,7 +58,9 @@ def test_links_lead_somewhere(page):
 def test_it_installs_outside_the_checkout_and_runs_the_demo(tmp_path, source):
     def run(*command):
         environment = {name: v for name, v in os.environ.items() if name != "PYTHONPATH"}
-        return subprocess.check_output(list(map(str, command)), cwd=tmp_path, env=environment, text=True)
+        return subprocess.check_output(
+            list(map(str, command)), cwd=tmp_path, env=environment, text=True
+        )
 
     run(sys.executable, "-m", "venv", "env")
     python, package = tmp_path / "env" / "bin" / "python", f"git+file://{ROOT}"
@@ -64,8 +73,12 @@ def test_it_installs_outside_the_checkout_and_runs_the_demo(tmp_path, source):
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    result = json.loads(run(python.with_name("offbeat"), "train", "--config", "examples/demo/job.yaml", "--json"))
+    result = json.loads(
+        run(python.with_name("offbeat"), "train", "--config", "examples/demo/job.yaml", "--json")
+    )
     assert result["return_mean"] > result["logged_return_mean"]
     assert result["mlflow_model_uri"] and (tmp_path / result["out"] / "report.html").exists()
-    assert Path(run(python, "-c", "import offbeat; print(offbeat.__file__)").strip()).is_relative_to(packages)
+    assert Path(
+        run(python, "-c", "import offbeat; print(offbeat.__file__)").strip()
+    ).is_relative_to(packages)
     assert (packages / "offbeat" / "py.typed").exists()
