@@ -26,7 +26,7 @@ def ask(connection: HTTPConnection, path: str, body: Any = None) -> tuple[int, A
     connection.request(method, path, content, {"Content-Type": "application/json"})
     response = connection.getresponse()
     is_json = "json" in response.headers.get("Content-Type", "")
-    return response.status, (json.loads if is_json else bytes)(response.read() or b"null")
+    return response.status, (json.loads if is_json else bytes)(response.read().strip() or b"null")
 
 
 class Server:

@@ -1,6 +1,7 @@
 """A policy behind HTTP, on Ray Serve."""
 
 import logging
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from offbeat import plugins
 from offbeat.errors import InputError, require_extra
 from offbeat.policy.policy import Policy
+from offbeat.runtime import privacy
 from offbeat.runtime.startup import ray_session, start_ray
 
 require_extra("serve", "fastapi", "uvicorn", "watchfiles", "aiohttp", "grpc")
@@ -28,6 +30,7 @@ _BATCH_REQUESTS, _BATCH_SECONDS = 64, 0.001
 class _Server:
     def __init__(self, responder: Responder, most_bytes: int) -> None:
         torch.set_num_threads(1)  # a batch is too small to share out, and the proxy needs a core
+        privacy.close_replica_port()
         self._responder, self._most_bytes = responder, most_bytes
 
     async def __call__(self, request: Request) -> JSONResponse:
@@ -81,9 +84,10 @@ def serving(
     plugins.send_with_tasks(type(policy.algorithm), policy.algorithm.encoder, embedder)
     quiet = {"log_level": "ERROR", "enable_access_log": False}
     logging.getLogger("ray.serve").disabled = True
+    os.environ.update(privacy.SERVE_BY_ACTOR_CALLS)
     # Always a Ray of its own: Serve's address and routes are one setting for a whole cluster.
     with ray_session("local"):
-        start_ray("local")
+        is_ours = start_ray("local")
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         options: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}, "logging_config": quiet}
         server: Any = serve.deployment(max_ongoing_requests=4 * _BATCH_REQUESTS, **options)(_Server)
@@ -91,7 +95,9 @@ def serving(
             serve.run(server.bind(Responder(policy, sample, log), most_bytes))
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
-            serve.shutdown()
+            serve.delete("default")  # it lets the requests that are under way finish
+            if not is_ours:
+                serve.shutdown()
 
 
 def _check_log(file: Path) -> None:

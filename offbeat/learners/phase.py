@@ -124,9 +124,9 @@ class PhaseRunner:
         self.sums += means
 
     def take_metrics(self) -> dict[str, float]:
-        if self.sums is None or not self.runs:
+        runs, self.runs = self.runs, 0
+        if self.sums is None or not runs:
             return {}
-        means = (self.sums / self.runs).tolist()
+        means = (self.sums / runs).tolist()
         self.sums.zero_()
-        self.runs = 0
         return dict(zip(self._names, means, strict=True))

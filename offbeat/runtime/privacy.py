@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 # Ray asks Google's metadata server about any device that might be a TPU.
 NO_TPU_SEARCH = {"TPU": 0}
+SERVE_BY_ACTOR_CALLS = {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "0", "RAY_SERVE_PROXY_USE_GRPC": "0"}
 
 
 @contextmanager
@@ -63,6 +64,14 @@ def private_start(token: str, *, dashboard: bool = False) -> Iterator[None]:
             detached = partial(services.ConsolePopen, start_new_session=True)
             patches.enter_context(patch.object(services, "ConsolePopen", detached))
         yield
+
+
+def close_replica_port() -> None:
+    """In a Serve replica, which would take pickles from anyone, on every interface.
+
+    That port is for calls by gRPC, and the proxy makes actor calls: see `SERVE_BY_ACTOR_CALLS`.
+    """
+    patch("ray.serve._private.replica.add_port_to_grpc_server", lambda server, address: 0).start()
 
 
 def new_token() -> str:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -161,6 +162,9 @@ def _check_runtime_env(settings: dict[str, Any] | None) -> None:
 
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
-    """`ray.init` replaces the SIGTERM handler with one that exits with the wrong status."""
+    """Ray's SIGTERM handlers would exit with the wrong status, or abort a clean-up after 3 s."""
     with patch("ray._private.utils.set_sigterm_handler", lambda handler: None):
         yield
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # over the one that its C++ core has set

@@ -1,9 +1,12 @@
 """Running a sweep's cohorts side by side, as far as Ray's resources go."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from offbeat import plugins
@@ -60,7 +63,8 @@ def run_on_ray(cohorts: Sequence[list[Job]], slots: int, watch: Callable[[], Non
     def start(node: str) -> Any:
         near = NodeAffinitySchedulingStrategy(node, soft=True)
         place = "SPREAD" if first.gpus_per_learner else near
-        return kind.options(num_gpus=first.gpus_per_learner, scheduling_strategy=place).remote()
+        placed = kind.options(num_gpus=first.gpus_per_learner, scheduling_strategy=place)
+        return placed.remote(Path.cwd(), _own_variables())
 
     nodes = place_ranks(slots, live_nodes())
     actors = list(map(start, nodes))
@@ -108,10 +112,20 @@ def _outcome(ready: Any) -> OffbeatError | None:
     return error if isinstance(error, OffbeatError) else None
 
 
+def _own_variables() -> dict[str, str]:
+    return {name: v for name, v in os.environ.items() if name.startswith(("OFFBEAT_", "MLFLOW_"))}
+
+
 class _Slot:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path, variables: dict[str, str]) -> None:
+        """A Ray that was already running knows nothing of the driver's folder, cache or store."""
         from offbeat.learners.worker import CollectedWarnings
 
+        with suppress(OSError):
+            os.chdir(folder)
+        for name in _own_variables():
+            del os.environ[name]
+        os.environ.update(variables)
         self._is_stopped, self._warnings = threading.Event(), CollectedWarnings()
 
     def run(self, jobs: list[Job]) -> tuple[OffbeatError | None, list[str]]:

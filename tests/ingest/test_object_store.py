@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import uuid
@@ -80,6 +81,9 @@ def test_a_job_resumes_from_checkpoints_in_a_bucket(tmp_path, bucket, ray_runnin
     first = Trainer(job("lost", **stored))
     first.train()
     first.close(KeyboardInterrupt())
+    with pytest.raises(InputError, match="checkpoints of another run"):
+        Trainer(job("elsewhere", **stored)).setup()
+    shutil.rmtree(tmp_path / "lost")
     with Trainer(job("elsewhere", **stored)) as second:
         assert second.updates == 2
         assert second.fit()["weights_sha256"] == Trainer(job("whole")).fit()["weights_sha256"]

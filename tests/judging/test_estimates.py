@@ -32,9 +32,11 @@ def found_for(
     return estimate(Evidence.of(data, gamma, horizon), Table(data.spec, TWO_STATES, policy)), log
 
 
-@pytest.mark.parametrize("drop", [(), ("propensity",), ("next_obs",)])
+@pytest.mark.parametrize(
+    "drop", [(), *(pytest.param((n,), marks=pytest.mark.slow) for n in ("propensity", "next_obs"))]
+)
 def test_every_estimator_converges_to_the_truth(drop):
-    (few, _), (many, _) = (found_for(GOOD, count, drop=drop) for count in (400, 8000))
+    (few, _), (many, _) = (found_for(GOOD, count, drop=drop) for count in (800, 10_000))
     truth = TWO_STATES.value(GOOD, 0.9, 4)
     assert many.values.keys() == {*ESTIMATORS, "fqe"}
     for name, each in many.values.items():

@@ -120,9 +120,8 @@ def test_amounts_are_judged_by_fqe_and_sampled_ones_by_their_densities_too(tmp_p
     assert select(tmp_path, log | {"action": habits}, one_step=True)["verdict"] == "cannot_tell"
 
 
-@pytest.mark.parametrize(
-    ("algo", "status"), [("marwil", 0), pytest.param("bc", 3, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "status"), [("marwil", 0), ("bc", 3)])
 def test_one_file_chains_prepare_sweep_select_and_export(log, tmp_path, algo, status):
     (tmp_path / "chain.yaml").write_text(
         f"""

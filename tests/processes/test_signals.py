@@ -51,6 +51,7 @@ def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
         job.process.terminate()
         assert job.wait(15) == 143, job.output
         assert job.leftovers() == []
+        assert "SIGTERM received" not in job.output  # Ray's handler, which aborts after 3 s
         assert [run.info.status for run in mlflow_runs()] == ["KILLED"]
         stopped = job.result
         assert job.checkpoints()[-1].name == f"update-{stopped['updates']:09d}"
