@@ -121,9 +121,13 @@ def _add_importance(result: Estimates, found: Findings, logged: bool) -> None:
         )
     elif not logged:
         problem = _lack_of_support(found)
-    for name, values in sums.estimates(found.counts).items():
+    estimates = sums.estimates(found.counts)
+    for name, values in estimates.items():
         lack_of_q = "FQE diverged." if name.endswith("dr") and not found.values else None
-        _enter(result, found, name, values, size - 1, problem or lack_of_q)
+        # Weights that fall short of 1 lack their rare large ones, and then their spread does too.
+        # The distance from the weighted form is the error that this is known to cause.
+        distance = values[0] - estimates.get(f"w{name}", values)[0]
+        _enter(result, found, name, values, size - 1, problem or lack_of_q, distance**2)
 
 
 def _add_fqe(

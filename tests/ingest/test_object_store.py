@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pyarrow.fs as pafs
 import pytest
 
-from offbeat import Job, Trainer
+from offbeat import InputError, Job, Trainer
 from offbeat.datasets import places
 from offbeat.datasets.places import Place
 from tests.ingest.logs import (
