@@ -27,6 +27,7 @@ from offbeat.tracking.mlflow_model import log_policy, register  # noqa: E402
 
 _DIGEST_LENGTH = 32  # MLflow refuses more than 36 characters
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # a job that left no result was killed
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not for language models
 _NO_METRICS = ("timestamp", "step")
 
 
@@ -80,7 +81,7 @@ class Sink:
             experiment = self._own.get("experiment") or "offbeat"
             if client.get_experiment_by_name(experiment) is None:
                 with suppress(MlflowException):  # another job may have just created it
-                    client.create_experiment(experiment, artifacts)
+                    client.create_experiment(experiment, artifacts, _FOR_TRAINING)
             if (found := client.get_experiment_by_name(experiment)) is None:
                 raise MlflowException(f"the experiment {experiment!r} cannot be created")
             name = self._own.get("run_name") or self._files.path.name

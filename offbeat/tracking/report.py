@@ -51,7 +51,8 @@ def _template() -> jinja2.Template:
 
 def _short(path: str, files: RunFiles) -> str:
     full, folder = Path(path).absolute(), files.path.absolute()
-    return str(full.relative_to(folder)) if folder in full.parents else path
+    base = next((each for each in (folder, folder.parent) if each in full.parents), None)
+    return str(full.relative_to(base)) if base and Path(path).is_absolute() else path
 
 
 def _series(rows: list[dict[str, float]], name: str) -> list[tuple[float, float]]:

@@ -176,6 +176,8 @@ class Sweep:
         for files in (RunFiles(self.folder.path / member.name) for member in self.plan.members):
             updates += int((files.progress() or [{"updates": 0}])[-1]["updates"])
             ended += bool(files.result())
+        if not updates:
+            return
         logger.info(
             "%s updates in all; %d of %d members ended.",
             f"{updates:,}",
