@@ -49,12 +49,17 @@ class Estimates:
         }
 
 
-def score(evidence: Evidence, candidate: Candidate, updates: int | None, seed: int) -> float | None:
-    """FQE's estimate without any check, to rank by. None if it diverged."""
+def score(
+    evidence: Evidence, candidate: Candidate, updates: int | None, seed: int
+) -> Interval | None:
+    """FQE's estimate with only its fitting error, which differs by policy. None if it diverged."""
     count_episodes(evidence)
     rows = ModelRows(evidence, candidate, candidate.history)
     found = Findings(evidence, rows, updates=updates, seed=seed)
-    return float(found.fqe[0]) if found.values and np.isfinite(found.fqe[0]) else None
+    if not (found.values and np.isfinite(value := float(found.fqe[0]))):
+        return None
+    reach = float(np.hypot(found.errors_left.half_width, 2 * found.variance_between_copies**0.5))
+    return Interval(value, value - reach, value + reach)
 
 
 def estimate(

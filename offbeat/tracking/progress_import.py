@@ -3,6 +3,7 @@
 import csv
 import io
 import time
+import unicodedata
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -62,14 +63,19 @@ def read_numbers(file: Path, is_growing: bool) -> list[dict[str, float]]:
         row = {}
         for name, cell in zip(names, cells, strict=False):
             try:
-                row[name] = float(cell)
+                row[name] = float(unicodedata.normalize("NFKC", cell))
             except ValueError:
                 if cell.strip().lstrip("+-\u2212")[:1].isdigit() and "," in cell:
                     raise InputError(
                         f"{file}, row {number}, column {listing([name])}: {listing([cell])} is no "
                         "plain number. Write it with a decimal point and no separators."
                     ) from None
-        rows.append({name: value for name, value in row.items() if name})
+        if row := {name: value for name, value in row.items() if name}:
+            rows.append(row)
+        elif not number:
+            raise InputError(
+                f"{file}: its second line holds no number. The first has to be the only header."
+            )
     return rows
 
 

@@ -102,8 +102,9 @@ def select(
             picking, evidence = evidence.halves()
             scores = []
             for entry, candidate in zip(entries, candidates, strict=True):
-                scores.append(score(picking, candidate, settings.fqe_updates, settings.seed))
-                shown = "diverged" if scores[-1] is None else f"{scores[-1]:.4g}"
+                fit = score(picking, candidate, settings.fqe_updates, settings.seed)
+                scores.append(fit and fit.low)  # FQE tends to flatter what it knows least about
+                shown = f"{fit.value:.4g}, less {fit.half_width:.2g}" if fit else "diverged"
                 logger.info("Scored %d of %d: %s %s", len(scores), len(entries), entry.path, shown)
         order = sorted(range(len(entries)), key=lambda n: (scores[n] is None, -(scores[n] or 0)))
         found = estimate(evidence, candidates[order[0]], settings.fqe_updates, settings.seed)

@@ -1,10 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from offbeat import Callback, InputError, Job, Sweep, Trainer, TrainingError, load_policy
+from offbeat.tracking.report import write_report
 from offbeat.tracking.run_files import RunFiles
 from offbeat.training.job_files import with_overrides
 from offbeat.workflows.plan import Plan
@@ -141,3 +143,15 @@ def test_a_random_sample_is_seeded_and_lies_in_its_ranges():
 def test_a_bad_sweep_is_refused_before_it_starts(changes, message):
     with pytest.raises(InputError, match=message):
         Plan.of({"data": "x", "algo": "iql", "out": "o", **changes})
+
+
+def test_a_sweep_of_format_version_1_opens(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "formats" / "sweep-v1"
+    sweep = RunFiles.existing(shutil.copytree(fixture, tmp_path / "sweep"))
+    [member] = sweep.members()
+    assert (sweep.result()["status"], sweep.evaluation()["verdict"]) == ("finished", "cannot_tell")
+    assert member.link().run_id == member.result()["mlflow_run_id"] != sweep.link().run_id
+    assert sweep.facts().datasets[0].accounting["rows"] == 90
+    assert load_policy(member.path).act([0, 0, 0]) in (0, 1, 2)
+    write_report(sweep)
+    assert "Cannot tell" in sweep.report_file.read_text()

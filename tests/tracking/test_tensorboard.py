@@ -56,3 +56,9 @@ def test_anothers_progress_file_is_imported_while_it_grows(tmp_path):
     assert import_progress(file, out, ("Average*",), None, follow=False) == 0
     with pytest.raises(InputError, match=r"no tag 'Epok'.*Did you mean 'Epoch'"):
         import_progress(file, out, ("*",), "Epok", follow=False)
+
+
+def test_a_title_above_the_header_is_named(tmp_path):
+    (file := tmp_path / "progress.txt").write_text("My run\t\nEpoch\tLoss\n0\t1.5\n")
+    with pytest.raises(InputError, match="second line holds no number"):
+        import_progress(file, tmp_path / "out", ("*",), None, follow=False)
