@@ -62,16 +62,17 @@ def test_it_installs_outside_the_checkout_and_runs_the_demo(tmp_path, source):
             list(map(str, command)), cwd=tmp_path, env=environment, text=True
         )
 
-    run(sys.executable, "-m", "venv", "env")
-    python, package = tmp_path / "env" / "bin" / "python", f"git+file://{ROOT}"
-    if source == "wheel":
-        run("git", "clone", "-q", ROOT, "clone")
-        run(python, "-m", "pip", "wheel", "-q", "--no-deps", "./clone")
-        [package] = tmp_path.glob("offbeat-*.whl")
-    run(python, "-m", "pip", "install", "-q", "--no-deps", package)
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
     # The dependencies are borrowed. A folder named in a .pth file has its own ones ignored.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = "-q", "--no-deps", "--no-build-isolation"
+    python, package = tmp_path / "env" / "bin" / "python", f"git+file://{ROOT}"
+    if source == "wheel":
+        run("git", "clone", "-q", ROOT, "clone")
+        run(python, "-m", "pip", "wheel", *offline, "./clone")
+        [package] = tmp_path.glob("offbeat-*.whl")
+    run(python, "-m", "pip", "install", *offline, "--ignore-installed", package)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     result = json.loads(
         run(python.with_name("offbeat"), "train", "--config", "examples/demo/job.yaml", "--json")
