@@ -9,14 +9,15 @@ from mlflow.pyfunc import PythonModel
 
 
 class PolicyModel(PythonModel):
+    _skip_type_hint_validation = True
+
     def load_context(self, context: Any) -> None:
         sys.path.append(context.artifacts["code"])  # last, so that an installed offbeat wins
         from offbeat.policy.storage import load_policy
 
         self._policy = load_policy(context.artifacts["policy"])
 
-    # MLflow would take a type hint on `model_input` for the model's signature.
-    def predict(self, context: Any, model_input, params: Any = None) -> Any:  # type: ignore[no-untyped-def]
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         if hasattr(model_input, "columns"):
             model_input = {name: _nested(cells.tolist()) for name, cells in model_input.items()}
         return self._policy.act(model_input)

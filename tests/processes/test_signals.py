@@ -124,7 +124,7 @@ def test_a_signal_while_learners_start_exits_cleanly(tmp_path, config):
 @slow
 def test_a_trainer_that_is_never_closed_is_cleaned_up_at_exit(tmp_path, config):
     script = "import offbeat; offbeat.Trainer(offbeat.Job.from_yaml('job.yaml')).train()"
-    config(out="run", checkpoint={"every": 100})
+    config(out=tmp_path / "run", checkpoint={"every": 100})
     subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=child_environment(), check=True
     )
