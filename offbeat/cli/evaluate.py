@@ -118,7 +118,7 @@ def _select(runs: list[str], data: tuple[str, ...], as_json: bool, **options: An
 
 def outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
     if len(outcome["ranking"]) > 1:
-        yield "\nRanking, on half of the episodes:"
+        yield "\nRanking on half of the episodes, by FQE less its fitting error:"
         for path, score in zip(outcome["ranking"], outcome["scores"], strict=True):
             shown = "diverged" if score is None else f"{score:.5g}"
             yield f"  {shown:>10}  {printable(path, 200)}"

@@ -23,6 +23,7 @@ def run_example(name, *arguments):
     return run.stdout
 
 
+@pytest.mark.slow
 def test_an_algorithm_and_encoder_in_the_working_folder_train_on_actors(tmp_path):
     shutil.copy(EXAMPLES / "custom_algorithm.py", tmp_path)
     trained = offbeat(
@@ -40,6 +41,7 @@ def test_an_algorithm_and_encoder_in_the_working_folder_train_on_actors(tmp_path
     assert_refused(elsewhere, "custom_algorithm:RWR cannot be imported")
 
 
+@pytest.mark.slow
 def test_the_custom_prelearner_beats_its_log(tmp_path):
     output = run_example("custom_prelearner.py", tmp_path / "run")
     logged, learned = map(float, re.findall(r"\d+\.\d", output))

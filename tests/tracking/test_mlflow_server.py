@@ -41,6 +41,7 @@ def until(condition):
         time.sleep(0.3)
 
 
+@pytest.mark.slow
 def test_a_server_that_is_stopped_and_restarted_gets_every_point_once(make_job, tmp_path, caplog):
     port = free_port()
     uri = f"http://127.0.0.1:{port}"
