@@ -103,7 +103,7 @@ def select(
             scores = []
             for entry, candidate in zip(entries, candidates, strict=True):
                 fit = score(picking, candidate, settings.fqe_updates, settings.seed)
-                scores.append(fit and fit.low)  # FQE tends to flatter what it knows least about
+                scores.append(fit.low if fit else None)  # FQE flatters what it knows least about
                 shown = f"{fit.value:.4g}, less {fit.half_width:.2g}" if fit else "diverged"
                 logger.info("Scored %d of %d: %s %s", len(scores), len(entries), entry.path, shown)
         order = sorted(range(len(entries)), key=lambda n: (scores[n] is None, -(scores[n] or 0)))
