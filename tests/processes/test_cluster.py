@@ -76,7 +76,10 @@ def test_a_job_spreads_over_the_nodes_gets_its_environment_and_leaves_the_cluste
     with ray_session():
         assert len(live_nodes()) == 2
     assert len(learners) == 2
-    assert not any(map(is_alive, learners))
+    deadline = time.monotonic() + 15  # Ray ends a released actor in its own time
+    while any(map(is_alive, learners)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 @pytest.mark.slow

@@ -33,10 +33,8 @@ def mlflow_runs():
     return client.search_runs([client.get_experiment_by_name("offbeat").experiment_id])
 
 
-@pytest.mark.parametrize(
-    ("learners", "window_rows"),
-    [(0, None), *(pytest.param(*case, marks=slow) for case in [(0, 2000), (2, None), (2, 1000)])],
-)
+@slow
+@pytest.mark.parametrize(("learners", "window_rows"), [(0, None), (0, 2000), (2, None), (2, 1000)])
 def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
     tmp_path, config, ray_running, learners, window_rows
 ):
