@@ -66,8 +66,7 @@ def predict(policy: Policy, sources: Sequence[str], out: str) -> dict[str, Any]:
         draft.make_folder()
         with ray_session():
             if on_ray:
-                embedder = policy.embedder and policy.embedder.spec
-                plugins.send_with_tasks(type(policy.algorithm), policy.algorithm.encoder, embedder)
+                plugins.send_with_tasks(*policy.parts)
             tasks = list(enumerate(group_pieces(pieces)))
             rows = _counted(map_items(_Scorer(policy, draft), tasks, on_ray=on_ray))
         if not rows:

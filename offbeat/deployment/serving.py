@@ -80,8 +80,7 @@ def serving(
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
     if log:
         _check_log(log := log.expanduser().absolute())
-    embedder = policy.embedder and policy.embedder.spec
-    plugins.send_with_tasks(type(policy.algorithm), policy.algorithm.encoder, embedder)
+    plugins.send_with_tasks(*policy.parts)
     quiet = {"log_level": "ERROR", "enable_access_log": False}
     logging.getLogger("ray.serve").disabled = True
     os.environ.update(privacy.SERVE_BY_ACTOR_CALLS)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.algos.folds import FOLDS, of_own_fold
+from offbeat.algos.folds import FOLDS, is_other_fold, of_own_fold
 from offbeat.algos.fqe import FQE
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
@@ -80,7 +80,7 @@ class FittedValues:
         sums: list[Tensor] = []
         for batch in (each for rows in episodes for each in batches(rows, _COLUMNS)):
             terms = self._terms(batch)
-            is_other = (torch.arange(FOLDS).unsqueeze(1) != batch["fold"]).float().unsqueeze(-1)
+            is_other = is_other_fold(batch["fold"]).float().unsqueeze(-1)
             seen, starts = (terms.features * is_other).mT, is_other * batch["starts"].unsqueeze(-1)
             products = seen @ terms.features, seen @ terms.change, terms.own_features.mT @ starts
             found = [each.double() for each in products]

@@ -125,6 +125,11 @@ class Policy:
         result = (parts - ~(ends[0] | ends[1]) * (np.log(scaler.scale) if scaler else 0)).sum(1)
         return result[0] if single else result
 
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        """Whatever in it may be the user's own code."""
+        return type(self.algorithm), self.algorithm.encoder, self.embedder and self.embedder.spec
+
     def episode(self) -> "Episode":
         """A helper that keeps the history through one episode."""
         return Episode(self)

@@ -39,7 +39,7 @@ def open_data(job: Job) -> OfflineData:
         split_seed=job.split_seed,
         data_seed=job.seed if job.data_seed is None else job.data_seed,
         memory_budget=job.memory_budget,
-        **{name: getattr(job.data, name) for name in DataOptions.model_fields},
+        **job.data.options,
     )
 
 

@@ -86,6 +86,10 @@ class DataSettings(DataOptions):
     def has_source(self) -> bool:
         return not isinstance(self.source, tuple) or bool(self.source)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in DataOptions.model_fields}
+
     @model_validator(mode="after")
     def _has_a_log(self) -> Self:
         if not self.has_source and not self.mix:

@@ -85,6 +85,12 @@ class Trainer:
         return self.setup().progress.updates
 
     @property
+    def iteration_updates(self) -> int:
+        job = self.job
+        fewest = ceil(job.min_iteration_rows / (job.batch_size * self.group.size))
+        return max(job.dataset_num_iters_per_learner, fewest)
+
+    @property
     def done(self) -> bool:
         progress = self.setup().progress
         return not progress.current.updates and self.engine.rules.reason(progress) is not None
@@ -141,9 +147,7 @@ class Trainer:
 
     def training_loop(self) -> None:
         """One iteration's updates. An override calls `update` as often as it likes."""
-        job = self.job
-        fewest = ceil(job.min_iteration_rows / (job.batch_size * self.group.size))
-        self.update(max(job.dataset_num_iters_per_learner, fewest), job.min_iteration_seconds)
+        self.update(self.iteration_updates, self.job.min_iteration_seconds)
 
     def update(self, count: int, seconds: float = 0) -> dict[str, float]:
         """Do `count` more updates, or fewer if the job ends, and report on the iteration so far.

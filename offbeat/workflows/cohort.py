@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from math import ceil
 from typing import Any
 
 from offbeat.datasets.offline_data import OfflineData
@@ -150,8 +149,7 @@ def _left_in_iteration(member: Trainer) -> int:
     job, progress, rules = member.job, member.engine.progress, member.engine.rules
     if progress.current.updates and rules.reason(progress):
         return 0
-    length = max(job.dataset_num_iters_per_learner, ceil(job.min_iteration_rows / job.batch_size))
-    left = length - progress.current.updates
+    left = member.iteration_updates - progress.current.updates
     if left <= 0 and progress.current.seconds < job.min_iteration_seconds:
         left = member.engine.stretch
     return max(min(left, (rules.last_update or 2**62) - progress.updates), 0)

@@ -125,9 +125,7 @@ class Sweep:
         job = self._first
         if job.data.mix:
             raise SettingError(("prepare",), "it takes one log, and no mixture.")
-        options = DataOptions(
-            **{name: getattr(job.data, name) for name in DataOptions.model_fields}
-        )
+        options = DataOptions(**job.data.options)
         env = EnvFacts.read(job.env) if job.env else None
         open_log(job.data.source, options, env, Place.parse(store))
         data = job.data.model_copy(update={"source": (store,)})
@@ -220,7 +218,7 @@ class Sweep:
         if not stages.select:
             return {}
         options = {name: getattr(stages.select, name) for name in SelectSettings.model_fields}
-        options |= {name: getattr(job.data, name) for name in DataOptions.model_fields}
+        options |= job.data.options
         outcome = select(self.folder.path, logs_of(job), env=job.env, **options)
         is_refused = stages.select.require_better and outcome["verdict"] != "better"
         exported = None
