@@ -4,9 +4,7 @@ import warnings
 from contextlib import closing
 from dataclasses import dataclass
 from math import prod
-from typing import Self
-
-import gymnasium as gym
+from typing import TYPE_CHECKING, Self
 
 from offbeat.errors import InputError, listing
 from offbeat.spaces import (
@@ -20,8 +18,13 @@ from offbeat.spaces import (
 )
 from offbeat.spec import floats
 
+if TYPE_CHECKING:  # importing it is slow, and sets a variable in the environment
+    import gymnasium as gym
 
-def make_env(env_id: str, time_limit: int | None = None) -> gym.Env:
+
+def make_env(env_id: str, time_limit: int | None = None) -> "gym.Env":
+    import gymnasium as gym
+
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return gym.make(env_id, max_episode_steps=time_limit, disable_env_checker=True)
@@ -41,6 +44,8 @@ class EnvFacts:
 
     @classmethod
     def read(cls, env_id: str) -> Self:
+        import gymnasium as gym
+
         with closing(make_env(env_id)) as env:
             time_limit = env.spec.max_episode_steps if env.spec else None
             size = _observation_size(env_id, env.observation_space)
@@ -71,7 +76,9 @@ class EnvFacts:
             )
 
 
-def _observation_size(env_id: str, space: gym.Space) -> int:
+def _observation_size(env_id: str, space: "gym.Space") -> int:
+    import gymnasium as gym
+
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         parts = space.values() if isinstance(space, gym.spaces.Dict) else space
         return sum(_observation_size(env_id, part) for part in parts)
@@ -80,7 +87,9 @@ def _observation_size(env_id: str, space: gym.Space) -> int:
     return prod(space.shape)
 
 
-def _action_space(env_id: str, space: gym.Space) -> ActionSpace:
+def _action_space(env_id: str, space: "gym.Space") -> ActionSpace:
+    import gymnasium as gym
+
     if isinstance(space, gym.spaces.Discrete):
         return Discrete(tuple(range(int(space.start), int(space.start + space.n))))
     if isinstance(space, gym.spaces.MultiDiscrete):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offbeat import kernels
+from offbeat.kernels import chain
 
 
 class Dense(nn.Module):
@@ -53,8 +53,9 @@ class MLP(nn.ModuleList):
 
 
 def _layers(x: Tensor, parameters: Sequence[Tensor], relu_last: bool) -> Tensor:
-    if kernels.suits(x, parameters[::2]):
-        return kernels.dense_chain(x, parameters, relu_last)
+    if chain.suits(x, parameters):
+        y = chain.dense_chain(x, parameters)
+        return y.relu() if relu_last else y
     *hidden, (weight, bias) = zip(parameters[::2], parameters[1::2], strict=True)
     for pair in hidden:
         x = _linear(x, *pair).relu_()

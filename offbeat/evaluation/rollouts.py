@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import gymnasium as gym
 import numpy as np
 
 from offbeat.environments import EnvFacts, make_env
@@ -14,6 +13,9 @@ from offbeat.errors import InputError
 from offbeat.policy.observations import Rows, has_fields, joined, observation_rows
 from offbeat.policy.policy import Policy
 from offbeat.spaces import MASK_KEY, Discrete, ObservationSpace
+
+if TYPE_CHECKING:  # importing it is slow, and sets a variable in the environment
+    import gymnasium as gym
 
 LONGEST_EPISODE = 10_000  # for an environment that has no time limit of its own
 _AT_ONCE = 32
@@ -31,7 +33,7 @@ class Rollout:
     terminated: bool = False
     truncated: bool = False
 
-    def observe(self, obs: Any, info: Mapping[str, Any], space: gym.Space) -> Self:
+    def observe(self, obs: Any, info: Mapping[str, Any], space: "gym.Space") -> Self:
         self.observations.append(_copy_in_order(obs, space))
         holder = obs if isinstance(obs, Mapping) and MASK_KEY in obs else info
         if MASK_KEY in holder:
@@ -125,7 +127,9 @@ def evaluate_in_env(
     }
 
 
-def _step(env: gym.Env, rollout: Rollout, action: Any) -> None:
+def _step(env: "gym.Env", rollout: Rollout, action: Any) -> None:
+    import gymnasium as gym
+
     space = env.action_space
     if isinstance(space, gym.spaces.Box):
         action = np.reshape(action, space.shape).clip(space.low, space.high).astype(space.dtype)
@@ -140,8 +144,10 @@ def _step(env: gym.Env, rollout: Rollout, action: Any) -> None:
     rollout.terminated, rollout.truncated = bool(terminated), bool(truncated)
 
 
-def _copy_in_order(obs: Any, space: gym.Space) -> Any:
+def _copy_in_order(obs: Any, space: "gym.Space") -> Any:
     """An environment may reuse its arrays, and give a Dict's keys in any order."""
+    import gymnasium as gym
+
     if isinstance(space, gym.spaces.Dict):
         return {key: _copy_in_order(obs[key], part) for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):

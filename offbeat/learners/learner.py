@@ -14,6 +14,7 @@ from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import check_handles
 from offbeat.errors import InputError, TrainingError, listing
 from offbeat.frozen import FrozenModule
+from offbeat.kernels import library
 from offbeat.learners.allocator import keep_freed_memory
 from offbeat.learners.assessing import assess
 from offbeat.learners.batches import ToTensors
@@ -55,6 +56,7 @@ class TorchLearner:
         cuda_graph: bool = True,
         trace: bool = True,
         compile_from: int | None = None,
+        kernels: bool = True,
         peers: Peers | None = None,
     ) -> None:
         check_handles(algorithm, spec)
@@ -63,6 +65,7 @@ class TorchLearner:
         self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
         # A CUDA graph already spares a GPU all that a trace would.
         self.execution = Execution(trace and self.device.type == "cpu", compile_from)
+        self.kernels = library.load() if kernels and self.device.type == "cpu" else None
         self.profiler, self._to_tensors = Profiler(), ToTensors(algorithm, spec, self.device)
         self.update = update = Update(
             algorithm,
@@ -110,7 +113,7 @@ class TorchLearner:
         feed, size = self.attach(batches), self.peers.size
         updates, rows, passes, waited = self.updates, self._rows, self.position.passes, 0.0
         started = ready = time.perf_counter()
-        with matmul_precision(self.precision), self.profiler.stretch():
+        with matmul_precision(self.precision), library.using(self.kernels), self.profiler.stretch():
             for batch in feed.take(num_iters):
                 waited += time.perf_counter() - ready
                 update(batch)

@@ -11,6 +11,7 @@ from typing import TypeVar
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.places import Place
 from offbeat.errors import InputError, TrainingError, WorkerLost
+from offbeat.kernels import library
 from offbeat.learners.group import LearnerGroup
 from offbeat.learners.report import Report
 from offbeat.learners.state import LearnerState
@@ -66,9 +67,11 @@ class Engine:
             prelearner=self.prelearner,
             window_rows=job.window_rows,
         )
-        compile_from = _compile_from(job, resumed)
+        kernels = _has_kernels(job)
+        compile_from = _compile_from(job, resumed, kernels)
         settled = {
             "out": folder.path,
+            "kernels": kernels,
             "compile": False if compile_from is None else compile_from,
             "data_seed": self.data.data_seed,
             "window_rows": self.streams[0].window_rows,
@@ -101,6 +104,7 @@ class Engine:
             total_updates=self.rules.last_update,
             precision=job.precision,
             cuda_graph=job.cuda_graph,
+            kernels=kernels,
             compile_from=compile_from,
         )
 
@@ -178,7 +182,14 @@ class Engine:
         )
 
 
-def _compile_from(job: Job, resumed: Checkpoint | None) -> int | None:
+def _has_kernels(job: Job) -> bool:
+    """Learners on a cluster build their own, so there this machine decides nothing."""
+    if not job.kernels or job.gpus_per_learner:
+        return False
+    return bool(job.learners and job.address) or library.load() is not None
+
+
+def _compile_from(job: Job, resumed: Checkpoint | None, kernels: bool) -> int | None:
     """A fixed rule, never a timing. A run keeps its choice, on which its exact weights depend."""
     setting = job.compile
     if setting == "auto" and resumed:
@@ -186,7 +197,6 @@ def _compile_from(job: Job, resumed: Checkpoint | None) -> int | None:
     elif setting == "auto":
         has_compiler = shutil.which(os.environ.get("CXX", "g++"))
         is_long = (job.updates or 0) >= 4 * AUTO_COMPILE_FROM
-        setting = (
-            AUTO_COMPILE_FROM if is_long and has_compiler and not job.gpus_per_learner else False
-        )
+        gains = not (kernels or job.gpus_per_learner)
+        setting = AUTO_COMPILE_FROM if is_long and has_compiler and gains else False
     return None if setting is False else 0 if setting is True else int(setting)

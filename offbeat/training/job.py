@@ -177,6 +177,7 @@ class Job(Settings):
     cpus_per_learner: PositiveInt | None = None
     precision: Precision = "float32"
     cuda_graph: bool = True
+    kernels: bool = True
     compile: StrictBool | NonNegativeInt | Literal["auto"] = "auto"  # a number is the first update
     address: str | None = None
     runtime_env: (

@@ -30,7 +30,7 @@ _FIXED = (
     "prelearner.",
 )
 _ORDER = ("batch_size", "learners", "window_rows", "data_seed")
-_NOTED = ("algo.", "seed", "precision", "compile", *_ORDER)
+_NOTED = ("algo.", "seed", "precision", "kernels", "compile", *_ORDER)
 
 
 def refuse_anothers(checkpoint: Checkpoint, folder: RunFolder, where: str) -> None:

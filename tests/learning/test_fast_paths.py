@@ -44,10 +44,11 @@ def losses(report):
     return {name: value for name, value in report.items() if name.endswith("_loss")}
 
 
+@pytest.mark.parametrize("options", [{}, {"kernels": False}, {"precision": "bf16"}], ids=str)
 @pytest.mark.parametrize(("name", "space"), SLOW_WITH_IMAGES)
-def test_a_trace_gives_the_same_bits(name, space):
+def test_a_trace_gives_the_same_bits(name, space, options):
     (traced, report), (eager, expected) = (
-        trained(small(name), space, trace=on) for on in (True, False)
+        trained(small(name), space, trace=on, **options) for on in (True, False)
     )
     assert all(each.replay.programs for each in traced.update.gradients)
     assert (traced.weights_sha256(), losses(report)) == (eager.weights_sha256(), losses(expected))
@@ -90,6 +91,17 @@ def test_a_loss_that_branches_on_a_tensor_is_never_frozen_in_a_trace(caplog):
     )
     assert traced.weights_sha256() == eager.weights_sha256()
     assert "cannot be traced" in caplog.text
+
+
+def test_a_learner_that_was_traced_alone_goes_on_in_a_stack_and_then_alone_again():
+    def weights(trace):
+        pair = [trained(small("iql"), "continuous", 3, seed=s, trace=trace)[0] for s in (0, 1)]
+        batches = InOrder(random_batches("continuous", 8))
+        LearnerStack(pair).update_from_iterator(batches, 4)
+        pair[1].update_from_iterator(batches, 3)
+        return [each.weights_sha256() for each in pair]
+
+    assert weights(trace=True) == weights(trace=False)
 
 
 def variant(name, factor, **own):
@@ -158,6 +170,7 @@ def test_the_moments_of_a_dead_unit_never_become_denormal():
 def test_importing_offbeat_changes_no_setting_of_the_process():
     script = """
 import os, signal, torch
+os.environ.pop('PYGAME_HIDE_SUPPORT_PROMPT', None)  # the test process's Gymnasium set it
 def settings():
     return (dict(os.environ), torch.get_num_threads(), torch.get_default_dtype(),
         torch.is_grad_enabled(), torch.get_float32_matmul_precision(),

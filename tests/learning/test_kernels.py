@@ -1,28 +1,40 @@
-"""The quick path through dense layers gives what plain torch gives."""
+"""The C kernels give what plain torch gives, and are never required."""
 
-import gc
-import weakref
+import random
+import subprocess
+import sys
+from contextlib import contextmanager
+from copy import deepcopy
 
 import pytest
 import torch
 
-from offbeat import TorchLearner, kernels
+from offbeat import TorchLearner
 from offbeat.algos import ALGORITHMS
 from offbeat.algos.layers import MLP
-from tests.learning.toys import PLAIN_SPACES, SHIPPED_CASES, SPECS, random_batches
+from offbeat.kernels import library
+from tests.learning.toys import PLAIN_SPACES, SHIPPED_CASES, SPECS, InOrder, random_batches, small
+from tests.support import child_environment
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN"
-)
+pytestmark = pytest.mark.skipif(not library.load(), reason="the kernels cannot be built here")
 
-
-@pytest.fixture(autouse=True)
-def _as_on_amd(monkeypatch):
-    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
+WIDTHS = (1, 2, 6, 7, 16, 17, 63, 64, 65, 130, 256, 300)
 
 
-def plain():
-    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
+@pytest.fixture(params=sorted({"AVX2", torch.backends.cpu.get_cpu_capability()}))
+def _each_build(request):
+    with library.using(library.build(request.param, "cc")):
+        yield
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def results(network, x):
@@ -31,42 +43,103 @@ def results(network, x):
     return output, *torch.autograd.grad(output.sin().sum(), wanted)
 
 
-@pytest.mark.parametrize(("copies", "rows"), [(None, (70,)), (3, (70,)), (3, (3, 70))])
-@pytest.mark.parametrize("frozen", ["input", "weights", "nothing"])
-def test_outputs_and_gradients_match(copies, rows, frozen):
-    torch.manual_seed(0)
-    network = MLP(5, (130, 140, 20), 3, copies).requires_grad_(frozen != "weights")
-    x = torch.randn(*rows, 5, requires_grad=frozen != "input")
-    quick = results(network, x)
-    assert "Chain" in quick[0].grad_fn.name()
-    with plain():
-        expected = results(network, x)
-    assert "Chain" not in expected[0].grad_fn.name()
-    torch.testing.assert_close(quick, expected, rtol=1e-4, atol=1e-5)
-    with torch.no_grad():
-        torch.testing.assert_close(network(x), quick[0], rtol=0, atol=0)
+def random_case(seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    inputs, *hidden, outputs = draw.choices(WIDTHS, k=draw.randint(2, 5))
+    copies, rows = draw.choice((None, 1, 2, 3)), draw.choice((1, 5, 64, 256, 257, 600))
+    frozen = draw.choice(("input", "weights", "nothing"))
+    network = MLP(inputs, hidden, outputs, copies, norm=min(hidden, default=0) > 7 and seed % 2)
+    x = torch.randn(*([copies] if copies and seed % 3 else []), rows, 2 * inputs)
+    x = draw.choice((x[..., ::2], x[..., inputs:], x[..., inputs:].mT.contiguous().mT))
+    return network.requires_grad_(frozen != "weights"), x.requires_grad_(frozen != "input")
 
 
-def test_a_result_is_freed_without_the_garbage_collector():
-    gc.disable()
-    try:
-        output = MLP(5, (128, 128), 3)(torch.randn(64, 5))
-        hidden = weakref.ref(output.grad_fn.activations[0][1])
-        del output
-        assert hidden() is None
-    finally:
-        gc.enable()
+@pytest.mark.usefixtures("_each_build")
+def test_outputs_and_gradients_match_double_precision_in_any_shape_and_layout():
+    for seed in range(80):
+        network, x = random_case(seed)
+        quick, exact = results(network, x), results(deepcopy(network).double(), x.double())
+        assert "Chain" in quick[0].grad_fn.name()
+        for found, expected in zip(quick, exact, strict=True):
+            assert (found - expected).norm() <= 1e-4 * expected.norm() + 1e-6, seed
+
+
+@pytest.mark.usefixtures("_each_build")
+def test_the_number_of_threads_changes_no_bit():
+    for copies in (None, 2, 3):
+        network, x = MLP(23, (256, 200), 6, copies), torch.randn(300, 23, requires_grad=True)
+        found = []
+        for count in (1, 2, 3, 12):
+            with threads(count):
+                y = network(x.expand(copies, -1, -1) if copies else x)
+                found.append([y, *torch.autograd.grad(y, list(network.parameters()), y)])
+        for other in found[1:]:
+            torch.testing.assert_close(other, found[0], rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_each_build")
+def test_a_nan_is_not_hidden_by_a_relu():
+    x = torch.tensor([[1.0, torch.nan], [1.0, 2.0]])
+    assert MLP(2, (64, 8), 1)(x).isnan().flatten().tolist() == [True, False]
+
+
+@pytest.mark.usefixtures("_each_build")
+def test_an_input_of_the_wrong_width_never_reaches_c():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        MLP(5, (8,), 1)(torch.randn(4, 3))
+
+
+def test_a_gradient_penalty_can_be_differentiated():
+    network, x = MLP(3, (9, 8), 2, copies=2), torch.randn(7, 3, requires_grad=True)
+
+    def gradients():
+        [slope] = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(network.parameters()))
+
+    with library.using(library.load()):
+        quick = gradients()
+    torch.testing.assert_close(quick, gradients())
 
 
 @pytest.mark.parametrize(
     ("name", "space"), [case for case in SHIPPED_CASES if case[1] in PLAIN_SPACES]
 )
 def test_training_matches(name, space):
-    def first_report():
-        learner = TorchLearner(ALGORITHMS[name](hidden=(128, 128)), SPECS[space])
+    def losses(kernels):
+        learner = TorchLearner(ALGORITHMS[name](hidden=(128, 70)), SPECS[space], kernels=kernels)
         report = learner.update_from_iterator(random_batches(space, 5, rows=64))
         return {key: value for key, value in report.items() if key.endswith("_loss")}
 
-    quick = first_report()
-    with plain():
-        assert quick == pytest.approx(first_report(), rel=1e-4)
+    assert losses(kernels=True) == pytest.approx(losses(kernels=False), rel=1e-4)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_training_warns_once_and_goes_on(compiler, monkeypatch, caplog):
+    def weights(**options):
+        learner = TorchLearner(small("bc"), SPECS["discrete"], **options)
+        learner.update_from_iterator(InOrder(random_batches("discrete", 3)), 3)
+        return learner.weights_sha256()
+
+    monkeypatch.setenv("CC", compiler)
+    assert weights() == weights() == weights(kernels=False)
+    assert caplog.text.count("cannot be built") == 1
+
+
+def test_a_build_is_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
+    def build():
+        return library.build.__wrapped__("AVX2", "cc")
+
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a file"))
+    assert build()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert build()
+    [kept] = (tmp_path / "offbeat-kernels").iterdir()
+    whole = kept.read_bytes()
+    kept.unlink()
+    kept.write_bytes(b"damaged")
+    script = "from offbeat.kernels.library import build; assert build('AVX2', 'cc')"
+    subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
+    assert kept.stat().st_size == len(whole)
+    monkeypatch.setenv("PATH", "")
+    assert build()

@@ -1,0 +1,71 @@
+"""Building the C kernels for this processor, once, and switching them on."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mavx512dq", "-mfma")}
+
+in_use: ContextVar[ctypes.CDLL | None] = ContextVar("kernels", default=None)
+
+
+@contextmanager
+def using(library: ctypes.CDLL | None) -> Iterator[None]:
+    token = in_use.set(library)
+    try:
+        yield
+    finally:
+        in_use.reset(token)
+
+
+def load() -> ctypes.CDLL | None:
+    """The kernels, if this is Linux with AVX2 or better, and has a C compiler or a cached build."""
+    instructions = torch.backends.cpu.get_cpu_capability()
+    if platform.system() != "Linux" or instructions not in _INSTRUCTIONS:
+        return None
+    return build(instructions, os.environ.get("CC", "cc"))
+
+
+@cache
+def build(instructions: str, compiler: str) -> ctypes.CDLL | None:
+    sources = sorted(_SOURCES.glob("*.[ch]"))
+    command = [*shlex.split(compiler), *_FLAGS, *_INSTRUCTIONS[instructions]]
+    recipe = [repr((command, platform.libc_ver())).encode(), *map(Path.read_bytes, sources)]
+    name = f"{hashlib.sha256(b''.join(recipe)).hexdigest()[:16]}.so"
+    # Not OFFBEAT_CACHE: others may write there, and this file is run.
+    kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "offbeat-kernels"
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept / name))
+    with suppress(OSError):
+        kept.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=kept if os.access(kept, os.W_OK) else None) as folder:
+            built = Path(folder, name)
+            command += [*(str(each) for each in sources if each.suffix == ".c"), "-o", str(built)]
+            subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
+            library = ctypes.CDLL(str(built))
+            with suppress(OSError):
+                built.replace(kept / name)
+            return library
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
+        logger.warning(
+            "Training at about half speed, since the C kernels cannot be built: %s", cause
+        )
+        return None

@@ -1,0 +1,91 @@
+"""A replay does whatever a user's loss or encoder did, or declines."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from offbeat.learners import recording, tracing
+from offbeat.learners.tracing import Execution, Replay
+
+
+def filled_in_place(x):
+    total = torch.zeros(4)
+    total += x[0]
+    total[1:3] *= 2
+    return total.unsqueeze_(0).t_() + torch.tensor([1.0, 2.0]).add_(x[1, :2])
+
+
+def masked(x):
+    y = x.clone()
+    y[y > 0] = 3
+    return y
+
+
+def differentiated(module):
+    def function(x):
+        with torch.enable_grad():
+            [gradient] = torch.autograd.grad(module(x.requires_grad_()).square().sum(), x)
+        return gradient
+
+    return function
+
+
+FUNCTIONS = {
+    "in place": lambda: filled_in_place,
+    "masked": lambda: masked,
+    "indexed": lambda: lambda x: x[torch.arange(6), x.argmax(1)] + x.sort(0).values.cumsum(0)[:, 0],
+    "its input": lambda: lambda x: x.T,
+    "random": lambda: lambda x: functional.dropout(x, 0.5) + torch.rand(4) + torch.randn_like(x),
+    "whole numbers": lambda: lambda x: (x * 9).long() // 2 / 3 + (x > 0) * 2 - x.double() * 0.1,
+    "scalars": lambda: lambda x: (1 - x) / 3 * 0.1 + 2**x + torch.add(x, 0.3, alpha=2) + 1e40 * x,
+    "batch norm": lambda: differentiated(nn.Sequential(nn.BatchNorm1d(4), nn.GELU())),
+    "recurrent": lambda: differentiated(lambda x, cell=nn.GRU(4, 3): cell(x)[0]),  # noqa: B008
+    "lstm": lambda: differentiated(lambda x, cell=nn.LSTM(4, 3): cell(x)[0]),  # noqa: B008
+    "attention": lambda: differentiated(nn.TransformerEncoderLayer(4, 2, 8)),
+    "losses": lambda: differentiated(
+        lambda x: (
+            functional.cross_entropy(x, x.argmin(1))
+            + functional.huber_loss(x, x.tanh())
+            + functional.mse_loss(x, x.sin())
+            + x.std()
+            + x.norm()
+        )
+    ),
+}
+UNTRACEABLE = {
+    "item": lambda x: x * x.sum().item(),
+    "mask": lambda x: x[x > 0].sum(),
+    "nonzero": lambda x: (x > 0).nonzero().sum(),
+    "equal": lambda x: x + (x > 1).equal(x > 2),
+    "tolist": lambda x: x * x[0].tolist()[0],
+    "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
+}
+
+
+def outputs(make, trace):
+    torch.manual_seed(0)
+    function = make()
+    replay = Replay(lambda inputs: [function(inputs["x"])], [], Execution(trace))
+    calls = range(tracing._CALLS_BEFORE_TRACING + 4)
+    return replay, [replay({"x": torch.randn(6, 4)}, call)[0].detach().clone() for call in calls]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_replay_has_the_bits_of_the_function(name):
+    (replay, found), (_, expected) = (outputs(FUNCTIONS[name], on) for on in (True, False))
+    assert replay.programs
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_a_function_that_reads_values_stays_eager(name, caplog):
+    (_, found), (_, expected) = (outputs(lambda: UNTRACEABLE[name], on) for on in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert caplog.text.count("cannot be traced") == 1
+
+
+def test_buffers_beyond_the_limit_are_not_held(monkeypatch, caplog):
+    monkeypatch.setattr(recording, "MOST_BYTES", 100)
+    replay, _ = outputs(lambda: lambda x: x.exp().sin(), True)
+    assert (replay.programs, caplog.text) == ({}, "")
