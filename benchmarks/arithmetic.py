@@ -1,14 +1,15 @@
 """The matrix products in an update, and how fast this machine does such products."""
 
 import time
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.learner import InMemory, random_episodes
-from offbeat import OfflinePreLearner, TorchLearner, kernels
+from offbeat import OfflinePreLearner, TorchLearner
 from offbeat.algos import ALGORITHMS
+from offbeat.kernels import calls, library
 
 
 @cache
@@ -16,17 +17,26 @@ def gflop(name: str) -> float:
     """Of one update at batch 256, as torch counts them. For a sweep, of one IQL member's."""
     algorithm, (spec, episodes) = ALGORITHMS.get(name, ALGORITHMS["iql"])(), random_episodes()
     stream = InMemory(OfflinePreLearner.for_algorithm(algorithm, spec), episodes, 256)
-    plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
-    with plain, FlopCounterMode(display=False) as counter:
-        TorchLearner(algorithm, spec).update_from_iterator(stream, 2)
+    with FlopCounterMode(display=False) as counter:
+        TorchLearner(algorithm, spec, kernels=False).update_from_iterator(stream, 2)
     return counter.get_total_flops() / 2e9
 
 
-def matrix_rate(seconds: float = 0.5) -> float:
-    """GFLOP/s in products of 256 x 256 matrices on all cores, by the library that training uses."""
+def matrix_rates() -> dict[str, float]:
+    """GFLOP/s in products of 256 x 256 matrices on all cores: torch's best, and our kernels'."""
     x, weight, out = torch.randn(3, 256, 256)
+    by_torch = [partial(torch.mm, x, weight, out=out)]
+    if onednn := getattr(torch.ops.mkldnn, "_linear_pointwise", None):  # the quicker on AMD
+        by_torch.append(partial(onednn.default, x, weight, None, "none", [], ""))
+    rates = {"matrix_rate": max(map(_rate, by_torch))}
+    with library.using(built := library.load()):
+        own = _rate(calls.bind_forward([out], x, [weight, weight[0]])) if built else 0
+    return rates | {"best_matrix_rate": max(own, rates["matrix_rate"])}
+
+
+def _rate(product, seconds: float = 0.3) -> float:
     count, started = 0, time.perf_counter()
     while time.perf_counter() - started < seconds:
-        kernels._onednn(x, weight) if kernels.onednn_is_faster() else torch.mm(x, weight, out=out)
+        product()
         count += 1
     return count * 2 * 256**3 / 1e9 / (time.perf_counter() - started)

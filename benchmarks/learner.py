@@ -55,7 +55,7 @@ def updates_per_second(name, batch_size, seconds, rounds=3, **options):
     algorithm, (spec, episodes) = ALGORITHMS[name](), random_episodes()
     stream = InMemory(OfflinePreLearner.for_algorithm(algorithm, spec), episodes, batch_size)
     learner = TorchLearner(algorithm, spec, total_updates=10**6, **options)
-    learner.update_from_iterator(stream, 420)  # by then every phase is traced or captured
+    learner.update_from_iterator(stream, 30)  # by then every phase is traced or captured
     warm = learner.update_from_iterator(stream, 20)["updates_per_second"]
     count, rates = max(10, round(warm * seconds)), []
     for _ in range(rounds):

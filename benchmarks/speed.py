@@ -3,8 +3,8 @@
     python -m benchmarks.speed [--rounds N] [--only LIBRARY/ALGO]...
 
 The log has 1M rows, 17 observations and 6 actions; batch 256, 2x256 networks, float32. The cases
-run in turn. offbeat runs its real command with checkpoints and MLflow, as it comes and compiled.
-Peers are installed under benchmarks/.work on first use, which is also where speed.json, speed.png
+run in turn. offbeat runs its real command with checkpoints and MLflow; no-kernels is the same
+without a C compiler. Peers are installed under benchmarks/.work on first use, which is also where speed.json, speed.png
 and an MLflow run (in mlflow.db) go.
 """
 
@@ -36,22 +36,22 @@ from offbeat.algos import ALGORITHMS
 from offbeat.algos.registry import to_settings
 from offbeat.tracking.run_files import RunFiles
 
-PEER_SECONDS, MEMBERS = 6, 8
-UPDATES = {"iql": 3000, "bc": 12_000, "td3bc": 3500, "cql": 420, "sweep": 500}
-OURS = ("offbeat", "compiled")
-CASES = [
-    *(f"{library}/iql" for library in (*OURS, "d3rlpy", "jax", "torchrl", "rllib")),
-    *(f"{library}/bc" for library in (*OURS, "d3rlpy", "jax", "rllib")),
-    *(f"{library}/{algo}" for algo in ("td3bc", "cql") for library in (*OURS, "d3rlpy")),
-    *(f"{library}/sweep" for library in OURS),
+PEER_SECONDS, MEMBERS = 8, 8
+UPDATES = {"iql": 4000, "bc": 15_000, "td3bc": 5000, "cql": 360, "sweep": 500}
+OURS = ("offbeat", "no-kernels")
+CASES = [  # we run next to the closest peers, since a shared machine's speed drifts
+    *(f"{library}/iql" for library in ("torchrl", "d3rlpy", "offbeat", "jax", "no-kernels")),
+    *("rllib/iql", "offbeat/sweep"),
+    *(f"{library}/bc" for library in ("d3rlpy", "offbeat", "jax", "rllib")),
+    *(f"{library}/{algo}" for algo in ("td3bc", "cql") for library in ("offbeat", "d3rlpy")),
 ]
 
 
-def ours(folder: Path, algo: str, compiled: bool, seed: int) -> Result:
-    """With nothing prepared. The rate leaves out what was done before the trace or the compiler."""
+def ours(folder: Path, algo: str, kernels: bool, seed: int) -> Result:
+    """With nothing prepared. The rate is the wall clock's, from the second iteration on."""
     is_sweep, updates = algo == "sweep", UPDATES[algo]
     each = {"cql": 30, "sweep": 50}.get(algo, 500)
-    settings = {"algo": "iql" if is_sweep else algo, "compile": compiled, "holdout": 0}
+    settings = {"algo": "iql" if is_sweep else algo, "kernels": kernels, "holdout": 0}
     settings["mlflow"] = {"tracking_uri": f"sqlite:///{folder / 'mlflow.db'}"}
     if is_sweep:
         settings["sweep"] = {"grid": {"seed": list(range(MEMBERS))}}
@@ -72,7 +72,7 @@ def ours(folder: Path, algo: str, compiled: bool, seed: int) -> Result:
             watch_memory=True,
         )
         run = RunFiles(own / "run").members()[-1].path if is_sweep else own / "run"
-        result = steady_rates(run, after=max(240, updates // 3))
+        result = steady_rates(run, after=2 * each)
         result["updates_per_second"] *= MEMBERS if is_sweep else 1
         first = json.loads((run / "result.json").read_text())["first_update_at"]
     return result | _common(measured, first)
@@ -101,7 +101,7 @@ def _common(measured, first_update_at: float) -> Result:
 
 def summary(case: str, runs: list[Result]) -> Result:
     forms = {"updates_per_second": ",.1f", "first_update": ".1f", "job_seconds": ".0f"}
-    forms |= {"peak_mib": ",.0f", "share": ".0%", "data_wait_share": ".1%"}
+    forms |= {"peak_mib": ",.0f", "share": ".0%", "best_share": ".0%", "data_wait_share": ".1%"}
     own = [run for run in runs if run["case"] == case]
     return {"case": case, "gflop": own[0]["gflop"]} | {
         key: median_and_range([run[key] for run in own], form)
@@ -118,16 +118,13 @@ def judge(runs: list[Result]) -> list[Target]:
     over = {"rllib/iql": 10, "d3rlpy/iql": 3.5, "torchrl/iql": 1, "jax/iql": 1, "rllib/bc": 6}
     over |= {"d3rlpy/bc": 6, "d3rlpy/td3bc": 3, "d3rlpy/cql": 1.7}
     targets = []
-    for mode in OURS:
-        for peer, wanted in over.items():
-            case = f"{mode}/{peer.partition('/')[2]}"
-            if (rate := median(case)) and (other := median(peer)):
-                targets.append(Target(f"{case} over {peer}", rate / other, low=wanted))
-        for algo, wanted in (("iql", 0.65), ("sweep", 0.75)):
-            if share := median(f"{mode}/{algo}", "share"):
-                targets.append(
-                    Target(f"{mode}/{algo}, share of the matrix rate", share, low=wanted)
-                )
+    for peer, wanted in over.items():
+        case = f"offbeat/{peer.partition('/')[2]}"
+        if (rate := median(case)) and (other := median(peer)):
+            targets.append(Target(f"{case} over {peer}", rate / other, low=wanted))
+    for case, wanted in (("offbeat/iql", 0.65), ("offbeat/sweep", 0.75)):
+        if share := median(case, "share"):
+            targets.append(Target(f"{case}, share of torch's matrix rate", share, low=wanted))
     if rate := median("offbeat/iql"):
         alone, waiting = median("offbeat/iql", "alone"), median("offbeat/iql", "data_wait_share")
         targets.append(Target("the pipeline over the learner alone", rate / alone, low=0.95))
@@ -159,16 +156,18 @@ def main(rounds: int, rows: int, only: tuple[str, ...], add: bool) -> None:
         synthetic.write_rllib_log(folder / "rllib.parquet", seeds)
         offbeat(folder, "convert", folder / "log.parquet", folder / "store")
         for seed, case in ((seed, case) for seed in range(rounds) for case in cases):
-            (library, algo), before = case.split("/"), arithmetic.matrix_rate()
+            (library, algo), before = case.split("/"), arithmetic.matrix_rates()
             if library in OURS:
-                run = ours(folder, algo, library == "compiled", seed)
+                run = ours(folder, algo, library == "offbeat", seed)
             else:
                 run = theirs(folder, library, algo, seed)
-            rate, gflop = (before + arithmetic.matrix_rate()) / 2, arithmetic.gflop(algo)
-            run |= {"case": case, "gflop": gflop, "matrix_rate": rate, "at": time.time()}
-            run["share"] = run["updates_per_second"] * gflop / rate
+            run |= {k: (before[k] + after) / 2 for k, after in arithmetic.matrix_rates().items()}
+            run |= {"case": case, "gflop": arithmetic.gflop(algo), "at": time.time()}
+            achieved = run["updates_per_second"] * run["gflop"]
+            run["share"] = achieved / run["matrix_rate"]
+            run["best_share"] = achieved / run["best_matrix_rate"]
             if case == "offbeat/iql":
-                run["alone"] = statistics.fmean(updates_per_second("iql", 256, 3))
+                run["alone"] = statistics.fmean(updates_per_second("iql", 256, 2))
                 run |= {
                     k: v for k, v in costs(folder / "store", "iql").items() if "prelearned" in k
                 }
@@ -178,13 +177,15 @@ def main(rounds: int, rows: int, only: tuple[str, ...], add: bool) -> None:
         "case": ("Case", ""),
         "updates_per_second": ("Updates/s", ""),
         "gflop": ("GFLOP", ".3f"),
-        "share": ("Of the matrix rate", ""),
+        "share": ("Of torch's matrix rate", ""),
+        "best_share": ("Of the best", ""),
         "first_update": ("First update, s", ""),
         "job_seconds": ("Job, s", ""),
         "peak_mib": ("Peak MiB", ""),
     }
     show([summary(case, runs) for case in CASES if any(r["case"] == case for r in runs)], columns)
-    click.echo(f"Matrix products: {median_and_range(run['matrix_rate'] for run in runs)} GFLOP/s")
+    for key in ("matrix_rate", "best_matrix_rate"):
+        click.echo(f"{key}: {median_and_range(run[key] for run in runs)} GFLOP/s")
     publish(runs, targets := judge(runs))
     conclude("speed", runs, targets)
 

@@ -11,7 +11,7 @@ enum { LANES = 16, VECTORS = 4 };
 #else
 enum { LANES = 8, VECTORS = 2 };
 #endif
-enum { TILE_ROWS = 6, PANEL = LANES * VECTORS, DEPTH = 256 };
+enum { TILE_ROWS = 6, PANEL = LANES * VECTORS, DEPTH = 256, CACHE_LINE = 16 };
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
@@ -81,7 +81,12 @@ INLINE void tiles(int vectors, Matrix a, const Vector *panel, Matrix c, Size row
             left[i] = at(a, least(top + i, rows - 1), 0);  // spare rows repeat the last
             UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = bias[j];
         }
-        for (Size k = 0; k < depth; k++)
+        UNROLLED for (Size i = top + TILE_ROWS; i < top + 2 * TILE_ROWS; i++)  // for the next tile
+            UNROLLED for (int j = 0; j < vectors * LANES; j += CACHE_LINE) {
+                __builtin_prefetch(at(c, i, j), 1, 2);
+                if (finish.gate.data) __builtin_prefetch(at(finish.gate, i, j), 0, 2);
+            }
+        _Pragma("GCC unroll 4") for (Size k = 0; k < depth; k++)
             UNROLLED for (int i = 0; i < TILE_ROWS; i++)
                 UNROLLED for (int j = 0; j < vectors; j++)
                     sums[i][j] += left[i][k * a.column] * panel[k * vectors + j];

@@ -35,8 +35,11 @@ class Kernel(NamedTuple):
 
 def memories(values: Any) -> list[int]:
     """Numbers that are equal for tensors that are views of one another."""
-    tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
-    return [each.untyped_storage()._cdata for each in tensors]
+    return [each.untyped_storage()._cdata for each in tensors_in(values)]
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
 @contextmanager
@@ -69,16 +72,16 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _note(self, kernel: Kernel) -> None:
-        operator, values = kernel.operator, tree_leaves(kernel[1:])
+        operator = kernel.operator
         if _depends_on_values(kernel) or operator.overloadpacket in _MOVING:
             self.obstacle = f"what {operator} does depends on the values in a tensor"
-        elif any(isinstance(each, Tensor) and each.layout != torch.strided for each in values):
+        elif any(each.layout != torch.strided for each in tensors_in(kernel[1:])):
             self.obstacle = f"{operator} works on a sparse tensor"
         elif not _is_view(kernel):
             # Aliases, which autograd does not follow and no later reshaping changes.
             self.kernels.append(Kernel(operator, *tree_map_only(Tensor, _alias, kernel[1:])))
             if not operator._schema.is_mutable:
-                self._bytes += sum(getattr(e, "nbytes", 0) for e in tree_leaves(kernel.result))
+                self._bytes += sum(each.nbytes for each in tensors_in(kernel.result))
             self.is_too_large = self._bytes > MOST_BYTES
 
 
