@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benchmarks.reporting import WORK, Result, Target, machine
 from offbeat.tracking.mlflow_setup import prepare_environment
 
-_NAMES = {"compiled": "offbeat, compiled"}
+_NAMES = {"no-kernels": "offbeat, no C compiler"}
 
 
 def publish(runs: Sequence[Result], targets: Sequence[Target]) -> None:

@@ -4,8 +4,8 @@
 
 The log has 1M rows, 17 observations and 6 actions; batch 256, 2x256 networks, float32. The cases
 run in turn. offbeat runs its real command with checkpoints and MLflow; no-kernels is the same
-without a C compiler. Peers are installed under benchmarks/.work on first use, which is also where speed.json, speed.png
-and an MLflow run (in mlflow.db) go.
+without a C compiler. Peers are installed under benchmarks/.work on first use, which is also where
+speed.json, speed.png and an MLflow run (in mlflow.db) go.
 """
 
 import json

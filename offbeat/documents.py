@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -18,13 +18,29 @@ class UnknownVersion(InputError):
 
 
 @dataclass(frozen=True)
-class DocumentFormat(Generic[Content]):
+class Format:
     name: str
     version: int
+
+    def header(self) -> dict[str, Any]:
+        return {"format": self.name, "format_version": self.version}
+
+    def check(self, document: object, where: str) -> None:
+        if not isinstance(document, dict) or document.get("format") != self.name:
+            raise InputError(f"{where}: not an {self.name} file.")
+        if (version := document.get("format_version")) != self.version:
+            raise UnknownVersion(
+                f"{where}: format version {version!r} is not one that offbeat {__version__} reads "
+                f"(it reads {self.version}). Upgrade offbeat."
+            )
+
+
+@dataclass(frozen=True)
+class DocumentFormat(Format, Generic[Content]):
     content: type[Content]
 
     def dumps(self, content: Content) -> bytes:
-        header = {"format": self.name, "format_version": self.version, "written_by": __version__}
+        header = self.header() | {"written_by": __version__}
         body = TypeAdapter(self.content).dump_python(content, mode="json")
         return json.dumps(header | body, indent=1).encode() + b"\n"
 
@@ -33,13 +49,7 @@ class DocumentFormat(Generic[Content]):
             document = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{where}: the file is damaged: {error}") from None
-        if not isinstance(document, dict) or document.get("format") != self.name:
-            raise InputError(f"{where}: not an {self.name} file.")
-        if (version := document.get("format_version")) != self.version:
-            raise UnknownVersion(
-                f"{where}: format version {version!r} is not one that offbeat {__version__} reads "
-                f"(it reads {self.version}). Upgrade offbeat."
-            )
+        self.check(document, where)
         try:
             return TypeAdapter(self.content).validate_python(document)
         except ValidationError as error:

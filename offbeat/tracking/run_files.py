@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from offbeat.documents import DocumentFormat
+from offbeat.documents import DocumentFormat, Format
 from offbeat.errors import InputError
 from offbeat.tracking.progress_file import ProgressFile
 
@@ -63,6 +63,7 @@ class Link:
         }
 
 
+SWEEP_FORMAT, EVALUATION_FORMAT = Format("offbeat sweep", 1), Format("offbeat evaluation", 1)
 _FACTS = DocumentFormat("offbeat run facts", 1, Facts)
 _LINK = DocumentFormat("offbeat MLflow link", 1, Link)
 
@@ -111,10 +112,10 @@ class RunFiles:
         return settings if isinstance(settings, dict) else {}
 
     def result(self) -> dict[str, Any]:
-        return _json(self.members_file if self.is_sweep else self.result_file)
+        return _json(self.members_file, SWEEP_FORMAT) if self.is_sweep else _json(self.result_file)
 
     def evaluation(self) -> dict[str, Any]:
-        return _json(self.evaluation_file)
+        return _json(self.evaluation_file, EVALUATION_FORMAT)
 
     def progress(self) -> list[dict[str, float]]:
         return ProgressFile(self.progress_file).numbers()
@@ -150,7 +151,11 @@ def write_whole(file: Path, content: bytes) -> None:
     draft.replace(file)
 
 
-def _json(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(file.read_bytes()))
-    return {}
+def _json(file: Path, expected: Format | None = None) -> dict[str, Any]:
+    try:
+        document = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    if expected:
+        expected.check(document, str(file))
+    return document

@@ -23,7 +23,7 @@ from offbeat.policy.storage import DESCRIPTION_FILE, load_policy
 from offbeat.runtime.startup import ray_session
 from offbeat.settings import Settings
 from offbeat.tracking.report import write_report
-from offbeat.tracking.run_files import RunFiles
+from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
 from offbeat.training.reporting import never_fatal
 
@@ -186,7 +186,7 @@ def _options_of_run(source: Any, entries: list[Entry]) -> dict[str, Any]:
 
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:
-    header = {"format": "offbeat evaluation", "format_version": 1}
+    header = EVALUATION_FORMAT.header()
     absolute = {"ranking": [p if p == UNIFORM else absolute_name(p) for p in outcome["ranking"]]}
     absolute["policy"] = absolute["ranking"][0]  # type: ignore[assignment]
     with ExitStack() as helpers:

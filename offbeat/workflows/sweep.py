@@ -19,7 +19,7 @@ from offbeat.policy.export import check_exportable, export_policy
 from offbeat.policy.storage import load_policy
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.report import write_report
-from offbeat.tracking.run_files import RunFiles
+from offbeat.tracking.run_files import SWEEP_FORMAT, RunFiles
 from offbeat.tracking.tracker import Tracker
 from offbeat.training.extensions import without_secrets
 from offbeat.training.facts import gather_facts
@@ -201,8 +201,7 @@ class Sweep:
     def _record(self, status: str) -> dict[str, Any]:
         folder = self.folder
         result = {
-            "format": "offbeat sweep",
-            "format_version": 1,
+            **SWEEP_FORMAT.header(),
             "status": status,
             "out": str(folder.path),
             "mlflow_run_id": folder.link().run_id,

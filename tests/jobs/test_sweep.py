@@ -155,3 +155,12 @@ def test_a_sweep_of_format_version_1_opens(tmp_path):
     assert load_policy(member.path).act([0, 0, 0]) in (0, 1, 2)
     write_report(sweep)
     assert "Cannot tell" in sweep.report_file.read_text()
+
+
+@pytest.mark.parametrize("name", ["sweep.json", "evaluation.json"])
+def test_a_record_from_a_later_release_is_refused(tmp_path, name):
+    fixture = Path(__file__).parents[1] / "fixtures" / "formats" / "sweep-v1"
+    file = shutil.copytree(fixture, tmp_path / "sweep") / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    with pytest.raises(InputError, match=f"{name}: format version 2"):
+        write_report(RunFiles(file.parent))

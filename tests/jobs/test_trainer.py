@@ -1,11 +1,13 @@
 import json
 import logging
+import shutil
 import socket
 
 import numpy as np
 import pytest
 
 from offbeat import Callback, InputError, Job, Trainer, TrainingError, load_policy
+from offbeat.kernels import library
 from offbeat.tracking.progress_file import ProgressFile
 from tests.support import random_log, write_log
 
@@ -202,3 +204,21 @@ def test_a_dead_tracking_server_costs_a_warning_and_not_the_run(make_job, caplog
         result = Trainer(make_job(mlflow={"tracking_uri": uri})).fit()
     assert (result["status"], result["mlflow_run_id"]) == ("finished", None)
     assert caplog.text.count(f"MLflow at {uri} misses") == 1
+
+
+@pytest.mark.skipif(not (library.load() and shutil.which("g++")), reason="it needs compilers")
+@pytest.mark.parametrize(
+    ("compiler", "settings", "chosen"),
+    [
+        ("cc", {"updates": 200_000}, (True, False)),
+        ("cc", {"updates": 200_000, "kernels": False}, (False, 50_000)),
+        ("false", {"updates": 199_999}, (False, False)),
+    ],
+)
+def test_the_job_file_records_which_fast_paths_the_rules_chose(
+    make_job, monkeypatch, compiler, settings, chosen
+):
+    monkeypatch.setenv("CC", compiler)
+    with Trainer(job := make_job(**settings)):
+        stored = Job.from_yaml(job.out / "job.yaml", {"resume": True})
+    assert (stored.kernels, stored.compile) == chosen

@@ -82,4 +82,5 @@ def test_it_installs_outside_the_checkout_and_runs_the_demo(tmp_path, source):
     assert Path(
         run(python, "-c", "import offbeat; print(offbeat.__file__)").strip()
     ).is_relative_to(packages)
-    assert (packages / "offbeat" / "py.typed").exists()
+    for shipped in ("py.typed", "kernels/dense.c", "kernels/product.h"):
+        assert (packages / "offbeat" / shipped).exists()
