@@ -69,14 +69,18 @@ class _Bound:
             raise MemoryError(f"There is no memory for the {self._name} pass.")
 
 
-def _header(y: Tensor, x_gradient: Tensor | None, depth: int) -> list[int]:
+def _header(y: Tensor, x_gradient: Tensor | None, length: int) -> list[int]:
+    """A `Chain` of dense.c, from after its `threads` to before its layers."""
+    members, copies, rows, _ = (1, 1, *y.shape)[-4:]
     wanted = _ABSENT if x_gradient is None else _matrix(x_gradient)
-    return [*(1, 1, *y.shape)[-4:-1], depth, *_matrix(y), *wanted]
+    return [members, copies, rows, length, *_matrix(y), *wanted]
 
 
 def _matrix(tensor: Tensor) -> tuple[int, ...]:
+    """A `Tensor` of dense.c. Axes that are absent have a stride of 0."""
     return tensor.data_ptr(), *(0, 0, *tensor.stride())[-4:]
 
 
 def _vector(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.data_ptr(), *(0, 0, *tensor.stride()[:-1])[-2:], 0, 1
+    member, copy, _ = (0, 0, *tensor.stride())[-3:]
+    return tensor.data_ptr(), member, copy, 0, 1

@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack, is_batchedtensor
+from torch._C._functorch import (
+    TransformType,
+    get_interpreter_stack,
+    is_batchedtensor,
+    is_legacy_batchedtensor,
+)
+from torch.autograd import forward_ad
 
 from offbeat.kernels import calls
 from offbeat.kernels.library import in_use
@@ -15,7 +21,7 @@ Binder = Callable[..., calls.Call]
 
 def suits(x: Tensor, parameters: Sequence[Tensor]) -> bool:
     """A fixed rule, never a timing, so that a seed fixes the result on a given machine."""
-    if in_use.get() is None or torch.is_autocast_enabled("cpu"):
+    if in_use.get() is None or torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0:
         return False
     transforms = [each.key() for each in get_interpreter_stack() or ()]
     if transforms and not (transforms == [TransformType.Vmap] and is_batchedtensor(parameters[0])):
@@ -61,17 +67,18 @@ class _Chain(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted, saved = ctx.needs_input_grad, ctx.saved_tensors
         (x, *parameters), hidden = saved[: len(wanted)], saved[len(wanted) :]
-        if torch.is_grad_enabled() or in_use.get() is None:
-            return _differentiable_gradients(gradient, x, parameters, wanted)
+        is_batched = is_batchedtensor(gradient) or is_legacy_batchedtensor(gradient)
+        if torch.is_grad_enabled() or is_batched or in_use.get() is None:
+            return _gradients_by_torch(gradient, x, parameters, wanted)
         inputs, weights = [x, *hidden], parameters[::2]
         found = BACKWARD(gradient.contiguous(), inputs, weights, wanted[0], any(wanted[1:]))
         return tuple(found[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
 
 
-def _differentiable_gradients(
+def _gradients_by_torch(
     gradient: Tensor, x: Tensor, parameters: Sequence[Tensor], wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """For a loss that holds a gradient itself, as a gradient penalty does."""
+    """For a loss that holds a gradient itself, as a gradient penalty or a Jacobian does."""
     inputs, found = [x], list[Tensor]()
     for weight, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
         inputs.append((inputs[-1] @ weight + bias.unsqueeze(-2)).relu())

@@ -19,7 +19,7 @@ typedef struct {
 
 // calls.py writes this as a flat table of 64-bit numbers.
 typedef struct {
-    Size threads, members, copies, rows, depth;
+    Size threads, members, copies, rows, length;
     Tensor y;  // the result, or its gradient
     Tensor x_gradient;
     Layer layers[];
@@ -36,9 +36,9 @@ typedef struct {
 
 static Size useful_threads(const Chain *chain) {
     Size weights = 0, copies = chain->members * chain->copies;
-    for (Size l = 0; l < chain->depth; l++) weights += chain->layers[l].inputs * chain->layers[l].outputs;
+    for (Size l = 0; l < chain->length; l++) weights += chain->layers[l].inputs * chain->layers[l].outputs;
     Size by_work = 1 + copies * chain->rows * weights / (1 << 21);
-    return least(least(chain->threads, by_work), copies * ((least(chain->rows, DEPTH) + 31) / 32));
+    return least(least(chain->threads, by_work), copies * ((least(chain->rows, BLOCK) + 31) / 32));
 }
 
 // Spare threads get an empty part: OpenMP would end them if a region asked for fewer.
@@ -66,13 +66,13 @@ int forward(const Chain *chain) {
         Share share = own_share(chain);
         Span own = own_span(share, chain->rows, 1);
         for (Size copy = share.first_copy; copy < share.end_copy; copy++)
-            for (Size top = own.start, end = top + own.count; top < end; top += DEPTH)
-                for (Size l = 0; l < chain->depth; l++) {
+            for (Size top = own.start, end = top + own.count; top < end; top += BLOCK)
+                for (Size l = 0; l < chain->length; l++) {
                     const Layer *layer = &chain->layers[l];
-                    int is_hidden = l + 1 < chain->depth;
+                    int is_hidden = l + 1 < chain->length;
                     product(from(of_copy(chain, layer->x, copy), top, 0), of_copy(chain, layer->weight, copy),
                             from(of_copy(chain, is_hidden ? layer[1].x : chain->y, copy), top, 0),
-                            least(DEPTH, end - top), layer->inputs, layer->outputs,
+                            least(BLOCK, end - top), layer->inputs, layer->outputs,
                             (Finish){.rectifies = is_hidden, .bias = of_copy(chain, layer->bias, copy).data});
                 }
     }
@@ -81,7 +81,7 @@ int forward(const Chain *chain) {
 
 // From the gradient of the last layer's output to those of the earlier ones, and of the input.
 static void pass_back(const Chain *chain, Size copy, Size top, Span rows, const Matrix *deltas) {
-    for (Size l = chain->depth - 1; l > 0 || (l == 0 && chain->x_gradient.data); l--) {
+    for (Size l = chain->length - 1; l > 0 || (l == 0 && chain->x_gradient.data); l--) {
         const Layer *layer = &chain->layers[l];
         Matrix target = l ? deltas[l - 1] : from(of_copy(chain, chain->x_gradient, copy), top, 0);
         Finish finish = {0};
@@ -111,28 +111,28 @@ static void add_gradients(const Chain *chain, const Layer *layer, Share share, S
 }
 
 int backward(const Chain *chain) {
-    Size threads = useful_threads(chain), offsets[chain->depth], width = LANES;
-    for (Size l = 0; l < chain->depth; l++) {
+    Size threads = useful_threads(chain), offsets[chain->length], width = LANES;
+    for (Size l = 0; l < chain->length; l++) {
         offsets[l] = width - LANES;
-        width += l + 1 < chain->depth ? (chain->layers[l].outputs + LANES - 1) / LANES * LANES : 0;
+        width += l + 1 < chain->length ? (chain->layers[l].outputs + LANES - 1) / LANES * LANES : 0;
     }
-    Vector *scratch = aligned_alloc(sizeof(Vector), threads * DEPTH * width * sizeof(float));
+    Vector *scratch = aligned_alloc(sizeof(Vector), threads * BLOCK * width * sizeof(float));
     if (!scratch) return 1;
 #pragma omp parallel num_threads(chain->threads) if (threads > 1)
     {
         Share share = own_share(chain);
-        Matrix deltas[chain->depth];  // of a block of rows: the gradient of each layer's output
-        for (Size l = 0; l < chain->depth; l++)
-            deltas[l] = (Matrix){(float *)scratch + share.team * DEPTH * width + offsets[l], width, 1};
+        Matrix deltas[chain->length];  // of a block of rows: the gradient of each layer's output
+        for (Size l = 0; l < chain->length; l++)
+            deltas[l] = (Matrix){(float *)scratch + share.team * BLOCK * width + offsets[l], width, 1};
         for (Size copy = share.first_copy; copy < share.end_copy; copy++)
-            for (Size top = 0; top < chain->rows; top += DEPTH) {
-                Size rows = least(DEPTH, chain->rows - top);
-                deltas[chain->depth - 1] = from(of_copy(chain, chain->y, copy), top, 0);
+            for (Size top = 0; top < chain->rows; top += BLOCK) {
+                Size rows = least(BLOCK, chain->rows - top);
+                deltas[chain->length - 1] = from(of_copy(chain, chain->y, copy), top, 0);
                 pass_back(chain, copy, top, own_span(share, rows, 1), deltas);
                 if (share.parts > 1) {
 #pragma omp barrier
                 }
-                for (Size l = 0; l < chain->depth && chain->layers[l].weight_gradient.data; l++)
+                for (Size l = 0; l < chain->length && chain->layers[l].weight_gradient.data; l++)
                     add_gradients(chain, &chain->layers[l], share, copy, top, rows, deltas[l]);
                 if (share.parts > 1) {
 #pragma omp barrier

@@ -60,7 +60,8 @@ def build(instructions: str, compiler: str) -> ctypes.CDLL | None:
             command += [*(str(each) for each in sources if each.suffix == ".c"), "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
             library = ctypes.CDLL(str(built))
-            with suppress(OSError):
+            with suppress(OSError), built.open("rb") as file:
+                os.fsync(file.fileno())  # loading a file that a crash cut short would be fatal
                 built.replace(kept / name)
             return library
     except (OSError, subprocess.SubprocessError) as error:

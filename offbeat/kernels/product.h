@@ -11,7 +11,8 @@ enum { LANES = 16, VECTORS = 4 };
 #else
 enum { LANES = 8, VECTORS = 2 };
 #endif
-enum { TILE_ROWS = 6, PANEL = LANES * VECTORS, DEPTH = 256, CACHE_LINE = 16 };
+enum { TILE_ROWS = 6, PANEL = LANES * VECTORS, CACHE_LINE = 16 };
+enum { BLOCK = 256 };  // rows of a batch, or terms of a sum, that are taken at a time
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
@@ -106,12 +107,12 @@ INLINE void tiles(int vectors, Matrix a, const Vector *panel, Matrix c, Size row
 
 // c = finish(a @ b). The rows of `c`, of the gate and the bias are contiguous.
 static void product(Matrix a, Matrix b, Matrix c, Size rows, Size depth, Size columns, Finish finish) {
-    Vector panel[DEPTH * VECTORS];
+    Vector panel[BLOCK * VECTORS];
     for (Size j = 0, width; rows > 0 && j < columns; j += width) {
         int is_wide = columns - j >= PANEL;
         width = is_wide ? PANEL : least(LANES, columns - j);
-        for (Size k = 0; k < depth; k += DEPTH) {
-            Size deep = least(DEPTH, depth - k);
+        for (Size k = 0; k < depth; k += BLOCK) {
+            Size deep = least(BLOCK, depth - k);
             Finish own = {.accumulates = finish.accumulates || k};
             if (finish.bias && !k) own.bias = finish.bias + j;
             if (k + deep == depth) own.rectifies = finish.rectifies;

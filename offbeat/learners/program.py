@@ -4,7 +4,7 @@ A replay makes no views and hardly allocates. Its results have the bits of the e
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -60,7 +60,7 @@ def _without_constants(kernels: Sequence[Kernel], results: set[int]) -> list[Ker
 
 
 def _without_joins(kernels: Sequence[Kernel], used: Counter[int]) -> list[Kernel]:
-    """Let the C kernels write gradients straight into the flat tensor that they are copied to."""
+    """Point the C kernels' gradients into the flat tensor that `Differentiated` joins them in."""
     sources = {
         memory: (kernel.result, index)
         for kernel in kernels
@@ -68,21 +68,19 @@ def _without_joins(kernels: Sequence[Kernel], used: Counter[int]) -> list[Kernel
         for index, memory in enumerate(memories(kernel.result))
         if index and used[memory] == 1
     }
-
-    def copies(pieces: list[Tensor], joined: Tensor) -> Iterator[Kernel]:
-        places = joined.split([piece.shape[-1] for piece in pieces], -1)
-        for piece, place, memory in zip(pieces, places, memories(pieces), strict=True):
-            results, index = sources.get(memory, (None, 0))
-            if results and piece.is_contiguous() and piece.numel() == results[index].numel():
-                results[index] = place.view(results[index].shape)
-            else:
-                yield Kernel(_aten.copy_.default, (place, piece), {}, place)
-
     kept: list[Kernel] = []
     for kernel in kernels:
         is_join = kernel.operator is _aten.cat.default and kernel.arguments[1:] == (-1,)
-        if is_join and not sources.keys().isdisjoint(kernel.reads()):
-            kept += copies(kernel.arguments[0], kernel.result)
-        else:
+        if not is_join or sources.keys().isdisjoint(kernel.reads()):
             kept.append(kernel)
+            continue
+        pieces = kernel.arguments[0]
+        places = kernel.result.split([piece.shape[-1] for piece in pieces], -1)
+        for piece, place, memory in zip(pieces, places, memories(pieces), strict=True):
+            results, index = sources.get(memory, ([], 0))
+            is_whole = results and piece.is_contiguous() and piece.numel() == results[index].numel()
+            if is_whole and place.dtype == piece.dtype:
+                results[index] = place.view(results[index].shape)
+            else:
+                kept.append(Kernel(_aten.copy_.default, (place, piece), {}, place))
     return kept

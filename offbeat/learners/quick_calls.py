@@ -56,7 +56,7 @@ def call_for(kernel: Kernel) -> Call:
 
 
 def _by_numpy(kernel: Kernel) -> Call | None:
-    operator, arguments, options, result = kernel
+    operator, arguments, options, result, _ = kernel
     tensors = tensors_in(arguments)
     if operator.namespace != "aten" or options or not isinstance(result, Tensor) or not tensors:
         return None
@@ -81,7 +81,7 @@ def _by_numpy(kernel: Kernel) -> Call | None:
 
 
 def _by_torch(kernel: Kernel) -> Call | None:
-    operator, arguments, options, result = kernel
+    operator, arguments, options, result, _ = kernel
     if operator._schema.is_mutable and set(memories(result)) <= set(kernel.reads()):
         return partial(operator._op, *arguments, **options)
     if operator.namespace != "aten" or operator._opname not in _KEEP_THEIR_OUTPUT:
@@ -96,7 +96,8 @@ def _by_torch(kernel: Kernel) -> Call | None:
 
 
 def _run_and_copy(kernel: Kernel) -> None:
-    found = kernel.operator(*kernel.arguments, **kernel.options)
+    with torch.set_grad_enabled(kernel.grad_mode):
+        found = kernel.operator(*kernel.arguments, **kernel.options)
     if isinstance(found, Tensor):
         kernel.result.copy_(found)
         return

@@ -14,6 +14,14 @@ MOST_BYTES = 256 << 20  # beyond this the kernels are so large that their Python
 
 _aten = torch.ops.aten
 _UNSTEADY = {Tag.data_dependent_output, Tag.dynamic_output_shape}
+_READING = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_LISTING = (
+    torch.tensor,
+    torch.as_tensor,
+    Tensor.new_tensor,
+    Tensor.__getitem__,
+    Tensor.__setitem__,
+)
 _MOVING = {_aten.resize_, _aten.resize_as_, _aten.set_}
 
 
@@ -22,6 +30,7 @@ class Kernel(NamedTuple):
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     result: Any
+    grad_mode: bool = False  # a few kernels, such as an LSTM's, depend on it
 
     def reads(self) -> list[int]:
         return memories((self.arguments, self.options))
@@ -68,18 +77,18 @@ class Recorder(TorchDispatchMode):
             func = _aten.lift_fresh_copy.default
         result = func(*args, **(kwargs := kwargs or {}))
         if not (self.obstacle or self.is_too_large):
-            self._note(Kernel(func, args, kwargs, result))
+            self._note(Kernel(func, args, kwargs, result, torch.is_grad_enabled()))
         return result
 
     def _note(self, kernel: Kernel) -> None:
-        operator = kernel.operator
+        operator, *values = kernel
         if _depends_on_values(kernel) or operator.overloadpacket in _MOVING:
             self.obstacle = f"what {operator} does depends on the values in a tensor"
-        elif any(each.layout != torch.strided for each in tensors_in(kernel[1:])):
-            self.obstacle = f"{operator} works on a sparse tensor"
-        elif not _is_view(kernel):
+        elif any(map(_is_unusual, tensors_in(values))):
+            self.obstacle = f"{operator} works on a sparse, nested, complex or inference tensor"
+        elif not _needs_no_replay(kernel):
             # Aliases, which autograd does not follow and no later reshaping changes.
-            self.kernels.append(Kernel(operator, *tree_map_only(Tensor, _alias, kernel[1:])))
+            self.kernels.append(Kernel(operator, *tree_map_only(Tensor, _alias, values)))
             if not operator._schema.is_mutable:
                 self._bytes += sum(each.nbytes for each in tensors_in(kernel.result))
             self.is_too_large = self._bytes > MOST_BYTES
@@ -94,9 +103,19 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+        if func in _READING or (func in _LISTING and _has_list_of_tensors(args)):
             self._recorder.obstacle = f"it reads a tensor's values with {func.__name__}"
         return func(*args, **kwargs or {})
+
+
+def _has_list_of_tensors(arguments: tuple[Any, ...]) -> bool:
+    leaves = tree_leaves(arguments, is_leaf=lambda each: isinstance(each, list))
+    return any(isinstance(each, list) and tensors_in(each) for each in leaves)
+
+
+def _is_unusual(tensor: Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not tensor.is_nested
+    return not is_plain or tensor.is_complex() or tensor.is_inference()
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -114,8 +133,11 @@ def _depends_on_values(kernel: Kernel) -> bool:
     return not _UNSTEADY.isdisjoint(kernel.operator.tags)
 
 
-def _is_view(kernel: Kernel) -> bool:
+def _needs_no_replay(kernel: Kernel) -> bool:
     if Tag.inplace_view in kernel.operator.tags:
         return True
-    results = memories(kernel.result)
-    return not kernel.operator._schema.is_mutable and set(results) <= set(kernel.reads())
+    if kernel.operator._schema.is_mutable:
+        return False
+    if results := memories(kernel.result):
+        return set(results) <= set(kernel.reads())
+    return bool(kernel.operator.namespace != "aten")  # those of aten check values, and may raise

@@ -17,15 +17,15 @@ logger = logging.getLogger(__name__)
 Function = Callable[[dict[str, Tensor]], Sequence[Tensor]]
 Mode = Literal["eager", "traced", "compiled"]
 
-_CALLS_BEFORE_TRACING = 10  # a trace costs about as much as this many eager calls
+_CHECKS = 2  # first replays of a trace, which are compared with the function
 _MOST_PROGRAMS = 4  # batches of ever new shapes stay eager
 
 
 @dataclass(frozen=True)
 class Execution:
-    """A trace runs the very kernels that eager code does, so it may begin at any moment.
+    """Tracing begins with the first call and compiling at a fixed update, so resuming stays exact.
 
-    Compiled sums round otherwise. So compiling begins at a fixed update, and resuming stays exact.
+    Compiled sums round otherwise than eager ones. Traced, only rare gradients do, as `prod`'s.
     """
 
     trace: bool = True
@@ -43,42 +43,73 @@ class Replay:
         self.programs: dict[Hashable, Function] = {}
         self.mode: Mode = "eager"
         self._addresses: list[int] = []
-        self._calls, self._failed = 0, set[Mode]()
+        self._checks_left, self._failed = 0, set[Mode]()
 
     def __call__(self, inputs: dict[str, Tensor], update: int) -> Sequence[Tensor]:
-        self._calls += 1
         mode, addresses = self._mode_at(update), [*map(Tensor.data_ptr, self._state)]
         if mode != self.mode or addresses != self._addresses:  # a stack moves its members' weights
             self.mode, self._addresses, self.programs = mode, addresses, {}
-        # A profile should name every kernel, and the C ones of a trace pass torch by.
+        # A profile should name every kernel, and most of a replay's pass torch by.
         if mode == "eager" or (mode == "traced" and torch.autograd._profiler_enabled()):
             return self._function(inputs)
-        key = (*inputs, *[values.shape for values in inputs.values()])
+        key = (*inputs, *[(values.shape, values.dtype) for values in inputs.values()])
         if key not in self.programs and len(self.programs) < _MOST_PROGRAMS:
-            # Copies, because a tensor that is given twice would be traced as one input.
-            own = {name: values.clone() for name, values in inputs.items()}
             if mode == "traced":
-                return self._trace(own, key)
-            self._compile(own, key)
+                return self._trace(inputs, key)
+            self._compile(_copies(inputs), key)
+        if self._checks_left and mode == "traced" and key in self.programs:
+            return self._checked(self.programs[key], inputs)
         return self.programs.get(key, self._function)(inputs)
 
     def _mode_at(self, update: int) -> Mode:
         first = self._execution.compile_from
         if first is not None and update >= first and "compiled" not in self._failed:
             return "compiled"
-        is_due = self._execution.trace and self._calls > _CALLS_BEFORE_TRACING
-        return "traced" if is_due and "traced" not in self._failed else "eager"
+        return "traced" if self._execution.trace and "traced" not in self._failed else "eager"
 
     def _trace(self, inputs: dict[str, Tensor], key: Hashable) -> Sequence[Tensor]:
-        with recording() as recorder:
-            results = self._function(inputs)
-        if recorder.obstacle:
-            self._give_up(recorder.obstacle)
-        elif recorder.is_too_large:
-            self._failed.add("traced")
-        else:
-            self.programs[key] = Program(recorder.kernels, inputs, results)
+        rewind, own = self._bookmark(), _copies(inputs)
+        try:
+            with recording() as recorder:
+                results = self._function(own)
+            if not (recorder.obstacle or recorder.is_too_large):
+                self.programs[key] = Program(recorder.kernels, own, results)
+                self._checks_left = _CHECKS
+                return results
+            cause = recorder.obstacle
+        except Exception as error:  # if the fault is the function's own, it is raised again below
+            cause = _first_line(error)
+        rewind()
+        results = self._function(inputs)
+        self._give_up(cause)
         return results
+
+    def _checked(self, program: Function, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+        """A function can depend on values in ways that no recorder sees."""
+        self._checks_left -= 1
+        rewind = self._bookmark()
+        expected = self._function(_copies(inputs))
+        rewind()
+        try:
+            if all(map(_is_close, found := program(inputs), expected)):
+                return found
+            self._give_up("its trace gives other results on new rows")
+        except Exception as error:
+            self._give_up(_first_line(error))
+        rewind()
+        return self._function(inputs)
+
+    def _bookmark(self) -> Callable[[], None]:
+        """A way back from a call: an encoder may keep batch statistics, or use dropout."""
+        saved, generator = [each.clone() for each in self._state], torch.get_rng_state()
+
+        def rewind() -> None:
+            torch.set_rng_state(generator)
+            for tensor, before in zip(self._state, saved, strict=True):
+                if not tensor.equal(before):
+                    tensor.copy_(before)
+
+        return rewind
 
     def _compile(self, inputs: dict[str, Tensor], key: Hashable) -> None:
         from torch import _inductor
@@ -93,13 +124,29 @@ class Replay:
                 module.recompile()
                 program: Any = _inductor.compile(module, list(arguments), options)
         except Exception as error:  # a user's loss or a compiler can fail in any way
-            self._give_up(str(error).strip().partition("\n")[0])
+            self._give_up(_first_line(error))
         else:
             self.programs[key] = lambda given: program(*self._state, *given.values())
 
-    def _give_up(self, cause: str) -> None:
-        logger.warning("A loss cannot be %s, and so runs more slowly: %s", self.mode, cause)
+    def _give_up(self, cause: str | None) -> None:
+        if cause:
+            logger.warning("A loss cannot be %s, and so runs more slowly: %s", self.mode, cause)
         self._failed.add(self.mode)
+        self.programs = {}
+
+
+def _copies(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor that is given twice would be traced as one input."""
+    return {name: values.clone() for name, values in inputs.items()}
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    found, expected = (each.detach().double().nan_to_num(0, 0, 0) for each in (found, expected))
+    return bool((found - expected).norm() <= 1e-4 * expected.norm())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _simplify(graph: torch.fx.Graph) -> None:

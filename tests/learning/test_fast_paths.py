@@ -11,7 +11,6 @@ import torch
 from offbeat import TorchLearner, TrainingError
 from offbeat.algos import BC
 from offbeat.algos.base import Loss
-from offbeat.learners import tracing
 from offbeat.learners.optimiser import FLUSH_PERIOD
 from offbeat.learners.stack import LearnerStack, shape_of
 from tests.learning.toys import (
@@ -28,11 +27,6 @@ from tests.support import child_environment
 SLOW_WITH_IMAGES = [
     pytest.param(*case, marks=[pytest.mark.slow] * ("images" in case[1])) for case in CASES
 ]
-
-
-@pytest.fixture(autouse=True)
-def _trace_early(monkeypatch):
-    monkeypatch.setattr(tracing, "_CALLS_BEFORE_TRACING", 1)
 
 
 def trained(algorithm, space, updates=8, **options):
@@ -102,6 +96,20 @@ def test_a_learner_that_was_traced_alone_goes_on_in_a_stack_and_then_alone_again
         return [each.weights_sha256() for each in pair]
 
     assert weights(trace=True) == weights(trace=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multiplying(BC):
+    def actor_loss(self, nets, batch, step):
+        return Loss(nets["actor"].body(batch["obs"].numbers).prod(1) ** 2)
+
+
+def test_resuming_is_exact_where_torch_has_another_formula_for_traces():
+    whole, _ = trained(Multiplying(hidden=(8,)), "discrete")
+    resumed = TorchLearner(Multiplying(hidden=(8,)), SPECS["discrete"], total_updates=8)
+    resumed.set_state(trained(Multiplying(hidden=(8,)), "discrete", 4)[0].get_state())
+    resumed.update_from_iterator(InOrder(random_batches("discrete", 8)), 4)
+    assert resumed.weights_sha256() == whole.weights_sha256()
 
 
 def variant(name, factor, **own):

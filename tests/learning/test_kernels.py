@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -87,6 +88,15 @@ def test_a_nan_is_not_hidden_by_a_relu():
 def test_an_input_of_the_wrong_width_never_reaches_c():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         MLP(5, (8,), 1)(torch.randn(4, 3))
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_jacobian_can_be_taken(strategy):
+    network, x = MLP(3, (9,), 2), torch.randn(4, 3)
+    jacobian = partial(torch.autograd.functional.jacobian, vectorize=True, strategy=strategy)
+    with library.using(library.load()):
+        quick = jacobian(network, x)
+    torch.testing.assert_close(quick, jacobian(network, x))
 
 
 def test_a_gradient_penalty_can_be_differentiated():

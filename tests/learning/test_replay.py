@@ -42,6 +42,7 @@ FUNCTIONS = {
     "batch norm": lambda: differentiated(nn.Sequential(nn.BatchNorm1d(4), nn.GELU())),
     "recurrent": lambda: differentiated(lambda x, cell=nn.GRU(4, 3): cell(x)[0]),  # noqa: B008
     "lstm": lambda: differentiated(lambda x, cell=nn.LSTM(4, 3): cell(x)[0]),  # noqa: B008
+    "frozen lstm": lambda: torch.no_grad()(lambda x, cell=nn.LSTM(4, 3): cell(x)[0]),  # noqa: B008
     "attention": lambda: differentiated(nn.TransformerEncoderLayer(4, 2, 8)),
     "losses": lambda: differentiated(
         lambda x: (
@@ -58,6 +59,10 @@ UNTRACEABLE = {
     "mask": lambda x: x[x > 0].sum(),
     "nonzero": lambda x: (x > 0).nonzero().sum(),
     "equal": lambda x: x + (x > 1).equal(x > 2),
+    "complex": differentiated(lambda x: (torch.fft.rfft(x) * torch.fft.rfft(x + 1).conj()).real),
+    "listed": lambda x: x[:, [x[0].argmax(), x[1].argmax()]] + torch.tensor([x.mean(), x.std()]),
+    "own generator": lambda x: x + torch.randn(4, generator=torch.Generator().manual_seed(1)),
+    "inference": torch.inference_mode()(lambda x: x.exp()),
     "tolist": lambda x: x * x[0].tolist()[0],
     "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
 }
@@ -67,7 +72,7 @@ def outputs(make, trace):
     torch.manual_seed(0)
     function = make()
     replay = Replay(lambda inputs: [function(inputs["x"])], [], Execution(trace))
-    calls = range(tracing._CALLS_BEFORE_TRACING + 4)
+    calls = range(tracing._CHECKS + 4)
     return replay, [replay({"x": torch.randn(6, 4)}, call)[0].detach().clone() for call in calls]
 
 
@@ -83,6 +88,26 @@ def test_a_function_that_reads_values_stays_eager(name, caplog):
     (_, found), (_, expected) = (outputs(lambda: UNTRACEABLE[name], on) for on in (True, False))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert caplog.text.count("cannot be traced") == 1
+
+
+def test_checking_a_trace_leaves_batch_statistics_as_one_call_would():
+    def statistics(trace):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(4, affine=False)
+        replay = Replay(lambda inputs: [norm(inputs["x"])], [*norm.buffers()], Execution(trace))
+        for call in range(6):
+            replay({"x": torch.randn(6, 4)}, call)
+        return norm.state_dict()
+
+    torch.testing.assert_close(statistics(True), statistics(False), rtol=0, atol=0)
+
+
+def test_a_kernel_that_only_checks_still_raises():
+    replay = Replay(lambda inputs: [torch.linalg.cholesky(inputs["x"])], [], Execution())
+    for call in range(5):
+        replay({"x": torch.eye(2)}, call)
+    with pytest.raises(torch.linalg.LinAlgError):
+        replay({"x": -torch.eye(2)}, 5)
 
 
 def test_buffers_beyond_the_limit_are_not_held(monkeypatch, caplog):
