@@ -18,7 +18,7 @@ def gflop(name: str) -> float:
     algorithm, (spec, episodes) = ALGORITHMS.get(name, ALGORITHMS["iql"])(), random_episodes()
     stream = InMemory(OfflinePreLearner.for_algorithm(algorithm, spec), episodes, 256)
     with FlopCounterMode(display=False) as counter:
-        TorchLearner(algorithm, spec, kernels=False).update_from_iterator(stream, 2)
+        TorchLearner(algorithm, spec, trace=False, kernels=False).update_from_iterator(stream, 2)
     return counter.get_total_flops() / 2e9
 
 

@@ -17,6 +17,8 @@ from offbeat.learners.batches import ToTensors
 
 Columns = dict[str, Tensor]
 
+_GATHERED_BYTES, _MOST_GATHERED = 1 << 20, 32
+
 
 @runtime_checkable
 class Windowed(Protocol):
@@ -120,6 +122,7 @@ class WindowFeed(Feed):
         self._stream = stream
         self._columns: Columns = {}
         self._order: Tensor | None = None  # None until the position's window is opened
+        self._gathered: list[Columns] = []  # the next batches, last first
         self._cancelled = threading.Event()
         self._loader = ThreadPoolExecutor(1, "offbeat-window")
         self._upcoming: Future[Columns] | None = None
@@ -137,13 +140,21 @@ class WindowFeed(Feed):
         while True:
             order = self._open() if self._order is None else self._order
             if position.offset < len(order):
-                rows = order[position.offset]
+                self._gathered = self._gathered or self._gather(order[position.offset :])
                 position.offset += 1
-                return {name: each.index_select(0, rows) for name, each in self._columns.items()}
+                return self._gathered.pop()
             position.window = (position.window + 1) % self._stream.windows_per_pass
             self._order, position.offset = None, 0
             if not position.window:
                 return None
+
+    def _gather(self, order: Tensor) -> list[Columns]:
+        """Several batches at once: for small rows, the calls cost more than the copying."""
+        size, columns = order.shape[1], self._columns
+        count = _GATHERED_BYTES // (size * sum(each[0].nbytes for each in columns.values()))
+        rows = order[: min(max(count, 1), _MOST_GATHERED)].flatten()
+        pieces = [each.index_select(0, rows).split(size) for each in columns.values()]
+        return [dict(zip(columns, batch, strict=True)) for batch in zip(*pieces, strict=True)][::-1]
 
     def _open(self) -> Tensor:
         stream, pass_index, window = self._stream, self.position.pass_index, self.position.window
