@@ -4,7 +4,7 @@ import time
 from functools import cache, partial
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.learner import InMemory, random_episodes
 from offbeat import OfflinePreLearner, TorchLearner
@@ -12,14 +12,26 @@ from offbeat.algos import ALGORITHMS
 from offbeat.kernels import calls, library
 
 
+class _Products(TorchDispatchMode):
+    """torch's own counter fails on a network that returns a bare parameter, as CQL's does."""
+
+    flop = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            self.flop += 2 * args[0].numel() * args[1].shape[-1]
+        return func(*args, **kwargs or {})
+
+
 @cache
 def gflop(name: str) -> float:
-    """Of one update at batch 256, as torch counts them. For a sweep, of one IQL member's."""
+    """Of one update at batch 256, at two a term. For a sweep, of one IQL member's."""
     algorithm, (spec, episodes) = ALGORITHMS.get(name, ALGORITHMS["iql"])(), random_episodes()
     stream = InMemory(OfflinePreLearner.for_algorithm(algorithm, spec), episodes, 256)
-    with FlopCounterMode(display=False) as counter:
-        TorchLearner(algorithm, spec, trace=False, kernels=False).update_from_iterator(stream, 2)
-    return counter.get_total_flops() / 2e9
+    learner = TorchLearner(algorithm, spec, trace=False, kernels=False)
+    with _Products() as products:
+        learner.update_from_iterator(stream, 2)
+    return products.flop / 2e9
 
 
 def matrix_rates() -> dict[str, float]:

@@ -71,7 +71,8 @@ def ours(folder: Path, algo: str, kernels: bool, seed: int) -> Result:
             *("--out", own / "run"),
             watch_memory=True,
         )
-        run = RunFiles(own / "run").members()[-1].path if is_sweep else own / "run"
+        # The last member's clock would also hold the others' closing.
+        run = RunFiles(own / "run").members()[0].path if is_sweep else own / "run"
         result = steady_rates(run, after=2 * each)
         result["updates_per_second"] *= MEMBERS if is_sweep else 1
         first = json.loads((run / "result.json").read_text())["first_update_at"]
