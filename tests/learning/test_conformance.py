@@ -74,7 +74,8 @@ def test_an_update_reads_nothing_back_from_the_device(name, space):
     reads = []
     for updates in (2, 10):
         with CountReads() as counter:
-            learner(name, space).update_from_iterator(random_batches(space, 2), updates)
+            as_on_a_gpu = learner(name, space, trace=False)
+            as_on_a_gpu.update_from_iterator(random_batches(space, 2), updates)
         reads.append(counter.reads)
     assert reads[0] == reads[1]
 

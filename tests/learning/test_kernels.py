@@ -131,6 +131,7 @@ def test_without_a_working_compiler_training_warns_once_and_goes_on(compiler, mo
         return learner.weights_sha256()
 
     monkeypatch.setenv("CC", compiler)
+    library.build.cache_clear()
     assert weights() == weights() == weights(kernels=False)
     assert caplog.text.count("cannot be built") == 1
 

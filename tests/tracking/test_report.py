@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from offbeat import Trainer, select
+from offbeat.kernels import library
 from offbeat.tracking.run_files import RunFiles
 from tests.support import random_log, write_log
 
@@ -45,7 +46,7 @@ def test_a_profile_names_the_stage_that_limits_the_job_and_changes_no_weight(
     job = make_job(profile=True, updates=20, **settings)
     result = Trainer(job).fit()
     assert json.loads((job.out / "profile.json").read_text())["limited_by"] == limit
-    assert "aten::mm" in {
+    assert ("offbeat::forward" if library.load() else "aten::mm") in {
         each["name"] for each in json.loads((job.out / "trace.json").read_text())["traceEvents"]
     }
     if not settings:
