@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 
 import psutil
 
-_SAMPLE_SECONDS = 2  # reading PSS walks page tables, so doing it often would slow the job
+_SAMPLE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,21 @@ def tree_bytes(root: psutil.Process) -> int:
     return total
 
 
+class PeakMeter:
+    """Reading PSS walks page tables and slows the job, so it is only done when RSS has changed."""
+
+    def __init__(self, root: psutil.Process) -> None:
+        self._root, self._resident, self.peak = root, 0, 0
+
+    def sample(self) -> None:
+        resident = 0
+        with suppress(psutil.NoSuchProcess):
+            resident = self._root.memory_info().rss
+            resident += sum(each.memory_info().rss for each in self._root.children(recursive=True))
+        if abs(resident - self._resident) > self._resident / 100:
+            self._resident, self.peak = resident, max(self.peak, tree_bytes(self._root))
+
+
 class StealMeter:
     """The CPU time that a virtual machine's host has given to others since this was created."""
 
@@ -48,14 +63,15 @@ def measure(
     command: Sequence[object], env: Mapping[str, str] | None = None, watch_memory: bool = False
 ) -> Measured:
     """Run the command to its end. If it fails, raise with its standard error."""
-    arguments, steal, peak = list(map(str, command)), StealMeter(), 0
+    arguments, steal = list(map(str, command)), StealMeter()
     with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
         started, started_at = time.perf_counter(), time.time()
         with subprocess.Popen(arguments, env=env, stdout=output, stderr=errors) as job:
             try:
-                root = psutil.Process(job.pid)
+                memory = PeakMeter(psutil.Process(job.pid))
                 while job.returncode is None:
-                    peak = max(peak, tree_bytes(root) if watch_memory else 0)
+                    if watch_memory:
+                        memory.sample()
                     with suppress(subprocess.TimeoutExpired):
                         job.wait(_SAMPLE_SECONDS)
             finally:
@@ -65,4 +81,4 @@ def measure(
         errors.seek(0)
         if job.returncode:
             raise RuntimeError(f"{' '.join(arguments)} exited {job.returncode}:\n{errors.read()}")
-        return Measured(seconds, peak, steal.share(), output.read(), started_at)
+        return Measured(seconds, memory.peak, steal.share(), output.read(), started_at)

@@ -90,10 +90,11 @@ def train(as_json: bool, **flags: Any) -> None:
     settings = job_settings("job.yaml", **flags)
 
     from offbeat.training.job import Job
+    from offbeat.training.releasing import ReleaseRay
     from offbeat.training.trainer import Trainer
 
     job = Job(**settings)
-    result = Trainer(job, progress=True).fit()
+    result = Trainer(job, [ReleaseRay()], progress=True).fit()
     if as_json:
         print_json(result)
         return

@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -69,10 +68,10 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
         return True
 
 
-def stop_ray() -> None:
+def stop_ray(only_private: bool = False) -> None:
     """Undo `start_ray`: end a private Ray and all its processes, or leave a joined one running."""
     with _lock:
-        if not _connection.is_ours:
+        if not _connection.is_ours or (only_private and not _connection.is_private):
             return
         import ray
 
@@ -162,9 +161,12 @@ def _check_runtime_env(settings: dict[str, Any] | None) -> None:
 
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
-    """Ray's SIGTERM handlers would exit with the wrong status, or abort a clean-up after 3 s."""
-    with patch("ray._private.utils.set_sigterm_handler", lambda handler: None):
+    """Ray's SIGTERM handlers would exit with the wrong status, or abort a clean-up after 3 s.
+
+    That of its C++ core would also take ours with it when Ray stops.
+    """
+    with (
+        patch("ray._private.utils.set_sigterm_handler", lambda handler: None),
+        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
         yield
-    handler = signal.getsignal(signal.SIGTERM)
-    if handler is not None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)  # over the one that its C++ core has set
