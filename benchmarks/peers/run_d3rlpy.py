@@ -27,7 +27,8 @@ def load(path, n_step, gamma):
 def configure(ours, updates, is_discrete):
     """d3rlpy's config class, and the arguments that make it as like `ours` as it can be."""
     encoder = VectorEncoderFactory(ours["hidden"])
-    cosine = AdamFactory(lr_scheduler_factory=CosineAnnealingLRFactory(updates))
+    steps = updates // ours.get("actor_period", 1)  # its schedules count the optimiser's steps
+    cosine = AdamFactory(lr_scheduler_factory=CosineAnnealingLRFactory(steps))
     name, single = ours["name"], {"encoder_factory": encoder, "optim_factory": cosine}
     if name == "bc":
         return algos.BCConfig, single | {"learning_rate": ours["lr"]}
@@ -49,7 +50,7 @@ def configure(ours, updates, is_discrete):
         "critic_encoder_factory": VectorEncoderFactory(
             ours["hidden"], use_layer_norm=name == "rebrac"
         ),
-        "actor_optim_factory": cosine if name in ("iql", "awac") else AdamFactory(),
+        "actor_optim_factory": AdamFactory() if name == "cql" else cosine,
     }
     if name == "iql":
         settings["value_encoder_factory"] = encoder

@@ -2,7 +2,8 @@
 
 It follows CORL's form, with normalised layers in the critics only. Where the log has no next
 action, the target has no penalty. The mean |Q| that scales the actor's loss is each learner's own.
-The paper tunes both penalties for each dataset; the defaults are its most cautious pair.
+The paper tunes both penalties for each dataset. By default the actor is held about as near to the
+log as TD3+BC's is, and its rate falls, so that the last policy is a settled one.
 """
 
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class ReBRAC(Algorithm):
     }
 
     hidden: tuple[int, ...] = setting((256, 256, 256), low=1)
-    actor_penalty: float = setting(0.05)
+    actor_penalty: float = setting(0.1)
     critic_penalty: float = setting(0.1)
     target_noise: float = setting(0.2)
     noise_clip: float = setting(0.5)
@@ -55,9 +56,10 @@ class ReBRAC(Algorithm):
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         noise = {"target": Noise((spec.actions.size,))}
+        actor = Adam(self.actor_lr, "cosine")
         return (
             Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
-            Phase("actor", self.actor_loss, {"actor": Adam(self.actor_lr)}, self.actor_period),
+            Phase("actor", self.actor_loss, {"actor": actor}, self.actor_period),
         )
 
     def targets(self) -> dict[str, Target]:

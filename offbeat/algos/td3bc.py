@@ -1,6 +1,7 @@
 """TD3+BC (Fujimoto and Gu 2021): TD3, with the actor also drawn to the logged action.
 
-It follows the authors' code. The mean |Q| that scales the actor's loss is each learner's own.
+It follows the authors' code, except that the actor's rate falls, so that the last policy is a
+settled one. The mean |Q| that scales the actor's loss is each learner's own.
 """
 
 from dataclasses import dataclass
@@ -46,9 +47,10 @@ class TD3BC(Algorithm):
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         noise = {"target": Noise((spec.actions.size,))}
+        actor = Adam(self.actor_lr, "cosine")
         return (
             Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
-            Phase("actor", self.actor_loss, {"actor": Adam(self.actor_lr)}, self.actor_period),
+            Phase("actor", self.actor_loss, {"actor": actor}, self.actor_period),
         )
 
     def targets(self) -> dict[str, Target]:
