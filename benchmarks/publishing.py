@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from benchmarks.reporting import WORK, Result, Target, machine
 from offbeat.tracking.mlflow_setup import prepare_environment
 
-_NAMES = {"no-kernels": "offbeat, no C compiler"}
+_NAMES = {"no-kernels": "offbeat, no C compiler", "jax": "JAX", "rllib": "RLlib"}
+_NAMES |= {"torchrl": "TorchRL", "td3bc": "TD3+BC", "sweep": "A sweep of IQL, all members"}
 
 
 def publish(runs: Sequence[Result], targets: Sequence[Target]) -> None:
@@ -40,12 +41,13 @@ def _draw(rates: dict[str, dict[str, list[float]]]) -> None:
     figure = Figure((7, 0.33 * sum(heights) + 0.8), layout="constrained")
     rows = figure.subplots(len(rates), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (algo, libraries) in zip(rows, rates.items(), strict=True):
-        for library, values in libraries.items():
+        for library in sorted(libraries, key=lambda each: -statistics.median(libraries[each])):
+            values = libraries[library]
             name, middle = _NAMES.get(library, library), statistics.median(values)
             spread = [[middle - min(values)], [max(values) - middle]]
             colour = "#2563eb" if name.startswith("offbeat") else "#94a3b8"
             axes.bar_label(axes.barh(name, middle, xerr=spread, color=colour), [f" {middle:,.1f}"])
-        axes.set_title(algo, loc="left")
+        axes.set_title(_NAMES.get(algo, algo.upper()), loc="left")
         axes.invert_yaxis()
         axes.margins(x=0.15)
     figure.suptitle(f"Updates a second (median and range), {machine()}", fontsize=10)
