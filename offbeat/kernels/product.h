@@ -105,8 +105,43 @@ INLINE void tiles(int vectors, Matrix a, const Vector *panel, Matrix c, Size row
     }
 }
 
+// A value network has one output, which would fill one lane of a tile. These two fill them all.
+static void dot_rows(Matrix a, const float *b, Matrix c, Size rows, Size depth, float bias) {
+    for (Size top = 0; top < rows; top += TILE_ROWS) {
+        Vector sums[TILE_ROWS] = {0};
+        for (Size k = 0; k < depth; k += LANES)
+            UNROLLED for (int i = 0; i < TILE_ROWS; i++)
+                sums[i] += load(at(a, least(top + i, rows - 1), k), depth - k) * load(b + k, depth - k);
+        UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+            float sum = bias;
+            for (int j = 0; j < LANES; j++) sum += sums[i][j];
+            if (top + i < rows) *at(c, top + i, 0) = sum;
+        }
+    }
+}
+
+static void add_columns(Matrix a, Matrix b, float *c, Size rows, Size depth) {
+    for (Size k = 0; k < depth; k++) {
+        const float *column = at(a, 0, k), factor = *at(b, k, 0);
+        UNROLLED for (Size i = 0; i < rows / LANES * LANES; i += LANES)
+            store(c + i, load(c + i, LANES) + load(column + i, LANES) * factor, LANES);
+        for (Size i = rows / LANES * LANES; i < rows; i++) c[i] = __builtin_fmaf(column[i], factor, c[i]);
+    }
+}
+
 // c = finish(a @ b). The rows of `c`, of the gate and the bias are contiguous.
 static void product(Matrix a, Matrix b, Matrix c, Size rows, Size depth, Size columns, Finish finish) {
+    if (columns == 1 && !finish.rectifies && !finish.gate.data) {
+        if (finish.bias && a.column == 1 && b.row == 1) {
+            dot_rows(a, b.data, c, rows, depth, *finish.bias);
+            return;
+        }
+        if (!finish.bias && a.row == 1 && c.row == 1) {
+            if (!finish.accumulates) memset(c.data, 0, rows * sizeof(float));
+            add_columns(a, b, c.data, rows, depth);
+            return;
+        }
+    }
     Vector panel[BLOCK * VECTORS];
     for (Size j = 0, width; rows > 0 && j < columns; j += width) {
         int is_wide = columns - j >= PANEL;
