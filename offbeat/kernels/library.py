@@ -66,7 +66,5 @@ def build(instructions: str, compiler: str) -> ctypes.CDLL | None:
             return library
     except (OSError, subprocess.SubprocessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
-        logger.warning(
-            "Training at about half speed, since the C kernels cannot be built: %s", cause
-        )
+        logger.warning("Training more slowly, since the C kernels cannot be built: %s", cause)
         return None
