@@ -46,6 +46,7 @@ def test_every_estimator_converges_to_the_truth(drop):
     assert any("fitted model" in each for each in many.warnings) == ("propensity" in drop)
 
 
+@pytest.mark.slow
 def test_a_worse_policy_is_called_worse_and_steps_past_the_horizon_do_not_count():
     found, _ = found_for(BAD, 3000, horizon=3, gamma=1.0, steps=8)
     assert found.logged.value == pytest.approx(TWO_STATES.value(LOGGED, 1, 3), abs=2)
@@ -98,6 +99,7 @@ def test_fqe_knows_the_time_step():
     assert found.values["fqe"].value == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.slow
 def test_episodes_across_shards_and_on_ray_give_the_same_estimates(
     monkeypatch, tmp_path, ray_running
 ):

@@ -108,6 +108,7 @@ def test_a_frozen_learner_does_not_hold_up_the_exit(tmp_path, config, signals):
         assert job.leftovers(grace=0 if signals == 1 else 5) == []
 
 
+@pytest.mark.slow
 def test_a_signal_while_learners_start_exits_cleanly(tmp_path, config):
     with RunningJob(*config(learners=1), out=tmp_path / "run") as job:
         job.wait_until(lambda: "Actions" in job.output)
