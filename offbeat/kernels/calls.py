@@ -47,7 +47,9 @@ def bind_backward(
     of_x: bool,
     of_rest: bool,
 ) -> Call:
-    """`gradient`, which is that of the last output, has to be contiguous."""
+    """`gradient` is that of the last output."""
+    if not gradient.is_contiguous():
+        raise ValueError("The kernels need a contiguous gradient.")
     table = _header(gradient, results[0] if of_x else None, len(weights))
     for index, (own, weight) in enumerate(zip(inputs, weights, strict=True), 1):
         table += (*weight.shape[-2:], *_matrix(own), *_matrix(weight), *_ABSENT)

@@ -60,32 +60,46 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
         outputs: list[Tensor] = FORWARD(x, parameters)
-        ctx.save_for_backward(x, *parameters, *outputs[:-1])
+        # Only the weights' gradients read x. Without them it may be changed in place, as in torch.
+        kept = x if any(ctx.needs_input_grad[1:]) else x.data
+        ctx.save_for_backward(kept, *parameters, *outputs[:-1])
         return outputs[-1]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted, saved = ctx.needs_input_grad, ctx.saved_tensors
         (x, *parameters), hidden = saved[: len(wanted)], saved[len(wanted) :]
-        is_batched = is_batchedtensor(gradient) or is_legacy_batchedtensor(gradient)
-        if torch.is_grad_enabled() or is_batched or in_use.get() is None:
-            return _gradients_by_torch(gradient, x, parameters, wanted)
         inputs, weights = [x, *hidden], parameters[::2]
+        if torch.is_grad_enabled() or not _is_in_memory(gradient) or in_use.get() is None:
+            inputs = _inputs_by_torch(x, parameters) if any(wanted[1:]) else inputs
+            return _gradients_by_torch(gradient, inputs, weights, wanted)
         found = BACKWARD(gradient.contiguous(), inputs, weights, wanted[0], any(wanted[1:]))
         return tuple(found[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
 
 
-def _gradients_by_torch(
-    gradient: Tensor, x: Tensor, parameters: Sequence[Tensor], wanted: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """For a loss that holds a gradient itself, as a gradient penalty or a Jacobian does."""
-    inputs, found = [x], list[Tensor]()
+def _is_in_memory(gradient: Tensor) -> bool:
+    """The gradient of `sgn`, for one, is a zero with a shape and no numbers."""
+    is_batched = is_batchedtensor(gradient) or is_legacy_batchedtensor(gradient)
+    return not (is_batched or gradient._is_zerotensor())
+
+
+def _inputs_by_torch(x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each layer's input again, this time in a way that autograd can follow."""
+    inputs = [x]
     for weight, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
         inputs.append((inputs[-1] @ weight + bias.unsqueeze(-2)).relu())
-    for own, weight in zip(inputs[::-1], parameters[-2::-2], strict=True):
+    return inputs
+
+
+def _gradients_by_torch(
+    gradient: Tensor, inputs: Sequence[Tensor], weights: Sequence[Tensor], wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """For a loss that holds a gradient itself, as a gradient penalty or a Jacobian does."""
+    found: list[Tensor] = []
+    for own, weight in zip(inputs[::-1], weights[::-1], strict=True):
         found += gradient.sum(-2), own.mT @ gradient
         gradient = gradient @ weight.mT
-        gradient = gradient if own is x else gradient * (own > 0)
+        gradient = gradient if own is inputs[0] else gradient * (own > 0)
     ordered = zip((gradient, *found[::-1]), wanted, strict=True)
     return tuple(each if is_wanted else None for each, is_wanted in ordered)
 

@@ -153,7 +153,8 @@ class WindowFeed(Feed):
         size, columns = order.shape[1], self._columns
         count = _GATHERED_BYTES // (size * sum(each[0].nbytes for each in columns.values()))
         rows = order[: min(max(count, 1), _MOST_GATHERED)].flatten()
-        pieces = [each.index_select(0, rows).split(size) for each in columns.values()]
+        # Autograd would refuse a loss that works in place on a piece from `split`.
+        pieces = [each.index_select(0, rows).unsafe_split(size) for each in columns.values()]
         return [dict(zip(columns, batch, strict=True)) for batch in zip(*pieces, strict=True)][::-1]
 
     def _open(self) -> Tensor:

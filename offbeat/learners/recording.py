@@ -15,13 +15,8 @@ MOST_BYTES = 256 << 20  # beyond this the kernels are so large that their Python
 _aten = torch.ops.aten
 _UNSTEADY = {Tag.data_dependent_output, Tag.dynamic_output_shape}
 _READING = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-_LISTING = (
-    torch.tensor,
-    torch.as_tensor,
-    Tensor.new_tensor,
-    Tensor.__getitem__,
-    Tensor.__setitem__,
-)
+_BUILDING = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _MOVING = {_aten.resize_, _aten.resize_as_, _aten.set_}
 
 
@@ -80,12 +75,16 @@ class Recorder(TorchDispatchMode):
             self._note(Kernel(func, args, kwargs, result, torch.is_grad_enabled()))
         return result
 
+    def changes(self, tensors: Any) -> bool:
+        changed = {memory for kernel in self.kernels for memory in kernel.overwrites()}
+        return not changed.isdisjoint(memories(tensors))
+
     def _note(self, kernel: Kernel) -> None:
         operator, *values = kernel
         if _depends_on_values(kernel) or operator.overloadpacket in _MOVING:
             self.obstacle = f"what {operator} does depends on the values in a tensor"
         elif any(map(_is_unusual, tensors_in(values))):
-            self.obstacle = f"{operator} works on a sparse, nested, complex or inference tensor"
+            self.obstacle = f"{operator} works on a sparse, complex or otherwise unusual tensor"
         elif not _needs_no_replay(kernel):
             # Aliases, which autograd does not follow and no later reshaping changes.
             self.kernels.append(Kernel(operator, *tree_map_only(Tensor, _alias, values)))
@@ -103,19 +102,23 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func in _READING or (func in _LISTING and _has_list_of_tensors(args)):
+        if _reads_values(func, [*args, *(kwargs or {}).values()]):
             self._recorder.obstacle = f"it reads a tensor's values with {func.__name__}"
         return func(*args, **kwargs or {})
 
 
-def _has_list_of_tensors(arguments: tuple[Any, ...]) -> bool:
-    leaves = tree_leaves(arguments, is_leaf=lambda each: isinstance(each, list))
-    return any(isinstance(each, list) and tensors_in(each) for each in leaves)
+def _reads_values(function: Any, arguments: list[Any]) -> bool:
+    if function in _BUILDING:
+        return any(isinstance(each, list | tuple) and tensors_in(each) for each in arguments)
+    if function in _INDEXING:  # where a tuple only parts the axes
+        parts = tree_leaves(tuple(arguments), is_leaf=lambda each: isinstance(each, list))
+        return any(isinstance(each, list) and tensors_in(each) for each in parts)
+    return function in _READING
 
 
 def _is_unusual(tensor: Tensor) -> bool:
     is_plain = tensor.layout == torch.strided and not tensor.is_nested
-    return not is_plain or tensor.is_complex() or tensor.is_inference()
+    return not is_plain or tensor.is_complex() or tensor.is_inference() or tensor._is_zerotensor()
 
 
 def _alias(tensor: Tensor) -> Tensor:

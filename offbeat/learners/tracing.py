@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from offbeat.kernels.library import in_use
 from offbeat.learners.program import Program
 from offbeat.learners.recording import recording
 
@@ -17,7 +18,6 @@ logger = logging.getLogger(__name__)
 Function = Callable[[dict[str, Tensor]], Sequence[Tensor]]
 Mode = Literal["eager", "traced", "compiled"]
 
-_CHECKS = 2  # first replays of a trace, which are compared with the function
 _MOST_PROGRAMS = 4  # batches of ever new shapes stay eager
 
 
@@ -43,7 +43,8 @@ class Replay:
         self.programs: dict[Hashable, Function] = {}
         self.mode: Mode = "eager"
         self._addresses: list[int] = []
-        self._checks_left, self._failed = 0, set[Mode]()
+        self._replays: dict[Hashable, int] = {}
+        self._failed: set[Mode] = set()
 
     def __call__(self, inputs: dict[str, Tensor], update: int) -> Sequence[Tensor]:
         mode, addresses = self._mode_at(update), [*map(Tensor.data_ptr, self._state)]
@@ -57,8 +58,10 @@ class Replay:
             if mode == "traced":
                 return self._trace(inputs, key)
             self._compile(_copies(inputs), key)
-        if self._checks_left and mode == "traced" and key in self.programs:
-            return self._checked(self.programs[key], inputs)
+        if mode == "traced" and key in self.programs:
+            self._replays[key] += 1
+            if self._replays[key].bit_count() == 1:  # the 1st, 2nd, 4th, 8th and so on
+                return self._checked(self.programs[key], inputs)
         return self.programs.get(key, self._function)(inputs)
 
     def _mode_at(self, update: int) -> Mode:
@@ -72,11 +75,10 @@ class Replay:
         try:
             with recording() as recorder:
                 results = self._function(own)
-            if not (recorder.obstacle or recorder.is_too_large):
-                self.programs[key] = Program(recorder.kernels, own, results)
-                self._checks_left = _CHECKS
+            cause = "it changes its batch in place" if recorder.changes(own) else recorder.obstacle
+            if not (cause or recorder.is_too_large):
+                self.programs[key], self._replays[key] = Program(recorder.kernels, own, results), 0
                 return results
-            cause = recorder.obstacle
         except Exception as error:  # if the fault is the function's own, it is raised again below
             cause = _first_line(error)
         rewind()
@@ -86,7 +88,6 @@ class Replay:
 
     def _checked(self, program: Function, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
         """A function can depend on values in ways that no recorder sees."""
-        self._checks_left -= 1
         rewind = self._bookmark()
         expected = self._function(_copies(inputs))
         rewind()
@@ -116,7 +117,8 @@ class Replay:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         arguments = [*self._state, *inputs.values()]
-        options = {"cpp_wrapper": arguments[0].is_cpu, "compile_threads": 1}
+        # The C++ wrapper crashes on an operator that returns a list of one tensor, as ours may.
+        options = {"cpp_wrapper": arguments[0].is_cpu and not in_use.get(), "compile_threads": 1}
         try:
             with warnings.catch_warnings(action="ignore"):
                 module = make_fx(lambda *_: self._function(inputs))(*arguments)

@@ -21,6 +21,7 @@ from offbeat import (
     load_policy,
 )
 from offbeat.algos import BC, IQL
+from offbeat.algos.base import Loss
 from offbeat.algos.encoders import Encoder
 from tests.jobs.test_trainer import column
 from tests.support import random_log, write_log
@@ -252,3 +253,18 @@ def test_a_custom_loop_stopped_in_mid_iteration_resumes_to_the_same_iterations(d
     assert resumed.updates == 3
     assert resumed.fit()["weights_sha256"] == kind(out=tmp_path / "whole").fit()["weights_sha256"]
     assert column(resumed.job, "updates") == [4, 8, 10]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subtracting(BC):
+    def columns(self):
+        return ("obs", "action", "reward")
+
+    def actor_loss(self, nets, batch, step):
+        error = batch["reward"]
+        error -= nets["actor"](batch["obs"]).log_prob(batch["action"])
+        return Loss(error.square())
+
+
+def test_a_loss_may_work_in_place_on_a_gathered_batch(make_job):
+    assert Trainer(make_job(algo__name=Subtracting, updates=6)).fit()["updates"] == 6

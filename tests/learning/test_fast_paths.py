@@ -50,14 +50,14 @@ def test_a_trace_gives_the_same_bits(name, space, options):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
-def test_compiled_updates_match_and_resume_exactly():
-    compiled, _ = trained(small("marwil"), "continuous", compile_from=3)
+@pytest.mark.parametrize(("name", "kernels"), [("marwil", False), ("rebrac", True)])
+def test_compiled_updates_match_and_resume_exactly(name, kernels):
+    algorithm, options = small(name), {"compile_from": 3, "kernels": kernels}
+    compiled, _ = trained(algorithm, "continuous", **options)
     assert {each.replay.mode for each in compiled.update.gradients} == {"compiled"}
-    assert_states_close(
-        compiled.get_state(), trained(small("marwil"), "continuous")[0].get_state(), 1e-5
-    )
-    resumed = TorchLearner(small("marwil"), SPECS["continuous"], total_updates=8, compile_from=3)
-    resumed.set_state(trained(small("marwil"), "continuous", 5, compile_from=3)[0].get_state())
+    assert_states_close(compiled.get_state(), trained(algorithm, "continuous")[0].get_state(), 1e-5)
+    resumed = TorchLearner(algorithm, SPECS["continuous"], total_updates=8, **options)
+    resumed.set_state(trained(algorithm, "continuous", 5, **options)[0].get_state())
     resumed.update_from_iterator(InOrder(random_batches("continuous", 8)), 3)
     assert resumed.weights_sha256() == compiled.weights_sha256()
 

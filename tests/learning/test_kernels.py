@@ -99,12 +99,46 @@ def test_a_jacobian_can_be_taken(strategy):
     torch.testing.assert_close(quick, jacobian(network, x))
 
 
+def penalty(network, x, of=torch.square):
+    [slope] = torch.autograd.grad(of(network(x)).sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+def changed_in_place(network, x):
+    h = x * 1
+    h[:, :2] += network(h)
+    return h
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_frozen"),
+    [
+        (lambda network, x: network(x).sgn().sum(), False),
+        (partial(penalty, of=torch.abs), False),
+        (penalty, True),
+        (lambda network, x: changed_in_place(network, x).square().sum(), True),
+        (lambda network, x: penalty(partial(changed_in_place, network), x), True),
+    ],
+)
+def test_unusual_losses_have_torchs_gradients(loss, is_frozen):
+    torch.manual_seed(0)
+    network, x = MLP(3, (9, 8), 2).requires_grad_(not is_frozen), torch.randn(7, 3)
+    wanted = [each for each in (x.requires_grad_(), *network.parameters()) if each.requires_grad]
+
+    def gradients():
+        found = torch.autograd.grad(loss(network, x), wanted, materialize_grads=True)
+        return [each.clone() for each in found]
+
+    with library.using(library.load()):
+        quick = gradients()
+    torch.testing.assert_close(quick, gradients())
+
+
 def test_a_gradient_penalty_can_be_differentiated():
     network, x = MLP(3, (9, 8), 2, copies=2), torch.randn(7, 3, requires_grad=True)
 
     def gradients():
-        [slope] = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), list(network.parameters()))
+        return torch.autograd.grad(penalty(network, x), list(network.parameters()))
 
     with library.using(library.load()):
         quick = gradients()

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from offbeat.learners import recording, tracing
+from offbeat.learners import recording
 from offbeat.learners.tracing import Execution, Replay
 
 
@@ -61,6 +61,10 @@ UNTRACEABLE = {
     "equal": lambda x: x + (x > 1).equal(x > 2),
     "complex": differentiated(lambda x: (torch.fft.rfft(x) * torch.fft.rfft(x + 1).conj()).real),
     "listed": lambda x: x[:, [x[0].argmax(), x[1].argmax()]] + torch.tensor([x.mean(), x.std()]),
+    "tuple": lambda x: x[0, :2] * torch.tensor((x.mean(), 1.0)),
+    "keyword": lambda x: x * torch.as_tensor(data=[x.mean()]),
+    "asarray": lambda x: x * torch.asarray([x.mean()]),
+    "zero without numbers": lambda x: differentiated(torch.sgn)(x) * 1,
     "own generator": lambda x: x + torch.randn(4, generator=torch.Generator().manual_seed(1)),
     "inference": torch.inference_mode()(lambda x: x.exp()),
     "tolist": lambda x: x * x[0].tolist()[0],
@@ -72,7 +76,7 @@ def outputs(make, trace):
     torch.manual_seed(0)
     function = make()
     replay = Replay(lambda inputs: [function(inputs["x"])], [], Execution(trace))
-    calls = range(tracing._CHECKS + 4)
+    calls = range(8)
     return replay, [replay({"x": torch.randn(6, 4)}, call)[0].detach().clone() for call in calls]
 
 
@@ -88,6 +92,20 @@ def test_a_function_that_reads_values_stays_eager(name, caplog):
     (_, found), (_, expected) = (outputs(lambda: UNTRACEABLE[name], on) for on in (True, False))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert caplog.text.count("cannot be traced") == 1
+
+
+def test_a_read_that_no_recorder_sees_is_found_by_a_later_check(caplog):
+    replay = Replay(lambda inputs: [torch.Tensor([inputs["count"] >= 6]) * 2], [], Execution())
+    found = [replay({"count": torch.tensor(count)}, count)[0].item() for count in range(12)]
+    assert found[8:] == [2] * 4
+    assert "other results on new rows" in caplog.text
+
+
+def test_a_change_to_an_input_reaches_the_caller_as_without_a_trace(caplog):
+    replay = Replay(lambda inputs: [inputs["x"].mul_(2) + 1], [], Execution())
+    for call in range(5):
+        assert (replay({"x": (x := torch.ones(()))}, call)[0], x) == (3, 2)
+    assert "changes its batch" in caplog.text
 
 
 def test_checking_a_trace_leaves_batch_statistics_as_one_call_would():
