@@ -176,12 +176,9 @@ class Sweep:
             ended += bool(files.result())
         if not updates:
             return
-        logger.info(
-            "%s updates in all; %d of %d members ended.",
-            f"{updates:,}",
-            ended,
-            len(self.plan.members),
-        )
+        planned = [member.job.updates or 0 for member in self.plan.members]
+        done = f"{updates:,} of {sum(planned):,}" if all(planned) else f"{updates:,}"
+        logger.info("%s updates in all; %d of %d members ended.", done, ended, len(planned))
 
     def _statuses(self) -> list[dict[str, Any]]:
         found = []
