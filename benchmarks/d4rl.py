@@ -31,6 +31,7 @@ def settings(algo: str, body: str) -> dict[str, object]:
     own = {
         "bc": {"algo.lr": 3e-4},
         "iql": {"algo.tau": 0.001, "prelearner.scale_rewards": True} if body == "hopper" else {},
+        "td3bc": {"algo.preset": "d4rl"},
         "cql": {"algo.preset": "d4rl"},
         "rebrac": {
             "algo.preset": f"{body}-medium",

@@ -21,6 +21,7 @@ from offbeat.spec import DataSpec
 
 Batch = Mapping[str, Any]  # tensors, but `obs`, `next_obs` and `final_obs` are `Observation`s
 Networks = Mapping[str, Any]  # modules
+Schedule = Literal["constant", "cosine"]  # of a learning rate, over the run
 
 
 def setting(default: Any, low: float = 0, high: float = math.inf) -> Any:
@@ -51,7 +52,7 @@ class Loss:
 @dataclass(frozen=True)
 class Adam:
     lr: float
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Schedule = "constant"
     weight_decay: float = 0.0
     eps: float = 1e-8
 

@@ -19,6 +19,7 @@ from offbeat.algos.base import (
     Networks,
     Noise,
     Phase,
+    Schedule,
     Step,
     Target,
     setting,
@@ -33,9 +34,12 @@ class ReBRAC(Algorithm):
     name = "rebrac"
     handles = ("continuous",)
     presets = {
-        "halfcheetah-medium": {"actor_penalty": 0.001, "critic_penalty": 0.01},
-        "hopper-medium": {"actor_penalty": 0.01, "critic_penalty": 0.01},
-        "walker2d-medium": {"actor_penalty": 0.05, "critic_penalty": 0.1},
+        name: {"actor_penalty": actor, "critic_penalty": critic, "actor_schedule": "constant"}
+        for name, actor, critic in (
+            ("halfcheetah-medium", 0.001, 0.01),
+            ("hopper-medium", 0.01, 0.01),
+            ("walker2d-medium", 0.05, 0.1),
+        )
     }
 
     hidden: tuple[int, ...] = setting((256, 256, 256), low=1)
@@ -46,6 +50,7 @@ class ReBRAC(Algorithm):
     actor_period: int = setting(2, low=1)
     tau: float = setting(0.005, high=1)
     actor_lr: float = setting(1e-3)
+    actor_schedule: Schedule = "cosine"
     critic_lr: float = setting(1e-3)
 
     def columns(self) -> tuple[str, ...]:
@@ -56,7 +61,7 @@ class ReBRAC(Algorithm):
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         noise = {"target": Noise((spec.actions.size,))}
-        actor = Adam(self.actor_lr, "cosine")
+        actor = Adam(self.actor_lr, self.actor_schedule)
         return (
             Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
             Phase("actor", self.actor_loss, {"actor": actor}, self.actor_period),

@@ -1,7 +1,7 @@
 """TD3+BC (Fujimoto and Gu 2021): TD3, with the actor also drawn to the logged action.
 
-It follows the authors' code, except that the actor's rate falls, so that the last policy is a
-settled one. The mean |Q| that scales the actor's loss is each learner's own.
+It follows the authors' code, except that by default the actor's rate falls, so that the last
+policy is a settled one. The mean |Q| that scales the actor's loss is each learner's own.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from offbeat.algos.base import (
     Networks,
     Noise,
     Phase,
+    Schedule,
     Step,
     Target,
     setting,
@@ -30,6 +31,7 @@ from offbeat.spec import DataSpec
 class TD3BC(Algorithm):
     name = "td3bc"
     handles = ("continuous",)
+    presets = {"d4rl": {"actor_schedule": "constant"}}
 
     alpha: float = setting(2.5)  # the weight of Q against cloning
     target_noise: float = setting(0.2)
@@ -37,6 +39,7 @@ class TD3BC(Algorithm):
     actor_period: int = setting(2, low=1)
     tau: float = setting(0.005, high=1)
     actor_lr: float = setting(3e-4)
+    actor_schedule: Schedule = "cosine"
     critic_lr: float = setting(3e-4)
 
     def columns(self) -> tuple[str, ...]:
@@ -47,7 +50,7 @@ class TD3BC(Algorithm):
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         noise = {"target": Noise((spec.actions.size,))}
-        actor = Adam(self.actor_lr, "cosine")
+        actor = Adam(self.actor_lr, self.actor_schedule)
         return (
             Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
             Phase("actor", self.actor_loss, {"actor": actor}, self.actor_period),

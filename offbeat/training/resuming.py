@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from offbeat.datasets.places import Place
 from offbeat.errors import InputError, listing
@@ -31,6 +32,8 @@ _FIXED = (
 )
 _ORDER = ("batch_size", "learners", "window_rows", "data_seed")
 _NOTED = ("algo.", "seed", "precision", "kernels", "compile", *_ORDER)
+# What a checkpoint that lacks one of these settings was trained with.
+_IF_ABSENT: dict[str, Any] = {"kernels": False, "algo.actor_schedule": "constant"}
 
 
 def refuse_anothers(checkpoint: Checkpoint, folder: RunFolder, where: str) -> None:
@@ -49,7 +52,7 @@ def resumed_state(
             f"Cannot resume {job.out}: the data has changed since its checkpoint. "
             "To go on training on new data, start a new run with --init-from."
         )
-    before, now = flattened(checkpoint.state.job), flattened(job.to_dict())
+    before, now = _IF_ABSENT | flattened(checkpoint.state.job), flattened(job.to_dict())
     for settings in (before, now):
         settings["learners"] = max(settings["learners"], 1)
     changes = {

@@ -9,6 +9,7 @@ import pytest
 from offbeat import Callback, InputError, Job, Trainer, TrainingError, load_policy
 from offbeat.algos import ALGORITHMS
 from offbeat.datasets.places import Place
+from offbeat.kernels import library
 from offbeat.training.checkpoints import CheckpointFolder, read_checkpoint
 from tests.jobs.test_trainer import Scripted, column
 from tests.support import random_log, write_log
@@ -173,7 +174,7 @@ def test_init_from_refuses_other_spaces(make_job, tmp_path):
 
 
 @pytest.mark.parametrize("space", ["discrete", "continuous"])
-def test_a_run_of_format_version_1_still_resumes(tmp_path, ray_running, space):
+def test_a_run_of_format_version_1_still_resumes(tmp_path, ray_running, space, caplog):
     fixture = Path(__file__).parents[1] / "fixtures" / "formats" / f"run-v1-{space}"
     run = shutil.copytree(fixture, tmp_path / "run")
     overrides = {"out": run, "data": str(run / "log.parquet"), "resume": True, "updates": 15}
@@ -181,3 +182,4 @@ def test_a_run_of_format_version_1_still_resumes(tmp_path, ray_running, space):
         expected = json.loads((fixture / "expected.json").read_text())
         assert (trainer.updates, trainer.group.weights_sha256()) == (10, expected["weights_sha256"])
         assert trainer.fit()["metrics"]["num_rows_trained_lifetime"] == 15 * 8
+    assert ("kernels was False and is now True" in caplog.text) == bool(library.load())

@@ -90,9 +90,10 @@ def test_a_sweep_resumes_to_the_same_weights_and_refuses_another_grid(settings, 
 
 
 def test_members_with_an_older_checkpoint_catch_up(settings, tmp_path):
-    Sweep(**settings({"seed": [0, 1]}, updates=20, algo="td3bc")).run()
+    algo = {"name": "td3bc", "actor_schedule": "constant"}  # a cosine would follow the new total
+    Sweep(**settings({"seed": [0, 1]}, updates=20, algo=algo)).run()
     shutil.rmtree(tmp_path / "sweep" / "001-td3bc" / "checkpoints" / "update-000000020")
-    result = Sweep(**settings({"seed": [0, 1]}, resume=True, algo="td3bc")).run()
+    result = Sweep(**settings({"seed": [0, 1]}, resume=True, algo=algo)).run()
     for member in result["members"]:
         assert_like_alone(member["run"], tmp_path)
 
@@ -143,6 +144,16 @@ def test_a_random_sample_is_seeded_and_lies_in_its_ranges():
 def test_a_bad_sweep_is_refused_before_it_starts(changes, message):
     with pytest.raises(InputError, match=message):
         Plan.of({"data": "x", "algo": "iql", "out": "o", **changes})
+
+
+def test_the_report_gives_the_returns_that_members_have(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "formats" / "sweep-v1"
+    file = shutil.copytree(fixture, tmp_path / "sweep") / "sweep.json"
+    record = json.loads(file.read_text())
+    record["members"].append(record["members"][0] | {"return_mean": -123.44})
+    file.write_text(json.dumps(record))
+    write_report(sweep := RunFiles(file.parent))
+    assert sweep.report_file.read_text().count(">-123.4<") == 1
 
 
 def test_a_sweep_of_format_version_1_opens(tmp_path):

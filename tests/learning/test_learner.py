@@ -156,6 +156,15 @@ def test_flat_adam_matches_torch_with_a_cosine_schedule():
     torch.testing.assert_close(ours, theirs.data)
 
 
+@pytest.mark.parametrize("name", ["td3bc", "rebrac"])
+@pytest.mark.parametrize(("schedule", "rate"), [("constant", 0.01), ("cosine", 0.005)])
+def test_the_actors_rate_halfway_through_a_run(name, schedule, rate):
+    algorithm = small(name, actor_lr=0.01, actor_schedule=schedule)
+    halfway = TorchLearner(algorithm, SPECS["continuous"], total_updates=4)
+    halfway.update_from_iterator(random_batches("continuous", 3))
+    assert halfway.update.runners[1].optimisers["actor"].lr.item() == pytest.approx(rate)
+
+
 def test_a_row_of_weight_two_counts_as_two_rows():
     [batch] = random_batches("continuous", 1, rows=4)
     weighted = batch | {"weight": np.array([2.0, 0.0, 1.0, 1.0])}
