@@ -32,7 +32,7 @@ class Row:
     algo: str
     at_least: float | None = None
     batch_size: int = 256
-    peer_seeds: int | None = None  # by default, the task's
+    peer_seeds: int = SEEDS
     n_step: int = 1  # our default for the algorithm, which d3rlpy is then given too
 
     def __str__(self) -> str:
@@ -44,9 +44,9 @@ ROWS = (
     Row("pendulum", "cql", -250, batch_size=64),  # it evaluates 31 actions a row
     *(Row("cartpole", algo, 350, n_step=3) for algo in ("cql", "bcq")),
     Row("cartpole", "iql", 350, peer_seeds=0),
-    Row("catch", "cql", 0.9, batch_size=64),
-    *(Row("hopper", algo) for algo in ("bc", "iql", "td3bc")),
-    Row("hopper", "rebrac", peer_seeds=3),  # here its score varies widely with the seed
+    Row("catch", "cql", 0.9, batch_size=64, peer_seeds=0),
+    *(Row("hopper", algo, peer_seeds=1) for algo in ("bc", "iql", "td3bc")),
+    Row("hopper", "rebrac"),  # here its score varies widely with the seed
 )
 
 
@@ -130,8 +130,7 @@ def main(wanted: tuple[str, ...], jobs: int, peer: bool) -> None:
     rows = [row for row in ROWS if not wanted or {row.task, str(row)} & set(wanted)]
     todo = [(row, "offbeat", seed) for seed in range(SEEDS) for row in rows]
     for row in rows if peer else ():
-        count = TASKS[row.task].peer_seeds if row.peer_seeds is None else row.peer_seeds
-        todo += [(row, "d3rlpy", seed) for seed in range(count)]
+        todo += [(row, "d3rlpy", seed) for seed in range(row.peer_seeds)]
     with ThreadPoolExecutor(jobs) as pool:
         runs = list(pool.map(lambda each: score(*each), todo))
     lines, targets = judge(rows, runs)

@@ -33,7 +33,7 @@ _CLONING = [
     {"algo": "iql", "algo.beta": [0.1, 1.0, 10.0]},
 ]
 _CQL = {"algo": "cql", "algo.penalty": [0.01, 1.0, 30.0]}
-_TD3BC = {"algo": "td3bc", "algo.alpha": [0.1, 2.5, 100.0]}
+_TD3BC = {"algo": "td3bc", "algo.alpha": [0.1, 2.5, 100.0], "algo.actor_schedule": "constant"}
 SWEEPS = {  # the grids, the width of the networks, updates and the horizon
     "cartpole": ([*_CLONING, _CQL], 64, 3000, 100),
     "pendulum": ([*_CLONING, _TD3BC], 64, 5000, 199),

@@ -23,7 +23,6 @@ class Task:
     updates: int
     log: Callable[[], Path]
     flags: tuple[object, ...] = ()
-    peer_seeds: int = 3
 
 
 def _kept(name: str, write: Callable[[Path], object]) -> Path:
@@ -86,12 +85,11 @@ UNSTEADY_CARTPOLE = Task("CartPole-v1", 0, lambda: _kept("unsteady.parquet", _re
 TASKS = {
     "pendulum": Task("Pendulum-v1", 10_000, lambda: public_data() / "d3rlpy-v1/pendulum_v1.1.0.h5"),
     "cartpole": Task("CartPole-v1", 10_000, lambda: public_data() / "d3rlpy-v1/cartpole_v1.1.0.h5"),
-    "hopper": Task("Hopper-v5", 50_000, lambda: _kept("hopper.npz", _record_hopper), peer_seeds=1),
+    "hopper": Task("Hopper-v5", 50_000, lambda: _kept("hopper.npz", _record_hopper)),
     "catch": Task(
         catch.ENV_ID,
         3000,
         lambda: _kept("catch.parquet", _record_catch),
         ("--set", "prelearner.history=2"),
-        peer_seeds=0,
     ),
 }

@@ -12,7 +12,7 @@ from torch import Tag, Tensor
 
 from offbeat.kernels.chain import BACKWARD
 from offbeat.learners.quick_calls import call_for
-from offbeat.learners.recording import Kernel, memories
+from offbeat.learners.recording import Kernel, memories, overwritten
 
 _aten = torch.ops.aten
 _FILLS = {"ones_like", "zeros_like", "full_like", "new_zeros", "new_ones", "lift_fresh_copy"}
@@ -42,7 +42,7 @@ class Program:
 
 def _without_constants(kernels: Sequence[Kernel], results: set[int]) -> list[Kernel]:
     """A backward pass begins with several kernels whose results never change."""
-    changing = results.union(*(kernel.overwrites() for kernel in kernels))
+    changing = results | overwritten(kernels)
     constant, kept = set[int](), []
     for kernel in kernels:
         operator, made = kernel.operator, memories(kernel.result)

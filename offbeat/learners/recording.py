@@ -1,6 +1,6 @@
 """Noting every kernel that a function runs, with the very tensors that it ran on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -35,6 +35,10 @@ class Kernel(NamedTuple):
             if each.alias_info and each.alias_info.is_write:
                 given = self.arguments[index : index + 1]
                 yield from memories(given or self.options.get(each.name))
+
+
+def overwritten(kernels: Iterable[Kernel]) -> set[int]:
+    return {memory for kernel in kernels for memory in kernel.overwrites()}
 
 
 def memories(values: Any) -> list[int]:
@@ -76,8 +80,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def changes(self, tensors: Any) -> bool:
-        changed = {memory for kernel in self.kernels for memory in kernel.overwrites()}
-        return not changed.isdisjoint(memories(tensors))
+        return not overwritten(self.kernels).isdisjoint(memories(tensors))
 
     def _note(self, kernel: Kernel) -> None:
         operator, *values = kernel

@@ -111,34 +111,24 @@ def changed_in_place(network, x):
 
 
 @pytest.mark.parametrize(
-    ("loss", "is_frozen"),
+    ("loss", "is_frozen", "copies"),
     [
-        (lambda network, x: network(x).sgn().sum(), False),
-        (partial(penalty, of=torch.abs), False),
-        (penalty, True),
-        (lambda network, x: changed_in_place(network, x).square().sum(), True),
-        (lambda network, x: penalty(partial(changed_in_place, network), x), True),
+        (lambda network, x: network(x).sgn().sum(), False, None),
+        (penalty, False, 2),
+        (partial(penalty, of=torch.abs), False, None),
+        (penalty, True, None),
+        (lambda network, x: changed_in_place(network, x).square().sum(), True, None),
+        (lambda network, x: penalty(partial(changed_in_place, network), x), True, None),
     ],
 )
-def test_unusual_losses_have_torchs_gradients(loss, is_frozen):
+def test_unusual_losses_have_torchs_gradients(loss, is_frozen, copies):
     torch.manual_seed(0)
-    network, x = MLP(3, (9, 8), 2).requires_grad_(not is_frozen), torch.randn(7, 3)
+    network, x = MLP(3, (9, 8), 2, copies).requires_grad_(not is_frozen), torch.randn(7, 3)
     wanted = [each for each in (x.requires_grad_(), *network.parameters()) if each.requires_grad]
 
     def gradients():
         found = torch.autograd.grad(loss(network, x), wanted, materialize_grads=True)
         return [each.clone() for each in found]
-
-    with library.using(library.load()):
-        quick = gradients()
-    torch.testing.assert_close(quick, gradients())
-
-
-def test_a_gradient_penalty_can_be_differentiated():
-    network, x = MLP(3, (9, 8), 2, copies=2), torch.randn(7, 3, requires_grad=True)
-
-    def gradients():
-        return torch.autograd.grad(penalty(network, x), list(network.parameters()))
 
     with library.using(library.load()):
         quick = gradients()
