@@ -2,17 +2,20 @@
 
 import csv
 import io
+import re
 import time
 import unicodedata
 from contextlib import closing, suppress
 from pathlib import Path
 
+from offbeat.decoding import codec_of
 from offbeat.errors import InputError, listing
 from offbeat.tracking.tensorboard_events import Events
 from offbeat.tracking.tracker import warn_of_absent_tags
 
 _USUAL_STEPS = ("updates", "TotalEnvInteracts", "step", "iteration", "Epoch")
 _POLL_SECONDS = 0.5
+_OTHER_NOTATION = re.compile(r"[+-]?\d.*,.*|\(\d[\d.,]*\)|\d[\d.]*-")  # 1,5 or (2.5) or 2.5-
 
 
 def import_progress(
@@ -37,12 +40,11 @@ def import_progress(
 def read_numbers(file: Path, is_growing: bool) -> list[dict[str, float]]:
     """Tab-separated, with a header. A cell that is empty or a word has no point."""
     content = file.read_bytes()
+    encoding, errors = codec_of(content)
     try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+        text = content.decode(encoding, errors)
+    except UnicodeError:  # a growing file may end within a character
+        text = content.decode(encoding, "replace")
     text = text[: text.rfind("\n") + 1] if is_growing else text
     try:
         lines = [
@@ -62,10 +64,11 @@ def read_numbers(file: Path, is_growing: bool) -> list[dict[str, float]]:
             raise InputError(f"{file}, row {number}: it has more cells than the header has names.")
         row = {}
         for name, cell in zip(names, cells, strict=False):
+            plain = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").strip()
             try:
-                row[name] = float(unicodedata.normalize("NFKC", cell))
+                row[name] = float(plain)
             except ValueError:
-                if cell.strip().lstrip("+-\u2212")[:1].isdigit() and "," in cell:
+                if _OTHER_NOTATION.fullmatch(plain):
                     raise InputError(
                         f"{file}, row {number}, column {listing([name])}: {listing([cell])} is no "
                         "plain number. Write it with a decimal point and no separators."

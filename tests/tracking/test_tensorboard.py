@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from offbeat import Callback, InputError, Trainer
-from offbeat.tracking.progress_import import import_progress
+from offbeat.tracking.progress_import import import_progress, read_numbers
 from tests.jobs.test_checkpoints import interrupt
 from tests.jobs.test_trainer import column
 from tests.support import OFFBEAT, child_environment
@@ -62,3 +62,24 @@ def test_a_title_above_the_header_is_named(tmp_path):
     (file := tmp_path / "progress.txt").write_text("My run\t\nEpoch\tLoss\n0\t1.5\n")
     with pytest.raises(InputError, match="second line holds no number"):
         import_progress(file, tmp_path / "out", ("*",), None, follow=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_progress_file_is_read_in_any_encoding_that_a_log_may_have(tmp_path, encoding):
+    content = "Epoch\tQualité\r\n0\t1.5\r\n1\t2.5".encode(encoding)
+    (file := tmp_path / "progress.txt").write_bytes(content)
+    rows = [{"Epoch": 0, "Qualité": 1.5}, {"Epoch": 1, "Qualité": 2.5}]
+    assert read_numbers(file, is_growing=False) == rows
+    file.write_bytes(content[:-1])
+    assert read_numbers(file, is_growing=True) == rows[:1]
+
+
+def test_a_number_in_another_notation_is_never_skipped_as_a_word(tmp_path):
+    def read(cell):
+        (file := tmp_path / "progress.txt").write_text(f"Epoch\tLoss\n0\t{cell}\n", "utf-8")
+        return read_numbers(file, is_growing=False)[0].get("Loss")
+
+    assert (read("\u22122.25"), read("2026-01-02"), read("n/a")) == (-2.25, None, None)
+    for cell in ("(2.25)", "2.25-", "-2,25"):
+        with pytest.raises(InputError, match=r"row 0, column Loss: .* is no plain number"):
+            read(cell)

@@ -1,6 +1,5 @@
 """Decoded text, and what the readers of text formats share."""
 
-import codecs
 import io
 import re
 from abc import abstractmethod
@@ -13,17 +12,13 @@ import pyarrow as pa
 from offbeat.datasets import limits
 from offbeat.datasets.readers.base import HEAD_BYTES, Part, Reader, SourceFile
 from offbeat.datasets.readers.compression import compression_of, contents
+from offbeat.decoding import codec_of
 from offbeat.errors import InputError
 
 BLOCK_LENGTH = 4 << 20  # characters parsed at once; as Python objects they take ten times that
 _TYPICAL_EXPANSION = 5
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _NPY_MAGIC = b"\x93NUMPY"  # its header is text, and its values may look like text
-_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
 
 
 class Block(NamedTuple):
@@ -38,8 +33,7 @@ class Text:
 
     def __init__(self, name: str, stream: io.BufferedReader) -> None:
         head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
-        encoding = _encoding(head)
-        errors = "offbeat.windows-1252" if encoding == "utf-8" else "strict"
+        encoding, errors = codec_of(head)
         self.name = name
         self.start = head.decode(encoding, "replace")
         # Random bytes are one tenth control characters; fixed-width exports leave a few.
@@ -109,23 +103,3 @@ class TextReader(Reader):
 
     def first_table(self, file: SourceFile) -> pa.Table:
         return next(self.read(Part(file, file.size)), pa.table({}))
-
-
-def _encoding(head: bytes) -> str:
-    for encoding, marks in _MARKS.items():
-        if head.startswith(marks):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero byte that each digit and separator carries.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252"), error.end
-
-
-# Falling back byte by byte needs no second pass when the first accent comes late in a file.
-codecs.register_error("offbeat.windows-1252", _as_windows_1252)
