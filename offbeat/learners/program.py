@@ -11,7 +11,7 @@ import torch
 from torch import Tag, Tensor
 
 from offbeat.kernels.chain import BACKWARD
-from offbeat.learners.quick_calls import call_for
+from offbeat.learners.quick_calls import calls_for
 from offbeat.learners.recording import Kernel, memories, overwritten
 
 _aten = torch.ops.aten
@@ -29,7 +29,7 @@ class Program:
         used.update(memory for kernel in kernels for memory in kernel.reads())
         self._inputs = {n: each.detach() for n, each in inputs.items() if used[memories(each)[0]]}
         self._results = results
-        self.calls = [call_for(kernel) for kernel in _without_joins(kernels, used)]
+        self.calls = calls_for(_without_joins(kernels, used))
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         for name, buffer in self._inputs.items():

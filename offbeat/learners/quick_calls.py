@@ -3,8 +3,9 @@
 Most kernels of a loss work on a few hundred numbers, so calling them is nearly all their cost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,26 +13,27 @@ import torch
 from torch import Tensor
 
 from offbeat.kernels.chain import BINDERS
+from offbeat.kernels.library import in_use
+from offbeat.kernels.pointwise import Step, Steps
+from offbeat.learners.exact_steps import steps_for
 from offbeat.learners.recording import Kernel, memories, tensors_in
 
 Call = Callable[[], object]
 
-_SMALL = 1 << 15  # numbers, beyond which torch would use several threads
-# NumPy is several times as quick to call, and IEEE 754 leaves these just one possible result.
-_EXACT: dict[str, np.ufunc] = {
+# Without the C kernels, NumPy is still several times as quick to call as torch.
+_UFUNCS: dict[str, np.ufunc] = {
+    "copy": np.positive,
+    "neg": np.negative,
+    "abs": np.abs,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "neg": np.negative,
-    "abs": np.abs,
-    "copy_": np.positive,
     "gt": np.greater,
     "ge": np.greater_equal,
     "lt": np.less,
     "le": np.less_equal,
 }
-_POWERS: dict[float, np.ufunc] = {1: np.positive, 2: np.square}
 # `torch.sum` and its like take half as long to call as `torch.ops.aten.sum.IntList_out`.
 _PUBLIC = {
     *("add", "sub", "mul", "div", "neg", "exp", "log", "tanh", "pow", "clamp", "where", "amin"),
@@ -49,35 +51,37 @@ _KEEP_THEIR_OUTPUT = {
 }
 
 
-def call_for(kernel: Kernel) -> Call:
+def calls_for(kernels: Iterable[Kernel]) -> list[Call]:
+    calls: list[Call] = []
+    planned = ((kernel, _quick_steps(kernel)) for kernel in kernels)
+    for has_steps, run in groupby(planned, lambda pair: bool(pair[1])):
+        if not has_steps:
+            calls += (_call_for(kernel) for kernel, _ in run)
+            continue
+        steps = [step for _, own in run for step in own]
+        calls += [Steps(steps)] if in_use.get() else map(_by_numpy, steps)
+    return calls
+
+
+def _quick_steps(kernel: Kernel) -> list[Step]:
+    steps = steps_for(kernel)
+    return steps if in_use.get() or all(map(_suits_numpy, steps)) else []
+
+
+def _suits_numpy(step: Step) -> bool:
+    compares = step.operation in ("gt", "ge", "lt", "le")
+    numbers = step.operands if compares else (step.result, *step.operands)
+    return step.operation in _UFUNCS and all(each.dtype == torch.float32 for each in numbers)
+
+
+def _by_numpy(step: Step) -> Call:
+    return partial(_UFUNCS[step.operation], *map(Tensor.numpy, (*step.operands, step.result)))
+
+
+def _call_for(kernel: Kernel) -> Call:
     if kernel.operator in BINDERS:
         return BINDERS[kernel.operator](kernel.result, *kernel.arguments)
-    return _by_numpy(kernel) or _by_torch(kernel) or partial(_run_and_copy, kernel)
-
-
-def _by_numpy(kernel: Kernel) -> Call | None:
-    operator, arguments, options, result, _ = kernel
-    tensors = tensors_in(arguments)
-    if operator.namespace != "aten" or options or not isinstance(result, Tensor) or not tensors:
-        return None
-    if result.numel() > _SMALL or any(each.dtype != torch.float32 for each in tensors):
-        return None
-    name = operator._opname
-    if name == "cat" and all(each.ndim == result.ndim for each in tensors):
-        axis = arguments[1] if len(arguments) > 1 else 0
-        return partial(np.concatenate, [each.numpy() for each in tensors], axis, result.numpy())
-    if name == "stack" and result.ndim == 1:
-        return partial(np.concatenate, [each.numpy()[None] for each in tensors], 0, result.numpy())
-    function = _EXACT.get(name)
-    if name == "pow" and not isinstance(arguments[1], Tensor):
-        function, arguments = _POWERS.get(arguments[1]), arguments[:1]
-    if name == "copy_":
-        arguments = arguments[1:]
-    if function is None or function.nin != len(arguments):
-        return None
-    with np.errstate(over="ignore"):
-        arrays = [e.numpy() if isinstance(e, Tensor) else np.array(e, "f4") for e in arguments]
-    return partial(function, *arrays, result.numpy())
+    return _by_torch(kernel) or partial(_run_and_copy, kernel)
 
 
 def _by_torch(kernel: Kernel) -> Call | None:

@@ -22,12 +22,6 @@ pytestmark = pytest.mark.skipif(not library.load(), reason="the kernels cannot b
 WIDTHS = (1, 2, 6, 7, 16, 17, 63, 64, 65, 130, 256, 300)
 
 
-@pytest.fixture(params=sorted({"AVX2", torch.backends.cpu.get_cpu_capability()}))
-def _each_build(request):
-    with library.using(library.build(request.param, "cc")):
-        yield
-
-
 @contextmanager
 def threads(count):
     before = torch.get_num_threads()

@@ -80,6 +80,7 @@ def outputs(make, trace):
     return replay, [replay({"x": torch.randn(6, 4)}, call)[0].detach().clone() for call in calls]
 
 
+@pytest.mark.usefixtures("kernels_or_none")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_replay_has_the_bits_of_the_function(name):
     (replay, found), (_, expected) = (outputs(FUNCTIONS[name], on) for on in (True, False))
