@@ -17,9 +17,9 @@ import click
 import numpy as np
 import torch
 
-from benchmarks.jobs import scratch
-from benchmarks.processes import Process, Table
-from benchmarks.reporting import Result, Target, benchmark_command, conclude, show
+from benchmarks.support.jobs import scratch
+from benchmarks.support.processes import Process, Table
+from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, show
 from offbeat import OfflineData
 from offbeat.evaluation.estimates import estimate
 from offbeat.evaluation.evidence import Evidence

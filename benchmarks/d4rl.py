@@ -15,8 +15,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.jobs import offbeat, scratch
-from benchmarks.reporting import benchmark_command, save, show
+from benchmarks.support.jobs import offbeat, scratch
+from benchmarks.support.reporting import benchmark_command, save, show
 
 # Environment, and the returns that count as 0 and 100.
 BODIES = {

@@ -18,10 +18,10 @@ from pathlib import Path
 import click
 import psutil
 
-from benchmarks import synthetic
-from benchmarks.harness import RunningJob, titled
-from benchmarks.jobs import scratch
-from benchmarks.reporting import Result, Target, benchmark_command, conclude, show
+from benchmarks.support import synthetic
+from benchmarks.support.harness import RunningJob, titled
+from benchmarks.support.jobs import scratch
+from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, show
 from offbeat.runtime.local_cluster import LocalCluster
 
 UPDATES, ITERATION, FAULTS_A_JOB = 1500, 50, 5

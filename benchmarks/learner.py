@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from offbeat.algos import ALGORITHMS
+from offbeat.core.spaces import Continuous, ObservationSpace
+from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.learners.learner import TorchLearner
 from offbeat.prelearners import Episodes, OfflinePreLearner
-from offbeat.spaces import Continuous, ObservationSpace
-from offbeat.spec import DataSpec, Moments, Statistics
 
 OBSERVATIONS, ACTIONS, EPISODES, STEPS = 17, 6, 200, 500
 

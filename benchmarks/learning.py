@@ -17,10 +17,10 @@ from dataclasses import dataclass
 
 import click
 
-from benchmarks.jobs import offbeat, scratch
 from benchmarks.peers import run_peer
-from benchmarks.reporting import WORK, Result, Target, benchmark_command, conclude, show
-from benchmarks.tasks import TASKS
+from benchmarks.support.jobs import offbeat, scratch
+from benchmarks.support.reporting import WORK, Result, Target, benchmark_command, conclude, show
+from benchmarks.support.tasks import TASKS
 from offbeat.algos.registry import from_settings, to_settings
 
 SEEDS, EPISODES, HIDDEN = 3, 30, [256, 256]

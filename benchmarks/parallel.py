@@ -14,12 +14,19 @@ from pathlib import Path
 import click
 import pyarrow as pa
 
-from benchmarks import synthetic
-from benchmarks.jobs import offbeat, scratch, steady_rates
-from benchmarks.reporting import Result, Target, benchmark_command, conclude, median_and_range, show
+from benchmarks.support import synthetic
+from benchmarks.support.jobs import offbeat, scratch, steady_rates
+from benchmarks.support.reporting import (
+    Result,
+    Target,
+    benchmark_command,
+    conclude,
+    median_and_range,
+    show,
+)
 from offbeat import OfflineData, OfflinePreLearner, TorchLearner
 from offbeat.algos import ALGORITHMS
-from offbeat.learners.peers import Peers
+from offbeat.learners.collectives.peers import Peers
 
 
 class CountingPeers(Peers):

@@ -14,11 +14,11 @@ import numpy as np
 import yaml
 from scipy.stats import spearmanr
 
-from benchmarks.jobs import offbeat
 from benchmarks.peers import run_peer
-from benchmarks.reporting import WORK, Result, Target, benchmark_command, conclude, show
-from benchmarks.tasks import TASKS as LEARNING_TASKS
-from benchmarks.tasks import UNSTEADY_CARTPOLE
+from benchmarks.support.jobs import offbeat
+from benchmarks.support.reporting import WORK, Result, Target, benchmark_command, conclude, show
+from benchmarks.support.tasks import TASKS as LEARNING_TASKS
+from benchmarks.support.tasks import UNSTEADY_CARTPOLE
 from offbeat import export_policy, load_policy
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.evaluation.values import default_updates

@@ -11,8 +11,8 @@ import statistics
 
 import click
 
-from benchmarks.jobs import offbeat, public_data, scratch
-from benchmarks.reporting import Target, benchmark_command, conclude, show
+from benchmarks.support.jobs import offbeat, public_data, scratch
+from benchmarks.support.reporting import Target, benchmark_command, conclude, show
 
 CARTPOLE = ("rllib/cartpole/cartpole-v1_large", "--env", "CartPole-v1", "--time-limit", 200)
 PENDULUM = ("rllib/pendulum/pendulum-v1_enormous", "--env", "Pendulum-v1", "--normalized-actions")

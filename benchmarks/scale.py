@@ -21,9 +21,9 @@ from pathlib import Path
 import click
 import yaml
 
-from benchmarks import synthetic
-from benchmarks.jobs import offbeat, scratch, steady_rates
-from benchmarks.reporting import Result, Target, benchmark_command, conclude, save, show
+from benchmarks.support import synthetic
+from benchmarks.support.jobs import offbeat, scratch, steady_rates
+from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, save, show
 from offbeat.runtime.startup import ray_session
 
 BATCH_SIZE = 256

@@ -15,10 +15,10 @@ from http.client import HTTPConnection
 import click
 import numpy as np
 
-from benchmarks.jobs import scratch
 from benchmarks.learner import random_episodes
-from benchmarks.reporting import Result, Target, benchmark_command, conclude, show
-from benchmarks.servers import Server, ask, free_port
+from benchmarks.support.jobs import scratch
+from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, show
+from benchmarks.support.servers import Server, ask, free_port
 from offbeat import Policy, TorchLearner
 from offbeat.algos import IQL
 

@@ -16,13 +16,13 @@ from pathlib import Path
 import click
 import yaml
 
-from benchmarks import arithmetic, synthetic
-from benchmarks.jobs import offbeat, scratch, steady_rates
 from benchmarks.learner import updates_per_second
 from benchmarks.parallel import costs
 from benchmarks.peers import REQUIREMENTS, install, run_peer
-from benchmarks.publishing import publish
-from benchmarks.reporting import (
+from benchmarks.support import arithmetic, synthetic
+from benchmarks.support.jobs import offbeat, scratch, steady_rates
+from benchmarks.support.publishing import publish
+from benchmarks.support.reporting import (
     WORK,
     Result,
     Target,

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from offbeat.algos.base import Adam, Algorithm, Loss, Phase, setting
-from offbeat.algos.encoders import Encoder
 from offbeat.algos.losses import advantage_weights
-from offbeat.algos.networks import Actor
+from offbeat.algos.nets.encoders import Encoder
+from offbeat.algos.nets.networks import Actor
 
 
 @dataclass(frozen=True, kw_only=True)

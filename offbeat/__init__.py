@@ -1,25 +1,10 @@
 """offbeat: logged decisions in, a policy you can ship out."""
 
+import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from offbeat.datasets.logs import Log as Log
-    from offbeat.datasets.offline_data import OfflineData as OfflineData
-    from offbeat.errors import InputError as InputError
-    from offbeat.errors import TrainingError as TrainingError
-    from offbeat.learners.group import LearnerGroup as LearnerGroup
-    from offbeat.learners.learner import TorchLearner as TorchLearner
-    from offbeat.policy.export import export_policy as export_policy
-    from offbeat.policy.policy import Policy as Policy
-    from offbeat.policy.storage import load_policy as load_policy
-    from offbeat.prelearners.prelearner import OfflinePreLearner as OfflinePreLearner
-    from offbeat.training.building import build_trainer as build_trainer
-    from offbeat.training.callbacks import Callback as Callback
-    from offbeat.training.job import Job as Job
-    from offbeat.training.trainer import Trainer as Trainer
-    from offbeat.workflows.selection import select as select
-    from offbeat.workflows.sweep import Sweep as Sweep
+from offbeat._moved import Redirect
 
 __version__ = "0.1.0"
 
@@ -27,7 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Callback": "training.callbacks",
     "InputError": "errors",
-    "Job": "training.job",
+    "Job": "training.config.job",
     "LearnerGroup": "learners.group",
     "Log": "datasets.logs",
     "OfflineData": "datasets.offline_data",
@@ -43,6 +28,8 @@ _HOMES = {
     "select": "workflows.selection",
 }
 __all__ = list(_HOMES)
+
+sys.meta_path.insert(0, Redirect())
 
 
 def __getattr__(name: str) -> Any:

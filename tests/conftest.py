@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from offbeat.runtime.startup import start_ray
+from tests.training.jobs import log, make_job  # noqa: F401
 
 settings.register_profile(
     "quick",

@@ -10,8 +10,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from benchmarks.measuring import Measured, measure
-from benchmarks.reporting import ROOT, WORK
+from benchmarks.support.measuring import Measured, measure
+from benchmarks.support.reporting import ROOT, WORK
 
 _TORCH = "torch==2.13.0"
 REQUIREMENTS = {

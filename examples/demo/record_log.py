@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offbeat.environments import EnvFacts
+from offbeat.core.environments import EnvFacts
 from offbeat.evaluation.recording import record
 
 RANDOM_SHARE = 0.7

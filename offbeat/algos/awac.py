@@ -21,12 +21,12 @@ from offbeat.algos.base import (
     Target,
     setting,
 )
-from offbeat.algos.distributions import Categorical, Gaussian
 from offbeat.algos.losses import advantage_weights, td_loss
-from offbeat.algos.networks import Actor, Critics
-from offbeat.algos.observation import Observation
-from offbeat.spaces import Continuous
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.distributions import Categorical, Gaussian
+from offbeat.algos.nets.networks import Actor, Critics
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.spaces import Continuous
+from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)

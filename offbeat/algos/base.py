@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Literal, Self
 
 from torch import Tensor, nn
 
-from offbeat import plugins
-from offbeat.algos.distributions import Distribution
-from offbeat.algos.encoders import Encoder
-from offbeat.algos.observation import Observation
+from offbeat.algos.nets.distributions import Distribution
+from offbeat.algos.nets.encoders import Encoder
+from offbeat.algos.nets.observation import Observation
+from offbeat.core import plugins
+from offbeat.core.spec import DataSpec
 from offbeat.errors import SettingError, suggestion
-from offbeat.spec import DataSpec
 
 Batch = Mapping[str, Any]  # tensors, but `obs`, `next_obs` and `final_obs` are `Observation`s
 Networks = Mapping[str, Any]  # modules

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, setting
-from offbeat.algos.networks import Actor
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.networks import Actor
+from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)

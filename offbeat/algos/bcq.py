@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, Target, setting
-from offbeat.algos.distributions import Categorical
 from offbeat.algos.losses import td_loss
-from offbeat.algos.networks import Actor, Critics
-from offbeat.algos.observation import Observation
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.distributions import Categorical
+from offbeat.algos.nets.networks import Actor, Critics
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,12 +23,12 @@ from offbeat.algos.base import (
     Target,
     setting,
 )
-from offbeat.algos.distributions import Categorical, Distribution
 from offbeat.algos.losses import td_loss
-from offbeat.algos.networks import Critics, LogWeight, SquashedActor, taken
-from offbeat.algos.observation import Observation
-from offbeat.spaces import Discrete
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.distributions import Categorical, Distribution
+from offbeat.algos.nets.networks import Critics, LogWeight, SquashedActor, taken
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.spaces import Discrete
+from offbeat.core.spec import DataSpec
 
 _LARGEST_LOG_MULTIPLIER = math.log(1e6)
 

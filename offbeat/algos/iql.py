@@ -11,8 +11,8 @@ from torch import nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, Target, setting
 from offbeat.algos.losses import advantage_weights, expectile_loss, td_loss
-from offbeat.algos.networks import Actor, Critics, Value
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.networks import Actor, Critics, Value
+from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from torch import nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, setting
 from offbeat.algos.losses import advantage_weights
-from offbeat.algos.networks import Actor, Value
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.networks import Actor, Value
+from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from offbeat import plugins
 from offbeat.algos import ALGORITHMS
 from offbeat.algos.base import Algorithm
+from offbeat.core import plugins
+from offbeat.core.settings import explain, refuse_unknown_keys
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, SettingError, listing, suggestion
-from offbeat.settings import explain, refuse_unknown_keys
-from offbeat.spec import DataSpec
 
 
 def from_settings(settings: Mapping[str, Any]) -> Algorithm:

@@ -23,8 +23,8 @@ from offbeat.algos.base import (
     setting,
 )
 from offbeat.algos.losses import relative_to_batch, smoothed, td_loss
-from offbeat.algos.networks import Critics, DeterministicActor
-from offbeat.spec import DataSpec
+from offbeat.algos.nets.networks import Critics, DeterministicActor
+from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)

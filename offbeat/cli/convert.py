@@ -15,12 +15,11 @@ from offbeat.cli.options import data_options, json_option, print_json, take_data
 @json_option
 def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
     """Prepare the log DATA into the new folder OUT, as plain Parquet."""
-    from offbeat.datasets.inspection import inspection_facts
+    from offbeat.datasets.inspection import describe_data, inspection_facts, labelled
     from offbeat.datasets.logs import open_log
     from offbeat.datasets.offline_data import OfflineData
     from offbeat.datasets.options import DataOptions
-    from offbeat.datasets.places import Place
-    from offbeat.datasets.report import describe_data, labelled
+    from offbeat.datasets.storage.places import Place
 
     store = open_log(data, DataOptions(**take_data_options(flags)), out=Place.parse(out))
     log = OfflineData(out)

@@ -21,7 +21,7 @@ def record(
     env: str, policy: str | None, episodes: int, out: str, seed: int, sample: bool, as_json: bool
 ) -> None:
     """Record a log from an environment."""
-    from offbeat.environments import EnvFacts
+    from offbeat.core.environments import EnvFacts
     from offbeat.evaluation import recording
     from offbeat.evaluation.rollouts import policy_controller
     from offbeat.policy.storage import load_policy

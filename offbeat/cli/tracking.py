@@ -23,7 +23,7 @@ def ui(run: str | None, tensorboard: bool, port: int | None) -> None:
     link, uri = files.link() if files else Link(), ""
     if tensorboard:
         if files:
-            from offbeat.tracking.tensorboard_events import Sink
+            from offbeat.tracking.sinks.tensorboard_events import Sink
 
             for each in files.members() if files.is_sweep else [files]:
                 if not each.tensorboard.exists():
@@ -55,10 +55,10 @@ def ui(run: str | None, tensorboard: bool, port: int | None) -> None:
 )
 def sync(runs: tuple[str, ...], uri: str | None, register: str | None) -> None:
     """Send MLflow whatever it lacks of these runs or sweeps."""
-    from offbeat.tracking.mlflow_run import Sink
+    from offbeat.core.uris import public_uri
     from offbeat.tracking.mlflow_setup import tracking_uri
     from offbeat.tracking.run_files import RunFiles
-    from offbeat.uris import public_uri
+    from offbeat.tracking.sinks.mlflow_run import Sink
 
     for given in list(map(RunFiles.existing, runs)):
         if register and not given.policy.is_dir():
@@ -88,9 +88,9 @@ def tensorboard(
     progress: Path, out: Path | None, tags: tuple[str, ...], step: str | None, follow: bool
 ) -> None:
     """Write TensorBoard events from PROGRESS: a run, or any tab-separated progress.txt."""
-    from offbeat.tracking.progress_import import import_progress
     from offbeat.tracking.run_files import RunFiles
-    from offbeat.tracking.tensorboard_events import Sink
+    from offbeat.tracking.sinks.progress_import import import_progress
+    from offbeat.tracking.sinks.tensorboard_events import Sink
 
     file = progress / "progress.txt" if progress.is_dir() else progress
     out = out or file.with_name("tensorboard")

@@ -89,8 +89,8 @@ def train(as_json: bool, **flags: Any) -> None:
     """Train a policy on the log DATA: files, folders or globs."""
     settings = job_settings("job.yaml", **flags)
 
-    from offbeat.training.job import Job
-    from offbeat.training.releasing import ReleaseRay
+    from offbeat.training.config.job import Job
+    from offbeat.training.hooks.releasing import ReleaseRay
     from offbeat.training.trainer import Trainer
 
     job = Job(**settings)
@@ -121,8 +121,8 @@ def job_settings(
     **flags: Any,
 ) -> dict[str, Any]:
     """The job file's settings, overridden by the flags, and those by --set."""
-    from offbeat.settings import flattened
-    from offbeat.training.job_files import parse_assignment, read_yaml, with_overrides
+    from offbeat.core.settings import flattened
+    from offbeat.training.config.job_files import parse_assignment, read_yaml, with_overrides
 
     base = read_yaml(config) if config else {}
     stored = Path(flags["out"] or "", stored_name).expanduser()

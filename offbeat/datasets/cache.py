@@ -10,12 +10,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from offbeat import __version__
-from offbeat.datasets.manifest import MANIFEST_FILE, MANIFEST_FORMAT
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import Place, absolute_name
-from offbeat.datasets.preparation import Preparation
-from offbeat.datasets.sources import Listing, list_files
-from offbeat.datasets.store import PreparedStore, is_store
+from offbeat.datasets.prepare.preparation import Preparation
+from offbeat.datasets.storage.manifest import MANIFEST_FILE, MANIFEST_FORMAT
+from offbeat.datasets.storage.places import Place, absolute_name
+from offbeat.datasets.storage.sources import Listing, list_files
+from offbeat.datasets.storage.store import PreparedStore, is_store
 from offbeat.errors import InputError
 
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from offbeat.core.environments import EnvFacts
+from offbeat.core.spaces import ActionSpace
 from offbeat.datasets.cache import prepare
 from offbeat.datasets.memory import prepare_in_memory
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import Place
-from offbeat.datasets.readers.minari import local_dataset
-from offbeat.datasets.store import PreparedStore, is_store
-from offbeat.environments import EnvFacts
+from offbeat.datasets.readers.dialects.minari import local_dataset
+from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.store import PreparedStore, is_store
 from offbeat.errors import InputError
-from offbeat.spaces import ActionSpace
 
 _FIXED_WHEN_PREPARED = (
     "columns",

@@ -11,13 +11,12 @@ import pyarrow as pa
 
 from offbeat.datasets.cache import cache_root, prepare_files, writing_to
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import Place
-from offbeat.datasets.readers.arrays import tables_from_arrays
-from offbeat.datasets.readers.base import SourceFile
-from offbeat.datasets.readers.decoding import decoding, table_spans
+from offbeat.datasets.readers.base import SourceFile, decoding, table_spans
+from offbeat.datasets.readers.binary.arrays import tables_from_arrays
 from offbeat.datasets.readers.tensors import cells_to_arrow
-from offbeat.datasets.sources import Listing
-from offbeat.datasets.store import PreparedStore
+from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.sources import Listing
+from offbeat.datasets.storage.store import PreparedStore
 from offbeat.errors import InputError, OffbeatError, TrainingError
 from offbeat.runtime.startup import start_ray
 

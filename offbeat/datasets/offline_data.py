@@ -4,21 +4,20 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from offbeat import plugins
-from offbeat.datasets.blocks import link_blocks
-from offbeat.datasets.checks import bounds_warnings
+from offbeat.core import plugins
+from offbeat.core.environments import EnvFacts
+from offbeat.core.spaces import ActionSpace, Continuous, choices_of
+from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.datasets.logs import Log, open_log
-from offbeat.datasets.manifest import Accounting, Manifest
-from offbeat.datasets.mixture import Member, blocks_of, common_spaces
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.ranking import best_episodes
-from offbeat.datasets.split import Split, take_census
-from offbeat.datasets.stream import Stream
-from offbeat.environments import EnvFacts
+from offbeat.datasets.prepare.checks import bounds_warnings
+from offbeat.datasets.storage.manifest import Accounting, Manifest
+from offbeat.datasets.streaming.blocks import best_episodes, link_blocks
+from offbeat.datasets.streaming.mixture import Member, blocks_of, common_spaces
+from offbeat.datasets.streaming.split import Split, take_census
+from offbeat.datasets.streaming.stream import Stream
 from offbeat.errors import InputError
 from offbeat.prelearners.prelearner import OfflinePreLearner
-from offbeat.spaces import ActionSpace, Continuous, choices_of
-from offbeat.spec import DataSpec, Moments, Statistics
 
 DEFAULT_MEMORY_BUDGET = 1 << 30
 

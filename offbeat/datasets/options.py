@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
+from offbeat.core.settings import Settings
 from offbeat.datasets.roles import ROLES
 from offbeat.errors import suggestion
-from offbeat.settings import Settings
 
 
 class DataOptions(Settings):

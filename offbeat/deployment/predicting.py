@@ -16,22 +16,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from offbeat import plugins
-from offbeat.datasets import cells
-from offbeat.datasets.checked_table import CheckedTable
-from offbeat.datasets.layout import find_column
-from offbeat.datasets.places import Place
-from offbeat.datasets.preparation import IN_PROCESS_BYTES
-from offbeat.datasets.readers.decoding import decoding
+from offbeat.core import plugins
+from offbeat.core.spaces import Field
+from offbeat.datasets.columns import cells
+from offbeat.datasets.columns.checked_table import CheckedTable
+from offbeat.datasets.columns.layout import find_column
+from offbeat.datasets.prepare.preparation import IN_PROCESS_BYTES
+from offbeat.datasets.prepare.staging import Piece, group_pieces, pieces_of
+from offbeat.datasets.readers.base import decoding
 from offbeat.datasets.readers.tensors import to_arrow
-from offbeat.datasets.sources import list_files
-from offbeat.datasets.staging import Piece, group_pieces, pieces_of
+from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.sources import list_files
 from offbeat.errors import InputError, listing, printable, suggestion
 from offbeat.policy.observations import Rows, category_codes
 from offbeat.policy.policy import Policy
 from offbeat.runtime.pipelines import map_items
 from offbeat.runtime.startup import ray_session
-from offbeat.spaces import Field
 
 logger = logging.getLogger(__name__)
 

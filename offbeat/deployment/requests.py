@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.core.spaces import MASK_KEY, Field, field_offsets
 from offbeat.errors import InputError, suggestion
 from offbeat.policy.observations import Rows, mask_inside, observation_rows
 from offbeat.policy.policy import Policy, windows
-from offbeat.spaces import MASK_KEY, Field, field_offsets
 
 MOST_ROWS = 10_000
 _KEYS = ("obs", "mask", "episode_id", "step")

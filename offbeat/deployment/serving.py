@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from offbeat import plugins
+from offbeat.core import plugins
 from offbeat.errors import InputError, require_extra
 from offbeat.policy.policy import Policy
 from offbeat.runtime import privacy

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from offbeat.algos.behaviour import Behaviour
-from offbeat.algos.distributions import Distribution
+from offbeat.algos.estimators.behaviour import Behaviour
+from offbeat.algos.nets.distributions import Distribution
+from offbeat.core.spaces import Continuous, choices_of
 from offbeat.evaluation.candidates import Candidate, Uniform, log_unit_size, torch_generator
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream, random_for
 from offbeat.prelearners.episodes import Episodes
-from offbeat.spaces import Continuous, choices_of
 
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
 _RARE = 0.03  # of a discrete action's chance under a uniform policy

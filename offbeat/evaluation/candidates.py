@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from offbeat.core.scalers import unit_actions
+from offbeat.core.spaces import Continuous, Discrete, Label, choices_of, field_offsets
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
 from offbeat.policy.observations import Rows
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
-from offbeat.scalers import unit_actions
-from offbeat.spaces import Continuous, Discrete, Label, choices_of, field_offsets
-from offbeat.spec import DataSpec
 
 _ROWS_AT_ONCE = 8192
 

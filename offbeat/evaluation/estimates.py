@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.core.spaces import Continuous
 from offbeat.errors import InputError
 from offbeat.evaluation.behaviour import BehaviourModel, ImitatedRows
 from offbeat.evaluation.candidates import Candidate
@@ -14,7 +15,6 @@ from offbeat.evaluation.fitting import ModelRows
 from offbeat.evaluation.importance import ESTIMATORS
 from offbeat.evaluation.sums import Interval, interval
 from offbeat.evaluation.yardstick import Yardstick
-from offbeat.spaces import Continuous
 
 MOST_UNSUPPORTED = 0.1
 _FEWEST_EPISODES = 2

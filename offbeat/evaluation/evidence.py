@@ -8,13 +8,13 @@ from typing import Self
 
 import numpy as np
 
-from offbeat.algos.folds import FOLDS
-from offbeat.datasets.blocks import Block
-from offbeat.datasets.mixture import blocks_of
+from offbeat.algos.estimators.folds import FOLDS
+from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.preparation import IN_PROCESS_BYTES
-from offbeat.datasets.rows import hashed, to_numpy
-from offbeat.datasets.store import read_shard, to_episodes
+from offbeat.datasets.prepare.preparation import IN_PROCESS_BYTES
+from offbeat.datasets.storage.store import read_shard, to_episodes
+from offbeat.datasets.streaming.blocks import Block
+from offbeat.datasets.streaming.mixture import blocks_of
 from offbeat.errors import InputError
 from offbeat.evaluation.yardstick import Yardstick, settle_horizon
 from offbeat.prelearners.episodes import Episodes

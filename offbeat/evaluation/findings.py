@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offbeat.algos.folds import FOLDS
+from offbeat.algos.estimators.folds import FOLDS
 from offbeat.errors import TrainingError, WorkerLost
 from offbeat.evaluation.behaviour import BehaviourModel
 from offbeat.evaluation.evidence import Columns, Evidence

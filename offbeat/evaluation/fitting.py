@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from offbeat.algos.base import Algorithm
-from offbeat.algos.observation import with_observations
-from offbeat.datasets.stream import Stream
+from offbeat.algos.nets.observation import with_observations
+from offbeat.core.scalers import unit_rewards
+from offbeat.core.spaces import parts_of
+from offbeat.datasets.streaming.stream import Stream
 from offbeat.evaluation.candidates import Candidate
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.learners.learner import TorchLearner
@@ -20,8 +22,6 @@ from offbeat.prelearners import (
     ScaleActions,
     ScaleObservations,
 )
-from offbeat.scalers import unit_rewards
-from offbeat.spaces import parts_of
 
 BATCH_SIZE = 256
 _ROWS_AT_ONCE = 4096

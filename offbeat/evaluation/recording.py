@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from offbeat.core.environments import EnvFacts
+from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, choices_of
 from offbeat.datasets.readers.tensors import struct, to_arrow
-from offbeat.environments import EnvFacts
 from offbeat.errors import InputError
 from offbeat.evaluation.rollouts import Controller, Rollout, roll_out
-from offbeat.spaces import MASK_KEY, Continuous, Discrete, choices_of
 
 _EPISODES_A_ROW_GROUP = 64
 _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".npz", ".h5", ".hdf5", ".arrow"}

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from offbeat.environments import EnvFacts, make_env
+from offbeat.core.environments import EnvFacts, make_env
+from offbeat.core.spaces import MASK_KEY, Discrete, ObservationSpace
 from offbeat.errors import InputError
 from offbeat.policy.observations import Rows, has_fields, joined, observation_rows
 from offbeat.policy.policy import Policy
-from offbeat.spaces import MASK_KEY, Discrete, ObservationSpace
 
 if TYPE_CHECKING:  # importing it is slow, and sets a variable in the environment
     import gymnasium as gym

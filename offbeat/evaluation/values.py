@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.algos.folds import FOLDS, is_other_fold, of_own_fold
-from offbeat.algos.fqe import FQE
+from offbeat.algos.estimators.folds import FOLDS, is_other_fold, of_own_fold
+from offbeat.algos.estimators.fqe import FQE
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
 from offbeat.evaluation.yardstick import Yardstick

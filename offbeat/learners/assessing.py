@@ -3,11 +3,11 @@
 import torch
 
 from offbeat.algos.base import Algorithm
-from offbeat.algos.observation import with_observations
+from offbeat.algos.nets.observation import with_observations
+from offbeat.core.spaces import Continuous
+from offbeat.core.spec import DataSpec
 from offbeat.learners.phase import Tensors, evaluate
 from offbeat.learners.update import Update
-from offbeat.spaces import Continuous
-from offbeat.spec import DataSpec
 
 _NEAR = 0.2  # a tenth of an action's range
 

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from offbeat import plugins
 from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import check_handles
+from offbeat.core import plugins
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
-from offbeat.learners.feeds import Windowed
+from offbeat.learners.distributed.resources import Share, after_a_loss, plan_share
+from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.learner import Batches, TorchLearner
 from offbeat.learners.report import Report, of_group
-from offbeat.learners.resources import Share, after_a_loss, plan_share
 from offbeat.learners.state import LearnerState
 from offbeat.policy.policy import Policy
 from offbeat.runtime.startup import live_nodes
-from offbeat.spec import DataSpec
 
 if TYPE_CHECKING:
-    from offbeat.learners.actors import Actors
+    from offbeat.learners.distributed.actors import Actors
 
 
 def check_resources(learners: int, cpus: int | None, gpus: float) -> Share:
@@ -78,7 +78,7 @@ class LearnerGroup:
         if not self._is_remote:
             self.local = TorchLearner(**self._arguments)
             return
-        from offbeat.learners.actors import START_SECONDS, Actors
+        from offbeat.learners.distributed.actors import START_SECONDS, Actors
 
         share = self.share
         if self._has_run:
@@ -109,7 +109,7 @@ class LearnerGroup:
         if self.local:
             self.local.attach(streams[0]).warm_up()
         else:
-            from offbeat.learners.actors import START_SECONDS
+            from offbeat.learners.distributed.actors import START_SECONDS
 
             self._remote.call_each("open", [(stream,) for stream in streams], START_SECONDS)
         self._streams = list(streams)

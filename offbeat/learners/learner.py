@@ -12,24 +12,31 @@ from torch import nn
 
 from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import check_handles
+from offbeat.core.frozen import FrozenModule
+from offbeat.core.scalers import Scalers
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, TrainingError, listing
-from offbeat.frozen import FrozenModule
-from offbeat.kernels import library
-from offbeat.learners.allocator import keep_freed_memory
 from offbeat.learners.assessing import assess
-from offbeat.learners.batches import ToTensors
-from offbeat.learners.feeds import Columns, Feed, IterableFeed, Position, Windowed, WindowFeed
-from offbeat.learners.graphs import Graphs
-from offbeat.learners.peers import Peers
+from offbeat.learners.collectives.peers import Peers
+from offbeat.learners.fast.allocator import keep_freed_memory
+from offbeat.learners.fast.graphs import Graphs
+from offbeat.learners.fast.kernels import library
+from offbeat.learners.fast.tracing import Execution
+from offbeat.learners.feeding.batches import ToTensors
+from offbeat.learners.feeding.feeds import (
+    Columns,
+    Feed,
+    IterableFeed,
+    Position,
+    Windowed,
+    WindowFeed,
+)
 from offbeat.learners.precision import Precision, matmul_precision
 from offbeat.learners.profiler import Profiler
 from offbeat.learners.report import Report, Stretch
 from offbeat.learners.state import Counters, LearnerState
-from offbeat.learners.tracing import Execution
 from offbeat.learners.update import Update
 from offbeat.policy.policy import Policy
-from offbeat.scalers import Scalers
-from offbeat.spec import DataSpec
 
 logger = logging.getLogger(__name__)
 

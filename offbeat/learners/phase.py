@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from offbeat.algos.base import Phase, Step
-from offbeat.algos.observation import with_observations
+from offbeat.algos.nets.observation import with_observations
+from offbeat.learners.collectives.peers import Peers
+from offbeat.learners.fast.tracing import Execution, Replay
 from offbeat.learners.optimiser import FlatAdam
-from offbeat.learners.peers import Peers
 from offbeat.learners.precision import Precision, forward_precision
-from offbeat.learners.tracing import Execution, Replay
 
 Tensors = dict[str, Tensor]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm
 from offbeat.errors import InputError, TrainingError
-from offbeat.learners.graphs import Graphs, Inputs
+from offbeat.learners.fast.graphs import Graphs, Inputs
 from offbeat.learners.learner import Batches, TorchLearner
 from offbeat.learners.optimiser import point_at, views_of
 from offbeat.learners.phase import COUNT, Differentiated, Evaluated, Tensors, evaluate

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offbeat.learners.feeds import Position
+from offbeat.learners.feeding.feeds import Position
 
 
 @dataclass(frozen=True)

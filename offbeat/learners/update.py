@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm
-from offbeat.learners.graphs import Graphs, Inputs
+from offbeat.core.spec import DataSpec
+from offbeat.learners.collectives.peers import Peers
+from offbeat.learners.fast.graphs import Graphs, Inputs
+from offbeat.learners.fast.tracing import Execution
 from offbeat.learners.optimiser import FLUSH_PERIOD, flatten_parameters
-from offbeat.learners.peers import Peers
 from offbeat.learners.phase import COUNT, Differentiated, PhaseRunner, Tensors, evaluate
 from offbeat.learners.precision import Precision
 from offbeat.learners.report import Report
-from offbeat.learners.tracing import Execution
-from offbeat.spec import DataSpec
 
 
 class Due(NamedTuple):

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from offbeat import __version__
-from offbeat.algos.distributions import Categorical, MultiCategorical
+from offbeat.algos.nets.distributions import Categorical, MultiCategorical
+from offbeat.core.spaces import choices_of
 from offbeat.errors import InputError, TrainingError, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.observations import Rows
 from offbeat.policy.policy import Policy
-from offbeat.spaces import choices_of
 
 Format = Literal["onnx", "pt2"]
 Inputs = dict[str, np.ndarray]

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.algos.observation import Observation
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.scalers import Affine
+from offbeat.core.spaces import Continuous, choices_of
 from offbeat.policy.policy import Policy
-from offbeat.scalers import Affine
-from offbeat.spaces import Continuous, choices_of
 
 
 class PolicyGraph(nn.Module):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
 from offbeat.errors import InputError, listing, printable
-from offbeat.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
 
 WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
 

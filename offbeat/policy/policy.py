@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm
-from offbeat.algos.distributions import Distribution, Gaussian
-from offbeat.algos.observation import Observation
+from offbeat.algos.nets.distributions import Distribution, Gaussian
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.frozen import FrozenModule
+from offbeat.core.scalers import Scalers
+from offbeat.core.spaces import Continuous, Discrete, choices_of
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
-from offbeat.frozen import FrozenModule
 from offbeat.policy.observations import Rows, joined, mask_inside, observation_rows
-from offbeat.scalers import Scalers
-from offbeat.spaces import Continuous, Discrete, choices_of
-from offbeat.spec import DataSpec
 
 Seed = int | np.random.Generator | None
 

@@ -17,14 +17,14 @@ from typing import Any
 import safetensors.numpy
 from torch import nn
 
-from offbeat import plugins
 from offbeat.algos.registry import from_settings, to_settings
-from offbeat.documents import DocumentFormat
+from offbeat.core import plugins
+from offbeat.core.documents import DocumentFormat
+from offbeat.core.frozen import FrozenModule, widened
+from offbeat.core.scalers import Scalers
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
-from offbeat.frozen import FrozenModule, widened
 from offbeat.policy.policy import Policy
-from offbeat.scalers import Scalers
-from offbeat.spec import DataSpec
 
 logger = logging.getLogger(__name__)
 

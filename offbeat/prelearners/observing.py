@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from offbeat.core.frozen import FrozenModule
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
-from offbeat.frozen import FrozenModule
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.transforms import Transform, refuse_after
-from offbeat.spec import DataSpec
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,11 @@ from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
+from offbeat.core.frozen import FrozenModule
+from offbeat.core.scalers import Scalers
+from offbeat.core.spaces import parts_of
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
-from offbeat.frozen import FrozenModule
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import Embed, History, Relabel
 from offbeat.prelearners.returns import NStep, ReturnToGo
@@ -18,9 +21,6 @@ from offbeat.prelearners.transforms import (
     Transform,
     TransformLike,
 )
-from offbeat.scalers import Scalers
-from offbeat.spaces import parts_of
-from offbeat.spec import DataSpec
 
 # Scaling twice would escape the policy's scalers, and a second NStep would count rewards twice.
 _ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep, History, Embed)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from offbeat.core.spaces import OBSERVATION_PARTS, parts_of
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
 from offbeat.prelearners.episodes import Episodes, Tail
 from offbeat.prelearners.transforms import Transform, refuse_after
-from offbeat.spaces import OBSERVATION_PARTS, parts_of
-from offbeat.spec import DataSpec
 
 _TAKEN_FROM_LAST_STEP = (*parts_of("next_obs"), "terminated", "next_action", "has_next_action")
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offbeat import scalers
+from offbeat.core import scalers
+from offbeat.core.scalers import Affine, Scalers
+from offbeat.core.spaces import Continuous
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
 from offbeat.prelearners.episodes import Episodes
-from offbeat.scalers import Affine, Scalers
-from offbeat.spaces import Continuous
-from offbeat.spec import DataSpec
 
 
 class Transform:

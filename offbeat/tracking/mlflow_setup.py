@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from offbeat.core.uris import public_uri
 from offbeat.tracking.run_files import RunFiles
-from offbeat.uris import public_uri
 
 PRIVATE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

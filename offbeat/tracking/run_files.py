@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from offbeat.documents import DocumentFormat, Format
+from offbeat.core.documents import DocumentFormat, Format
 from offbeat.errors import InputError
 from offbeat.tracking.progress_file import ProgressFile
 

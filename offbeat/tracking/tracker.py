@@ -11,12 +11,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeFloat, PlainSerializer
 
+from offbeat.core.settings import Settings
+from offbeat.core.uris import public_uri
 from offbeat.errors import listing, require_extra
-from offbeat.settings import Settings
 from offbeat.tracking.mlflow_setup import tracking_uri
 from offbeat.tracking.queue import Queue, background_queue
 from offbeat.tracking.run_files import RunFiles
-from offbeat.uris import public_uri
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from offbeat.core.uris import public_uri
 from offbeat.errors import InputError, TrainingError, require_extra
 from offbeat.runtime.reaper import start_reaper
 from offbeat.tracking.mlflow_setup import PRIVATE
-from offbeat.uris import public_uri
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 120

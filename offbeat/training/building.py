@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 from offbeat.algos.base import Algorithm
+from offbeat.core.settings import flattened, refuse_unknown_keys
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.learners.group import LearnerGroup
-from offbeat.settings import flattened, refuse_unknown_keys
 from offbeat.training.callbacks import Callback
-from offbeat.training.job import Job
-from offbeat.training.job_files import given_settings, with_overrides
+from offbeat.training.config.job import Job
+from offbeat.training.config.job_files import given_settings, with_overrides
 from offbeat.training.trainer import Trainer
 
 Hook = Callable[["BuiltTrainer"], object]

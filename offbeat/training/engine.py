@@ -9,21 +9,21 @@ from copy import deepcopy
 from typing import TypeVar
 
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.places import Place
+from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, TrainingError, WorkerLost
-from offbeat.kernels import library
+from offbeat.learners.fast.kernels import library
 from offbeat.learners.group import LearnerGroup
 from offbeat.learners.report import Report
 from offbeat.learners.state import LearnerState
 from offbeat.runtime.startup import start_ray
 from offbeat.training.callbacks import Callback
-from offbeat.training.checkpointer import Checkpointer
-from offbeat.training.checkpoints import Checkpoint, CheckpointFolder
+from offbeat.training.config.job import Job
 from offbeat.training.inputs import make_prelearner
-from offbeat.training.job import Job
 from offbeat.training.progress import Progress
-from offbeat.training.resuming import Origin, refuse_anothers, resumed_state
-from offbeat.training.run_folder import RunFolder
+from offbeat.training.saving.checkpointer import Checkpointer
+from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
+from offbeat.training.saving.resuming import Origin, refuse_anothers, resumed_state
+from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.stopping import StopRules
 
 logger = logging.getLogger(__name__)

@@ -5,21 +5,21 @@ from dataclasses import replace
 import numpy as np
 import safetensors.torch
 
-from offbeat import plugins
 from offbeat.algos.registry import check_handles
-from offbeat.datasets.checks import bounds_warnings
+from offbeat.core import plugins
+from offbeat.core.frozen import widened
+from offbeat.core.spaces import Continuous, choices_of
+from offbeat.core.spec import DataSpec
 from offbeat.datasets.logs import Log
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import Place
+from offbeat.datasets.prepare.checks import bounds_warnings
 from offbeat.datasets.roles import missing_column
+from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, SettingError, listing
-from offbeat.frozen import widened
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
-from offbeat.spaces import Continuous, choices_of
-from offbeat.spec import DataSpec
-from offbeat.training.job import Job
+from offbeat.training.config.job import Job
 
 
 def logs_of(job: Job) -> list[Log]:

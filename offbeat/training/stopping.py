@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import ceil
 
 from offbeat.errors import SettingError, suggestion
-from offbeat.training.job import Job
+from offbeat.training.config.job import Job
 from offbeat.training.progress import Best, Progress
 
 DEFAULT_UPDATES = 10_000

@@ -10,24 +10,23 @@ from math import ceil
 from types import TracebackType
 from typing import Any, Self
 
+from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.report import announce
 from offbeat.errors import InputError, OffbeatError, SettingError, TrainingError
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.learners.group import LearnerGroup, check_resources
 from offbeat.policy.policy import Policy
 from offbeat.runtime.startup import ray_session
 from offbeat.training.callbacks import Callback
+from offbeat.training.config.job import Job
 from offbeat.training.engine import Engine
+from offbeat.training.hooks.measuring import AssessHeldOut, MeasureSystem, WatchValueRange
+from offbeat.training.hooks.profiling import Profile
+from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress, summary
 from offbeat.training.inputs import open_data
-from offbeat.training.job import Job
-from offbeat.training.measuring import AssessHeldOut, MeasureSystem
-from offbeat.training.profiling import Profile
 from offbeat.training.progress import Iteration
-from offbeat.training.reporting import ShowProgress, Track, WriteProgress, summary
-from offbeat.training.run_folder import RunFolder, fresh_run_path
+from offbeat.training.saving.run_folder import RunFolder, fresh_run_path
 from offbeat.training.signals import SignalGuard
-from offbeat.training.value_range import WatchValueRange
 
 logger = logging.getLogger(__name__)
 

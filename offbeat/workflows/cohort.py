@@ -8,13 +8,13 @@ from typing import Any
 
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import OffbeatError, TrainingError, WorkerLost
-from offbeat.learners.feeds import Windowed
+from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.group import LearnerGroup
 from offbeat.learners.learner import Batches
 from offbeat.learners.report import Report
 from offbeat.learners.stack import LearnerStack
+from offbeat.training.config.job import Job
 from offbeat.training.inputs import open_data
-from offbeat.training.job import Job
 from offbeat.training.signals import SignalGuard
 from offbeat.training.trainer import Trainer
 

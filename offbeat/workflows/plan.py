@@ -19,11 +19,11 @@ from pydantic import (
 )
 
 from offbeat.algos.registry import setting_names
+from offbeat.core.settings import Settings, flattened
 from offbeat.errors import InputError, SettingError
 from offbeat.learners.stack import shape_of
-from offbeat.settings import Settings, flattened
-from offbeat.training.job import Job
-from offbeat.training.job_files import with_overrides
+from offbeat.training.config.job import Job
+from offbeat.training.config.job_files import with_overrides
 from offbeat.workflows.selection import SelectSettings
 
 DEFAULT_HOLDOUT = 0.2

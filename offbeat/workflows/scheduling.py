@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from offbeat import plugins
+from offbeat.core import plugins
 from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
-from offbeat.learners.resources import place_ranks
+from offbeat.learners.distributed.resources import place_ranks
 from offbeat.runtime.startup import live_nodes
-from offbeat.training.job import Job
+from offbeat.training.config.job import Job
 from offbeat.training.signals import SignalGuard, Stopped
 from offbeat.workflows.cohort import Cohort
 
@@ -119,7 +119,7 @@ def _own_variables() -> dict[str, str]:
 class _Slot:
     def __init__(self, folder: Path, variables: dict[str, str]) -> None:
         """A Ray that was already running knows nothing of the driver's folder, cache or store."""
-        from offbeat.learners.worker import CollectedWarnings
+        from offbeat.learners.distributed.worker import CollectedWarnings
 
         with suppress(OSError):
             os.chdir(folder)

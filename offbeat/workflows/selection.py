@@ -10,10 +10,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from offbeat.core.settings import Settings
+from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import absolute_name
-from offbeat.datasets.report import announce
+from offbeat.datasets.storage.places import absolute_name
 from offbeat.errors import InputError, listing
 from offbeat.evaluation.candidates import Candidate, Trained, Uniform
 from offbeat.evaluation.estimates import estimate, score
@@ -21,11 +22,10 @@ from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.verdict import judge
 from offbeat.policy.storage import DESCRIPTION_FILE, load_policy
 from offbeat.runtime.startup import ray_session
-from offbeat.settings import Settings
-from offbeat.tracking.report import write_report
+from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
-from offbeat.training.reporting import never_fatal
+from offbeat.training.hooks.reporting import never_fatal
 
 logger = logging.getLogger(__name__)
 

@@ -9,25 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from offbeat.core.environments import EnvFacts
+from offbeat.datasets.inspection import announce
 from offbeat.datasets.logs import open_log
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.places import Place
-from offbeat.datasets.report import announce
-from offbeat.environments import EnvFacts
+from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, SettingError, TrainingError
 from offbeat.policy.export import check_exportable, export_policy
 from offbeat.policy.storage import load_policy
 from offbeat.runtime.startup import ray_session
-from offbeat.tracking.report import write_report
+from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import SWEEP_FORMAT, RunFiles
 from offbeat.tracking.tracker import Tracker
-from offbeat.training.extensions import without_secrets
-from offbeat.training.facts import gather_facts
+from offbeat.training.config.extensions import without_secrets
+from offbeat.training.config.job import Job
+from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
+from offbeat.training.hooks.facts import gather_facts
+from offbeat.training.hooks.reporting import STOPPED_FLUSH_SECONDS, never_fatal, open_ui
 from offbeat.training.inputs import logs_of, make_prelearner, open_data
-from offbeat.training.job import Job
-from offbeat.training.job_files import dump_yaml, read_yaml, with_overrides
-from offbeat.training.reporting import STOPPED_FLUSH_SECONDS, never_fatal, open_ui
-from offbeat.training.run_folder import RunFolder
+from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.signals import SignalGuard
 from offbeat.workflows.plan import LOOSE_KEYS, Member, Plan, Stages
 from offbeat.workflows.scheduling import plan_slots, run_here, run_on_ray

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from offbeat import TorchLearner
-from offbeat.learners.peers import Peers
-from offbeat.learners.rendezvous import keep_to_interface
-from tests.learning.toys import (
+from offbeat.learners.collectives.peers import Peers
+from offbeat.learners.collectives.rendezvous import keep_to_interface
+from tests.algos.toys import (
     CASES,
     PLAIN_SPACES,
     SPECS,

@@ -8,8 +8,8 @@ import pytest
 
 from offbeat.errors import InputError
 from offbeat.prelearners import NextAction, NStep, OfflinePreLearner, ReturnToGo, ScaleRewards
-from tests.episodes import reference
-from tests.episodes.logs import flat, loaded, make_episodes, prepared, run_tasks_here
+from tests.datasets import reference
+from tests.datasets.episode_logs import flat, loaded, make_episodes, prepared, run_tasks_here
 
 SCALE, SHIFT = 4.0, -0.5
 

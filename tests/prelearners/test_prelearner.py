@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from offbeat.core.spaces import Continuous, Discrete, ObservationSpace
+from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.errors import InputError
 from offbeat.prelearners import (
     Episodes,
@@ -18,8 +20,6 @@ from offbeat.prelearners import (
     ScaleObservations,
     ScaleRewards,
 )
-from offbeat.spaces import Continuous, Discrete, ObservationSpace
-from offbeat.spec import DataSpec, Moments, Statistics
 
 
 def block(lengths, terminal_rows=(), **given):

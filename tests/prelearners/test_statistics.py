@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offbeat.scalers import standardise_observations
-from offbeat.spaces import Continuous, Field, ObservationSpace
-from offbeat.spec import DataSpec, Moments, Statistics
+from offbeat.core.scalers import standardise_observations
+from offbeat.core.spaces import Continuous, Field, ObservationSpace
+from offbeat.core.spec import DataSpec, Moments, Statistics
 
 
 def obs_scaler(moments, space):

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 # Importing these runs a program.
-SCRIPTS = ("offbeat.__main__", "offbeat.tracking.mlflow_model_script")
+SCRIPTS = ("offbeat.__main__", "offbeat.tracking.sinks.mlflow_model_script")
 
 
 def parameters(thing):

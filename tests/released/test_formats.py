@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from offbeat import Job, OfflineData, Sweep, Trainer, export_policy, load_policy
-from offbeat.tracking.report import write_report
+from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import RunFiles
 from tests.support import FIXTURES
 

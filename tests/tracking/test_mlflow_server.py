@@ -8,12 +8,12 @@ import time
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.servers import Server, free_port
+from benchmarks.support.servers import Server, free_port
 from offbeat import Callback, Trainer
 from offbeat.cli.main import cli
 from offbeat.tracking.mlflow_setup import PRIVATE
 from offbeat.tracking.run_files import RunFiles
-from tests.processes.test_startup import is_loopback, listeners, watched  # noqa: F401
+from tests.runtime.test_startup import is_loopback, listeners, watched  # noqa: F401
 from tests.support import OFFBEAT
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from offbeat import Trainer, select
-from offbeat.kernels import library
+from offbeat.learners.fast.kernels import library
 from offbeat.tracking.run_files import RunFiles
 from tests.support import random_log, write_log
 

@@ -1,19 +1,19 @@
 """One reader a format, and the choice between them."""
 
-from offbeat.datasets.readers.arrow import ArrowReader
 from offbeat.datasets.readers.base import HEAD_BYTES, Reader, SourceFile
-from offbeat.datasets.readers.csv import CsvReader
-from offbeat.datasets.readers.d3rlpy import D3rlpyV1Reader, D3rlpyV2Reader
-from offbeat.datasets.readers.d4rl import D4rlReader
-from offbeat.datasets.readers.json import JsonReader
-from offbeat.datasets.readers.minari_arrow import MinariArrowReader
-from offbeat.datasets.readers.minari_hdf5 import MinariHdf5Reader
-from offbeat.datasets.readers.npz import NpzReader
-from offbeat.datasets.readers.parquet import ParquetReader
-from offbeat.datasets.readers.reagent import ReAgentReader
-from offbeat.datasets.readers.rllib_columns import RllibPackedReader
-from offbeat.datasets.readers.rllib_episodes import RllibEpisodeReader
-from offbeat.datasets.readers.rllib_json import SampleBatchReader
+from offbeat.datasets.readers.binary.arrow import ArrowReader
+from offbeat.datasets.readers.binary.npz import NpzReader
+from offbeat.datasets.readers.binary.parquet import ParquetReader
+from offbeat.datasets.readers.dialects.d3rlpy import D3rlpyV1Reader, D3rlpyV2Reader
+from offbeat.datasets.readers.dialects.d4rl import D4rlReader
+from offbeat.datasets.readers.dialects.minari_arrow import MinariArrowReader
+from offbeat.datasets.readers.dialects.minari_hdf5 import MinariHdf5Reader
+from offbeat.datasets.readers.dialects.reagent import ReAgentReader
+from offbeat.datasets.readers.dialects.rllib_columns import RllibPackedReader
+from offbeat.datasets.readers.dialects.rllib_episodes import RllibEpisodeReader
+from offbeat.datasets.readers.dialects.rllib_json import SampleBatchReader
+from offbeat.datasets.readers.textual.csv import CsvReader
+from offbeat.datasets.readers.textual.json import JsonReader
 from offbeat.errors import InputError
 
 # The first to recognise a file reads it, so a dialect comes before the format it is built on.

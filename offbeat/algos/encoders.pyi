@@ -1,0 +1,1 @@
+from offbeat.algos.nets.encoders import *  # noqa: F403

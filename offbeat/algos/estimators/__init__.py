@@ -1,0 +1,1 @@
+"""Models that judge a policy. They train on the same learner as any algorithm."""

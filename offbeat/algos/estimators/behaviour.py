@@ -1,0 +1,62 @@
+"""A cross-fitted model of the policy that made a log, for judging other policies against it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, setting
+from offbeat.algos.estimators.folds import CLOCK_SIZE, FOLDS, mean_over_other_folds, of_own_fold
+from offbeat.algos.nets.distributions import Categorical, Distribution, Mixture, MultiCategorical
+from offbeat.algos.nets.layers import MLP
+from offbeat.algos.nets.networks import make_encoder
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.spaces import choices_of
+from offbeat.core.spec import DataSpec
+
+_COMPONENTS = 4  # one Gaussian would take the gap between two habits for the likeliest action
+_SMALLEST_STD = 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class Behaviour(Algorithm):
+    name = "behaviour"
+    handles = ("discrete", "multi-discrete", "continuous")
+
+    hidden: tuple[int, ...] = setting((64, 64), low=1)
+    lr: float = setting(3e-3)
+
+    def columns(self) -> tuple[str, ...]:
+        return ("obs", "action", "clock", "fold")
+
+    def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
+        return {"actor": TimedActors(spec, self)}
+
+    def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
+        return (Phase("actor", self.actor_loss, {"actor": Adam(self.lr, "cosine")}),)
+
+    def actor_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
+        policies = nets["actor"](batch["obs"], batch["clock"])
+        log_prob = policies.log_prob(batch["action"].expand(FOLDS, *batch["action"].shape))
+        return Loss(mean_over_other_folds(-log_prob, batch["fold"]))
+
+
+class TimedActors(nn.Module):
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.choices = [choice.size for choice in choices_of(spec.actions)]
+        outputs = sum(self.choices) or _COMPONENTS * (1 + 2 * spec.actions.size)
+        self.body = MLP(self.features.size + CLOCK_SIZE, algorithm.hidden, outputs, FOLDS)
+
+    def forward(self, obs: Observation, clock: Tensor, fold: Tensor | None = None) -> Distribution:
+        """A distribution for each fold and row or, given each row's `fold`, for each row."""
+        output = self.body(torch.cat([self.features(obs), clock], -1))
+        output = output if fold is None else of_own_fold(output, fold)
+        if len(self.choices) == 1:
+            return Categorical(obs.allowed(output))
+        if self.choices:
+            return MultiCategorical(tuple(map(Categorical, output.split(self.choices, -1))))
+        parts = output.unflatten(-1, (_COMPONENTS, -1))
+        mean, spread = parts[..., 1:].chunk(2, -1)
+        return Mixture(parts[..., 0], mean, (spread.sigmoid() + _SMALLEST_STD).log())

@@ -1,0 +1,143 @@
+"""Actors, critics and value functions. Each takes its widths and encoder from its algorithm."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from offbeat.algos.base import Algorithm
+from offbeat.algos.nets.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    MultiCategorical,
+    SquashedGaussian,
+)
+from offbeat.algos.nets.encoders import Encoder, Features
+from offbeat.algos.nets.layers import MLP
+from offbeat.algos.nets.observation import Observation
+from offbeat.core.spaces import choices_of
+from offbeat.core.spec import DataSpec
+
+LOG_STD_RANGE = (-5.0, 2.0)
+EXPLORATION_STD = 0.1  # TD3's
+
+
+def make_encoder(spec: DataSpec, algorithm: Algorithm) -> Encoder:
+    encoder: Encoder = (algorithm.encoder or Features)(spec.observations)
+    return encoder
+
+
+class Actor(nn.Module):
+    """Logits, or a Gaussian whose mean lies in [-1, 1] and whose spread is the same everywhere."""
+
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.choices = [choice.size for choice in choices_of(spec.actions)]
+        self.body = MLP(
+            self.features.size, algorithm.hidden, sum(self.choices) or spec.actions.size
+        )
+        self.log_std = None if self.choices else nn.Parameter(torch.zeros(spec.actions.size))
+
+    def forward(self, obs: Observation) -> Distribution:
+        output = self.body(self.features(obs))
+        if self.log_std is not None:
+            return Gaussian(output.tanh(), self.log_std.clamp(*LOG_STD_RANGE))
+        if len(self.choices) == 1:
+            return Categorical(obs.allowed(output))
+        return MultiCategorical(tuple(map(Categorical, output.split(self.choices, -1))))
+
+
+class DeterministicActor(nn.Module):
+    """One action in [-1, 1]. The fixed spread counts only when a policy is asked to sample."""
+
+    log_std: Tensor
+
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.body = MLP(self.features.size, algorithm.hidden, spec.actions.size)
+        spread = torch.full((spec.actions.size,), math.log(EXPLORATION_STD))
+        self.register_buffer("log_std", spread, persistent=False)
+
+    def forward(self, obs: Observation) -> Gaussian:
+        return Gaussian(self.body(self.features(obs)).tanh(), self.log_std)
+
+
+class SquashedActor(nn.Module):
+    """SAC's actor, whose spread depends on the observation."""
+
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.body = MLP(self.features.size, algorithm.hidden, 2 * spec.actions.size)
+
+    def forward(self, obs: Observation) -> SquashedGaussian:
+        mean, log_std = self.body(self.features(obs)).chunk(2, -1)
+        return SquashedGaussian(Gaussian(mean, log_std.clamp(*LOG_STD_RANGE)))
+
+
+class Value(nn.Module):
+    """V(s), one number a row."""
+
+    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.body = MLP(self.features.size, algorithm.hidden, 1)
+
+    def forward(self, obs: Observation) -> Tensor:
+        return self.body(self.features(obs)).squeeze(-1)
+
+
+class Critics(nn.Module):
+    """Several Q(s, a) on one encoder, stacked: results are (copies, rows)."""
+
+    def __init__(
+        self, spec: DataSpec, algorithm: Algorithm, copies: int = 2, norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.features = make_encoder(spec, algorithm)
+        self.choices = [choice.size for choice in choices_of(spec.actions)]
+        size = sum(self.choices) or spec.actions.size
+        extra_inputs, outputs = (0, size) if len(self.choices) == 1 else (size, 1)
+        self.body = MLP(self.features.size + extra_inputs, algorithm.hidden, outputs, copies, norm)
+
+    def forward(self, obs: Observation, action: Tensor, copy: int | None = None) -> Tensor:
+        """With `copy`, just that critic's values. Continuous actions may have a leading axis."""
+        features = self.features(obs)
+        if len(self.choices) == 1:
+            return taken(self.body(features, copy), action)
+        if self.choices:
+            action = one_hot(action, self.choices)
+        pairs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
+        return self.body(pairs.flatten(0, -2), copy).squeeze(-1).unflatten(-1, action.shape[:-1])
+
+    def of_every_action(self, obs: Observation) -> Tensor:
+        """For discrete actions: (copies, rows, actions), the forbidden ones included."""
+        values: Tensor = self.body(self.features(obs))
+        return values
+
+
+class LogWeight(nn.Module):
+    """A learned positive number, such as a temperature. It gives its logarithm."""
+
+    def __init__(self, initial: float = 1.0) -> None:
+        super().__init__()
+        self.value = nn.Parameter(torch.tensor(math.log(initial)))
+
+    def forward(self) -> Tensor:
+        return self.value
+
+
+def one_hot(action: Tensor, sizes: Sequence[int]) -> Tensor:
+    """A column for each label of each choice. An unknown code lights none."""
+    parts = action.reshape(len(action), -1).split(1, -1)
+    codes = [torch.arange(size, device=action.device) for size in sizes]
+    return torch.cat([part == each for part, each in zip(parts, codes, strict=True)], -1).float()
+
+
+def taken(values: Tensor, action: Tensor) -> Tensor:
+    """From a value for every discrete action to that of each row's own."""
+    return values.gather(-1, action.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)

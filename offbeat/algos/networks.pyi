@@ -1,0 +1,1 @@
+from offbeat.algos.nets.networks import *  # noqa: F403

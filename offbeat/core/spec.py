@@ -1,0 +1,80 @@
+"""The description of a dataset that networks and scalers are built from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from offbeat.core.spaces import ActionSpace, Field, ObservationSpace
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Per-column statistics that can be gathered in pieces and added."""
+
+    count: int = 0
+    mean: tuple[float, ...] = ()
+    variance: tuple[float, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        if not len(values):
+            return cls()
+        rows = values.reshape(len(values), -1)
+        mean, variance = rows.mean(0, np.float64), rows.var(0, np.float64)
+        return cls(len(rows), *map(floats, (mean, variance, rows.min(0), rows.max(0))))
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.variance)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not self.count or not other.count:
+            return self if self.count else other
+        count = self.count + other.count
+        share, gap = other.count / count, np.subtract(other.mean, self.mean)
+        within = (1 - share) * np.array(self.variance) + share * np.array(other.variance)
+        return Moments(
+            count,
+            floats(np.array(self.mean) + share * gap),
+            floats(within + share * (1 - share) * gap**2),
+            floats(np.minimum(self.low, other.low)),
+            floats(np.maximum(self.high, other.high)),
+        )
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Moments over a set of transitions."""
+
+    obs: Moments = Moments()
+    action: Moments = Moments()
+    reward: Moments = Moments()
+
+    @property
+    def transitions(self) -> int:
+        return self.obs.count
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(
+            self.obs + other.obs, self.action + other.action, self.reward + other.reward
+        )
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """A dataset's spaces, and the statistics of its training rows."""
+
+    observations: ObservationSpace
+    actions: ActionSpace
+    statistics: Statistics = Statistics()
+    has_rewards: bool = True
+    has_masks: bool = False
+    mask_fields: tuple[Field, ...] = ()  # where the log had them
+
+
+def floats(values: np.ndarray) -> tuple[float, ...]:
+    """An array as a flat tuple, which compares, hashes and saves as JSON."""
+    return tuple(np.asarray(values, np.float64).ravel().tolist())

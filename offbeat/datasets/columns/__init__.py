@@ -1,0 +1,1 @@
+"""Second stage: a reader's tables become uniform, checked rows."""

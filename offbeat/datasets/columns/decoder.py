@@ -1,0 +1,243 @@
+"""Turning a reader's tables into uniform rows, and checking every cell on the way."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offbeat.core.spaces import Field
+from offbeat.datasets import limits
+from offbeat.datasets.columns import cells, rows
+from offbeat.datasets.columns.checked_table import FAULTS_SHOWN, CheckedTable
+from offbeat.datasets.columns.layout import Layout
+from offbeat.datasets.columns.rows import Fault, has, to_arrow
+from offbeat.errors import InputError, printable
+from offbeat.policy.observations import category_text
+
+_FLAG_BITS = {
+    "terminated": rows.TERMINATED,
+    "truncated": rows.TRUNCATED,
+    "done": rows.DONE,
+    "start": rows.START,
+}
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+class Decoder:
+    """Decodes a run of consecutive tables, and remembers what only the whole log can settle."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.rows = 0
+        self.bad_rows = 0
+        self.faults: list[Fault] = []  # the first few, with rows counted within the run
+        self.vocabularies: dict[tuple[str, int], dict[str, int]] = {}  # (role, field) -> codes
+        self.sound_codes: dict[tuple[str, int], set[int]] = {}  # those seen outside bad rows
+        # One set for each number of the action. Each stops growing once too large to be labels.
+        self.action_values: list[set[float]] = [set() for _ in range(_labelled_entries(layout))]
+        self.actions_written_whole = True
+
+    def decode(self, table: pa.Table, file: str) -> pa.Table:
+        layout, source = self.layout, CheckedTable(table, file, self.layout.fields)
+        layout.refuse_late_roles(table, file)
+        action, no_action = self._fields(source, "action", layout.action, optional=True)
+        source.acted = ~no_action
+        flags = _flags(source, layout) | no_action * np.uint8(rows.NO_ACTION)
+        columns = {"obs": self._fields(source, "obs", layout.obs)[0], "action": action}
+        if layout.pixels:
+            columns["pixels"] = self._pixels(source, layout.pixels)[0]
+        if "next_obs" in layout.roles:
+            columns["next_obs"], lacking = self._fields(source, "obs", layout.next_obs, True)
+            if layout.pixels:
+                columns["next_pixels"], blank = self._pixels(source, layout.next_pixels, True)
+                lacking = blank | (lacking & bool(layout.obs))
+            flags |= lacking * np.uint8(rows.NO_NEXT_OBS)
+        columns |= _masks(source, layout, action) | _measures(source, layout, action)
+        arrays = {name: to_arrow(values) for name, values in columns.items()}
+        if "episode" in layout.roles:
+            arrays |= _episode_ids(source, layout.roles["episode"])
+        self._note_actions(source, action)
+        for key, codes in source.codes:
+            sound = np.unique(codes[np.isfinite(codes) & ~source.bad]).astype(int)
+            self.sound_codes.setdefault(key, set()).update(sound.tolist())
+        arrays["flags"] = pa.array(flags | source.bad * np.uint8(rows.BAD))
+
+        found = sorted(Fault(self.rows + row, *rest) for row, *rest in source.faults)
+        self.faults = (self.faults + found)[:FAULTS_SHOWN]
+        self.bad_rows += int(source.bad.sum())
+        self.rows += len(table)
+        return pa.table(arrays)
+
+    def words(self, role: str, index: int) -> set[str]:
+        """A field's categories, without those that only bad rows hold."""
+        sound = self.sound_codes[role, index]
+        return {word for word, code in self.vocabularies[role, index].items() if code in sound}
+
+    def _fields(
+        self, source: CheckedTable, role: str, fields: tuple[Field, ...], optional: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The fields side by side, and the rows that leave all of them out, if they may."""
+        if not fields:  # all of the observation is images, and Parquet has no empty lists
+            return np.zeros((len(source.table), 1), np.float32), np.zeros(len(source.table), bool)
+        arrays = source.leaves(fields)
+        for index, field in enumerate(fields):
+            if field.categories is not None:
+                arrays[index] = cells.texts(arrays[index])
+            elif field.boolean:
+                arrays[index] = cells.truths_as_numbers(arrays[index])
+        lacking = np.logical_and.reduce([cells.absent(array) for array in arrays]) & optional
+        # An action may turn out to be a label, which float32 could round.
+        dtype = np.float64 if role == "action" and self.action_values else np.float32
+        parts = []
+        for index, (field, array) in enumerate(zip(fields, arrays, strict=True)):
+            if field.categories is None:
+                values = cells.numbers(array, field.size, dtype)
+            else:
+                values = self._codes((role, index), field, array, source.file).astype(dtype)
+                source.codes.append(((role, index), values[:, 0]))
+            parts.append(source.finite(values, field.name, array, excused=lacking))
+        return parts[0] if len(parts) == 1 else np.hstack(parts), lacking
+
+    def _pixels(
+        self, source: CheckedTable, images: tuple[Field, ...], optional: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, lacking = self._fields(source, "pixels", images, optional)
+        pixels = values.clip(0, 255).astype(np.uint8)
+        cause = "a pixel is no whole number from 0 to 255, unlike in the log's first rows"
+        source.reject((pixels != values).any(axis=1), images[0].name, cause)
+        return pixels, lacking
+
+    def _codes(self, key: tuple[str, int], field: Field, texts: pa.Array, file: str) -> np.ndarray:
+        vocabulary, encoded = self.vocabularies.setdefault(key, {}), texts.dictionary_encode()
+        codes = []
+        for word in encoded.dictionary:
+            codes.append(vocabulary.setdefault(category_text(word.as_py()), len(vocabulary)))
+            if len(vocabulary) > limits.CATEGORIES:
+                raise too_many_categories(field, file)
+        return cells.numbers(pa.array(codes, pa.int32()).take(encoded.indices))
+
+    def _note_actions(self, source: CheckedTable, action: np.ndarray) -> None:
+        fields = self.layout.action
+        numeric = tuple(field for field in fields if field.categories is None)
+        if not numeric or not source.acted.any():
+            return
+        if self.actions_written_whole:
+            self.actions_written_whole = all(map(cells.holds_whole_numbers, source.leaves(numeric)))
+        if self.action_values and self.actions_written_whole:
+            too_large = (np.abs(action) >= _LARGEST_EXACT_INTEGER).any(axis=1)
+            cause = "an integer this large cannot be an action; store such labels as words"
+            source.reject(too_large, fields[0].name, cause)
+        for entry, seen in enumerate(self.action_values):
+            if len(seen) <= limits.CATEGORIES:
+                values = np.unique(action[source.acted & ~source.bad, entry])
+                seen.update(values[: limits.CATEGORIES + 1].tolist())
+
+
+def _labelled_entries(layout: Layout) -> int:
+    size = layout.action_size
+    return size if size == 1 or (layout.may_be_choices and size <= limits.CHOICES) else 0
+
+
+def too_many_categories(field: Field, where: str) -> InputError:
+    return InputError(
+        f"{where}: column {printable(field.name)} has more than {limits.CATEGORIES:,} different "
+        "texts, the limit for categories. Leave it out with --column."
+    )
+
+
+def _flags(source: CheckedTable, layout: Layout) -> np.ndarray:
+    flags = np.zeros(len(source.table), np.uint8)
+    for role, bit in _FLAG_BITS.items():
+        for name in layout.roles.get(role, ()):
+            values = source.scalar(name, truths=True)
+            source.reject((values != 0) & (values != 1), name, partial(_not_a_flag, values))
+            flags |= (values == 1) * np.uint8(bit)
+    # Beside a column for one kind of end, `done` is no longer bare: it adds the other kind.
+    if "terminated" in layout.roles or "truncated" in layout.roles:
+        other = rows.TRUNCATED if "terminated" in layout.roles else rows.TERMINATED
+        flags[has(flags, rows.DONE) & ~has(flags, rows.TERMINATED | rows.TRUNCATED)] |= other
+    return flags
+
+
+def _not_a_flag(values: np.ndarray, row: int) -> str:
+    return f"{values[row]:g} is neither true nor false"
+
+
+def _masks(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
+    """A state with no mask, or one that allows nothing, is never bootstrapped from."""
+    found = {}
+    for role, fields in (("mask", layout.mask), ("next_mask", layout.next_mask)):
+        if not fields:
+            continue
+        parts = []
+        for field, array in zip(fields, source.leaves(fields), strict=True):
+            values = cells.numbers(cells.truths_as_numbers(array), field.size)
+            unsaid = ~source.acted if role == "mask" else cells.blank(array)
+            parts.append(source.finite(values, field.name, array, excused=unsaid))
+        values, name = np.hstack(parts), fields[0].name
+        source.reject(
+            ((values != 0) & (values != 1)).any(axis=1), name, "a mask holds only 0 and 1"
+        )
+        allowed = values == 1
+        if role == "mask":
+            forbidden = source.acted & ~(allowed & (action == np.arange(layout.mask_size))).any(1)
+            source.reject(forbidden, name, lambda row: f"it forbids the action {action[row, 0]:g}")
+        found[role] = allowed
+    return found
+
+
+def _measures(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns that hold one number a row."""
+    names = {role: columns[0] for role, columns in layout.roles.items()}
+    found = {"reward": np.zeros(len(source.table))}
+    if "reward" in names:
+        found["reward"] = source.scalar(names["reward"])
+    if "weight" in names:
+        found["weight"] = source.scalar(names["weight"]).astype(np.float32)
+        source.reject(found["weight"] < 0, names["weight"], "a weight cannot be negative")
+    if name := names.get("step") or names.get("time"):
+        array = source.column(name)
+        order = cells.instants(array)
+        source.reject(~np.isfinite(order) & source.acted, name, partial(_not_an_instant, array))
+        found["order"] = np.where(np.isfinite(order), order, np.inf)  # unnumbered rows go last
+    # Training does not need propensities, so an unreadable one is kept as NaN and warned of.
+    if "log_propensity" in names:
+        found["log_propensity"] = _of_action(source.column(names["log_propensity"]), action)
+    elif "propensity" in names:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            found["log_propensity"] = np.log(_of_action(source.column(names["propensity"]), action))
+    return found
+
+
+def _not_an_instant(array: pa.Array, row: int) -> str:
+    if cells.is_text(array) and array[row].is_valid:
+        cell = printable(repr(array[row].as_py()))
+        return f"{cell} is not a number or an ISO 8601 time, such as 2024-01-31 09:30"
+    return cells.fault(array[row : row + 1], 1)
+
+
+def _of_action(array: pa.Array, action: np.ndarray) -> np.ndarray:
+    """The cell's number or, where it lists one for every action, that of the action taken."""
+    size = int(np.prod(cells.cell_shape(array))) or 1
+    values = cells.numbers(array, size)
+    if size == 1:
+        return values[:, 0]
+    taken = action[:, 0]
+    listed = np.isin(taken, np.arange(size)) & (action.shape[1] == 1)
+    picked = values[np.arange(len(values)), np.where(listed, taken, 0).astype(int)]
+    return np.where(listed, picked, np.nan)
+
+
+def _episode_ids(source: CheckedTable, names: tuple[str, ...]) -> dict[str, pa.Array]:
+    parts = []
+    for name in names:
+        try:
+            parts.append(cells.texts(source.column(name)))
+        except pa.ArrowException:
+            raise InputError(f"{source.file}: {printable(name)} cannot be an episode id.") from None
+        source.reject(cells.absent(parts[-1]), name, "the cell is empty (null or NaN)")
+    ids = pc.binary_join_element_wise(*parts, "|", null_handling="replace")
+    encoded = ids.dictionary_encode()
+    keys = rows.hashed(encoded.dictionary.to_numpy(zero_copy_only=False))
+    return {"episode_id": ids, "key": pa.array(keys[encoded.indices.to_numpy()])}

@@ -1,0 +1,202 @@
+"""What a log's columns hold, learned from its first rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from offbeat.core.spaces import MASK_KEY, Field, image_axes
+from offbeat.datasets import limits
+from offbeat.datasets.columns import arrow_types as extensions
+from offbeat.datasets.columns import cells
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.readers.base import Declared
+from offbeat.datasets.roles import Roles, assign_roles, matching, plain
+from offbeat.errors import InputError, listing, printable
+
+_EPISODE_ROLES = (
+    *("next_obs", "next_mask", "terminated", "truncated", "done"),
+    *("start", "episode", "step", "time"),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns that are read. A field of text has empty `categories` until all rows are seen."""
+
+    roles: Roles
+    ignored: tuple[str, ...]
+    obs: tuple[Field, ...]
+    next_obs: tuple[Field, ...]
+    action: tuple[Field, ...]
+    chosen: Roles  # what the user and the format said, which `roles` was found from
+    declared: Roles
+    pixels: tuple[Field, ...] = ()
+    next_pixels: tuple[Field, ...] = ()
+    mask: tuple[Field, ...] = ()
+    next_mask: tuple[Field, ...] = ()
+    may_be_choices: bool = True  # false if the first rows already rule out discrete actions
+
+    def __contains__(self, name: object) -> bool:
+        """Whether to read a column: one that the first rows lack has yet to be judged."""
+        return name not in self.ignored
+
+    def refuse_late_roles(self, table: pa.Table, file: str) -> None:
+        """Stop at a column that would have played a role, had the log's first rows had it."""
+        first = [*self.columns, *self.ignored]
+        known = set(map(plain, first))
+        late = [
+            name
+            for name, column in zip(table.column_names, table.columns, strict=True)
+            if plain(name) not in known and column.null_count < len(column)
+        ]
+        roles = _roles(first + late, self.chosen, self.declared, file) if late else {}
+        for role, names in roles.items():
+            if added := [name for name in names if name in late]:
+                raise InputError(
+                    f"{file}: it has the {role} column {listing(added)}, which the log's first "
+                    "rows lack. Give all rows the same columns, or do without it: pass "
+                    f"--column {role}={','.join(map(printable, self.roles.get(role, ())))}"
+                )
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self.roles.values() for name in names))
+
+    @property
+    def action_size(self) -> int:
+        return sum(field.size for field in self.action)
+
+    @property
+    def mask_size(self) -> int:
+        return sum(field.size for field in self.mask)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.obs + self.next_obs + self.action + self._byte_fields
+
+    @property
+    def row_bytes(self) -> int:
+        """Roughly what a row takes in memory."""
+        floats = sum(field.size for field in self.obs + self.next_obs + self.action)
+        return 4 * floats + sum(field.size for field in self._byte_fields) + 40
+
+    @property
+    def _byte_fields(self) -> tuple[Field, ...]:
+        return self.pixels + self.next_pixels + self.mask + self.next_mask
+
+
+def infer_layout(
+    tables: Sequence[pa.Table], options: DataOptions, declared: Declared, file: str
+) -> Layout:
+    """`tables` are the first of the log, and `file` holds the very first."""
+    names = tables[0].column_names
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{file}: several columns are named {listing(repeated)}.")
+    chosen = {**options.columns, **dict.fromkeys(_EPISODE_ROLES if options.one_step else (), ())}
+    roles = _roles(names, chosen, dict(declared.columns), file)
+    categorical = matching(options.categorical, names, "--categorical", file)
+    observed = _fields(tables, roles["obs"], categorical, file)
+    action = _fields(tables, roles["action"], (), file)
+    mask = tuple(_fields(tables, roles["mask"], (), file)) if "mask" in roles else ()
+    next_mask = _partners(mask, roles, "mask", "mask", file)
+    if not mask and "mask" not in chosen:
+        mask = tuple(field for field in observed if field.keys[-1:] == (MASK_KEY,))
+        next_mask = _partners(mask, roles, "obs", "observation", file)
+    pixels = tuple(f for f, cell in observed.items() if cells.holds_bytes(cell) and image_axes(f))
+    obs = tuple(field for field in observed if field not in pixels + mask)
+    kind = options.action_space or declared.action_space
+    used = {name for columns in roles.values() for name in columns}
+    layout = Layout(
+        roles,
+        tuple(name for name in names if name not in used),
+        obs,
+        _partners(obs, roles, "obs", "observation", file),
+        tuple(action),
+        chosen,
+        dict(declared.columns),
+        pixels,
+        _partners(pixels, roles, "obs", "observation", file),
+        mask,
+        next_mask,
+        kind == "discrete" or (not kind and all(map(cells.holds_whole_numbers, action.values()))),
+    )
+    _check_actions(layout, file)
+    return layout
+
+
+def _partners(
+    fields: tuple[Field, ...], roles: Roles, role: str, noun: str, file: str
+) -> tuple[Field, ...]:
+    """The same fields, one step later."""
+    if not fields or f"next_{role}" not in roles:
+        return ()
+    now, later = roles[role], roles[f"next_{role}"]
+    if len(later) != len(now):
+        raise InputError(
+            f"{file}: the next {noun} ({listing(later)}) needs one column for "
+            f"each column of the {noun} ({listing(now)})."
+        )
+    partner = dict(zip(now, later, strict=True))
+    return tuple(replace(field, column=partner[field.column]) for field in fields)
+
+
+def _check_actions(layout: Layout, file: str) -> None:
+    text = [field for field in layout.action if field.categories is not None]
+    if text and layout.action_size > 1 and not layout.may_be_choices:
+        raise InputError(
+            f"{file}: the action has several columns, and {printable(text[0].name)} holds text "
+            "where others hold amounts. Name those to use with --column action=NAME."
+        )
+    if layout.mask and (text or layout.action_size > 1 or layout.mask_size < 2):
+        raise InputError(
+            f"{file}: {listing(field.name for field in layout.mask)} is taken as an action mask, "
+            "which needs the actions to be 0, 1, 2... and a flag for each. "
+            "To do without it, pass --column mask= with no name."
+        )
+
+
+def _roles(names: Sequence[str], chosen: Roles, declared: Roles, file: str) -> Roles:
+    roles = assign_roles(names, chosen, declared, file)
+    if "log_propensity" in roles and "propensity" in roles:
+        del roles["log_propensity" if "propensity" in chosen else "propensity"]
+    return roles
+
+
+def find_column(table: pa.Table, name: str) -> int | None:
+    """The position of a column, which later files may spell in another case."""
+    if exact := table.schema.get_all_field_indices(name):
+        return exact[0]
+    names = [plain(other) for other in table.column_names]
+    return names.index(plain(name)) if plain(name) in names else None
+
+
+def _fields(
+    tables: Sequence[pa.Table], columns: Sequence[str], categorical: Sequence[str], file: str
+) -> dict[Field, pa.Array]:
+    """The columns' fields, each with its first cells."""
+    fields = {}
+    for name in columns:
+        holders = [(table, at) for table in tables if (at := find_column(table, name)) is not None]
+        table, at = max(holders, key=lambda pair: len(pair[0]) - pair[0][pair[1]].null_count)
+        try:
+            extensions.refuse_unusable(table.field(at))
+            for keys, array in cells.leaves(cells.unwrapped(table[at])):
+                shape = cells.cell_shape(array)
+                if not keys:
+                    shape = extensions.tensor_shape(table.field(at), shape)
+                if 0 in shape or len(shape) > limits.NESTING:
+                    raise ValueError(f"its cells have the shape {shape}")
+                is_text = not shape and (name in categorical or cells.holds_categories(array))
+                is_boolean = not is_text and cells.holds_truths(array)
+                fields[Field(name, shape, keys, () if is_text else None, is_boolean)] = array
+        except (ValueError, pa.ArrowException) as error:
+            raise InputError(f"{file}: column {printable(name)} cannot be used: {error}.") from None
+    width = sum(field.size for field in fields)
+    if not 0 < width <= limits.ROW_WIDTH:
+        raise InputError(
+            f"{file}: {listing(columns)} holds {width:,} numbers a row; "
+            f"it must hold from 1 to {limits.ROW_WIDTH:,}."
+        )
+    return fields

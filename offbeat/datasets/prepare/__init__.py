@@ -1,0 +1,1 @@
+"""Third stage: rows become episodes, in shards."""

@@ -1,0 +1,101 @@
+"""Writing one bucket as a shard, and what the driver keeps of it."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from offbeat.core.spec import Statistics
+from offbeat.datasets.columns.rows import to_numpy
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.prepare.assembly import Assembler
+from offbeat.datasets.prepare.buckets import Buckets
+from offbeat.datasets.prepare.seams import Seam, with_overlap
+from offbeat.datasets.prepare.tally import Outlier, Tally, find_outlier
+from offbeat.datasets.storage.manifest import ShardInfo
+from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.store import measure, trained_rows, write_shard
+
+SAMPLE_SIZE = 20_000  # episodes or actions that a histogram is drawn from
+HISTOGRAM_DIMENSIONS = 32
+
+
+@dataclass
+class Summary:
+    """One shard's figures, or the sum of several."""
+
+    tally: Tally = field(default_factory=Tally)
+    statistics: Statistics = field(default_factory=Statistics)
+    weight_sum: float = 0.0
+    shards: list[ShardInfo] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    outliers: dict[str, Outlier] = field(default_factory=dict)
+    return_sample: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    action_samples: list[np.ndarray] = field(default_factory=list)
+
+    def absorb(self, other: "Summary") -> None:
+        self.tally += other.tally
+        self.statistics += other.statistics
+        self.weight_sum += other.weight_sum
+        self.shards += other.shards
+        self.digests += other.digests
+        for role, outlier in other.outliers.items():
+            self.outliers[role] = max(outlier, self.outliers.get(role, outlier))
+        # Episodes are in hash order, so the first ones are a fair sample.
+        self.return_sample = np.append(self.return_sample, other.return_sample)[:SAMPLE_SIZE]
+        self.action_samples += other.action_samples
+
+
+@dataclass(frozen=True)
+class ShardWriter:
+    buckets: Buckets
+    options: DataOptions
+    has_steps: bool
+    scratch: Place
+    out: Place
+
+    def __call__(self, task: tuple[int, Seam | None]) -> Summary:
+        bucket, seam = task
+        if seam is None:
+            table, before, after = self.buckets.gather(bucket, steps_restart=self.has_steps), 0, 0
+        else:
+            table, before, after = with_overlap(self.scratch, bucket, seam)
+        if not len(table):
+            return Summary()
+        assembler = Assembler(table, seam or Seam(), before, after)
+        assembled = assembler.assemble(self.options, self.has_steps)
+        shard = assembled.shard
+        summary = Summary(assembled.tally, return_sample=assembled.returns[:SAMPLE_SIZE])
+        if not len(shard):
+            return summary
+
+        trained, action = trained_rows(shard), to_numpy(shard["action"])
+        summary.statistics, summary.weight_sum = measure(shard, trained)
+        decisions = action[to_numpy(shard["has_action"]) & ~to_numpy(shard["overlap"])]
+        if action.dtype.kind == "i":
+            for part, codes in enumerate(np.atleast_2d(decisions.T)):
+                counts = enumerate(np.bincount(codes).tolist())
+                summary.tally.action_counts.update({(part, code): n for code, n in counts})
+        else:
+            stride = 1 + len(decisions) * len(self.buckets) // SAMPLE_SIZE
+            summary.action_samples = [decisions[::stride, :HISTOGRAM_DIMENSIONS].copy()]
+        for role in ("obs", "action", "reward"):
+            values = to_numpy(shard[role])
+            if values.dtype.kind == "f" and (found := find_outlier(values, assembled.source_rows)):
+                summary.outliers[role] = found
+
+        name = f"shard-{bucket:05d}.parquet"
+        size = write_shard(shard, self.out / name)
+        goes_on = bool(shard["overlap"][-1].as_py())
+        summary.shards = [ShardInfo(name, size, int(trained.sum()), goes_on)]
+        summary.digests = [_digest(shard)]
+        return summary
+
+
+def _digest(shard: pa.Table) -> bytes:
+    digest = hashlib.sha256()
+    for name in shard.column_names:
+        if name != "episode_id":
+            digest.update(np.ascontiguousarray(to_numpy(shard[name])).data)
+    return digest.digest()

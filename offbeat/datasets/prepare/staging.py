@@ -1,0 +1,136 @@
+"""First step of preparing: read each run of the log's files once, into a scratch file."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from offbeat.datasets.columns.checked_table import FAULTS_SHOWN
+from offbeat.datasets.columns.decoder import Decoder
+from offbeat.datasets.columns.layout import Layout, find_column
+from offbeat.datasets.columns.rows import Fault
+from offbeat.datasets.readers import reader_for
+from offbeat.datasets.readers.base import PART_BYTES, Part, Reader, SourceFile, decoding
+from offbeat.datasets.storage.places import Place
+from offbeat.errors import InputError, printable
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a file, with what it takes to read it."""
+
+    reader: Reader
+    part: Part
+    constants: dict[str, str | None]  # columns that the file's folder names give
+
+    def tables(self, layout: Layout | None = None) -> Iterator[pa.Table]:
+        """With a layout, the columns that it ignores may be left out."""
+        for table in self.reader.read(self.part, layout):
+            for name, value in self.constants.items():
+                if name not in table.column_names:
+                    constant = pa.repeat(pa.scalar(value, pa.string()), len(table))
+                    table = table.append_column(name, constant)
+            for name in layout.columns if layout and self.reader.sparse else ():
+                if find_column(table, name) is None:
+                    table = table.append_column(name, pa.nulls(len(table)))
+            if len(table):
+                yield table
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows of the log, decoded into one scratch file."""
+
+    place: Place
+    decoded: Decoder
+    files: list[tuple[str, int]]  # name and number of rows, in order
+
+    @property
+    def rows(self) -> int:
+        return self.decoded.rows
+
+    def read(self) -> pa.Table:
+        with self.place.reader() as file:
+            return pa.ipc.open_file(file).read_all()
+
+
+def pieces_of(file: SourceFile, constants: dict[str, str | None]) -> list[Piece]:
+    reader = reader_for(file)
+    return [Piece(reader, part, constants) for part in reader.parts(file)]
+
+
+def group_pieces(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Neighbouring pieces put together until they are worth a task."""
+    groups: list[list[Piece]] = [[]]
+    size = 0
+    for piece in pieces:
+        if size >= PART_BYTES // 2:
+            groups.append([])
+            size = 0
+        groups[-1].append(piece)
+        size += piece.part.size
+    return groups
+
+
+def stage(layout: Layout, scratch: Place, task: tuple[int, list[Piece]]) -> list[Run]:
+    """Decode the pieces. A file that cannot be cut still comes out as runs of bounded size."""
+    number, pieces = task
+    runs: list[Run] = []
+    size = 2 * PART_BYTES
+    with ExitStack() as open_files:
+        for piece in pieces:
+            name = piece.part.file.name
+            for table in piece.tables(layout):
+                if is_new := size >= 2 * PART_BYTES:
+                    open_files.close()
+                    runs.append(Run(scratch / f"run-{number}-{len(runs)}", Decoder(layout), []))
+                with decoding(name, piece.reader.name):
+                    decoded = runs[-1].decoded.decode(table, name)
+                if is_new:
+                    file = open_files.enter_context(runs[-1].place.writer())
+                    writer, size = (
+                        open_files.enter_context(pa.ipc.new_file(file, decoded.schema)),
+                        0,
+                    )
+                writer.write(decoded)
+                runs[-1].files.append((name, len(table)))
+                size += decoded.nbytes
+    return runs
+
+
+class Locator:
+    """Turns a row's number in the whole log back into its file and row."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._names: list[str] = []
+        self._first_rows: list[int] = []
+        self.run_first_rows: list[int] = []
+        self.rows = 0
+        for run in runs:
+            self.run_first_rows.append(self.rows)
+            for name, rows in run.files:
+                if self._names[-1:] != [name]:
+                    self._names.append(name)
+                    self._first_rows.append(self.rows)
+                self.rows += rows
+
+    def place(self, row: int) -> str:
+        index = bisect_right(self._first_rows, row) - 1
+        return f"{self._names[index]}, row {row - self._first_rows[index]}"
+
+    def describe(self, fault: Fault) -> str:
+        return f"{self.place(fault.row)}, column {printable(fault.column)}: {fault.cause}"
+
+    def refusal(self, faults: Sequence[Fault], total: int) -> InputError:
+        lines = [self.describe(fault) for fault in sorted(faults)[:FAULTS_SHOWN]]
+        if total > len(lines):
+            lines.append(f"and {total - len(lines):,} more bad rows")
+        advice = (
+            "Data rows count from 0. Mend the log, or leave out "
+            "the episodes with bad rows with --on-bad-rows drop-episode."
+        )
+        if total == 1:
+            return InputError(f"{lines[0]}. {advice}")
+        return InputError("\n  ".join([f"The log has {total:,} bad rows:", *lines]) + f"\n{advice}")

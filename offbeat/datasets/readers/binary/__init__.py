@@ -1,0 +1,1 @@
+"""Parquet, Arrow, NPZ and HDF5."""

@@ -1,0 +1,112 @@
+"""Minari datasets stored as one HDF5 file with a group for each episode."""
+
+import posixpath
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from offbeat.datasets.readers.base import (
+    Declared,
+    Part,
+    Reader,
+    SourceFile,
+    even_parts,
+    merged,
+    table_spans,
+)
+from offbeat.datasets.readers.binary import hdf5
+from offbeat.datasets.readers.binary.arrays import NOTES
+from offbeat.datasets.readers.binary.jpeg import JpegFrames
+from offbeat.datasets.readers.dialects import minari
+from offbeat.datasets.readers.episodes import checked_steps, episode_id, episode_table
+from offbeat.datasets.readers.tensors import Column, read_rows, row_bytes
+
+if TYPE_CHECKING:
+    import h5py
+
+_EPISODE_GROUP = re.compile(r"episode_(0|[1-9]\d*)")
+
+
+class MinariHdf5Reader(Reader):
+    name = "Minari HDF5"
+
+    def recognises(self, file: SourceFile, head: bytes) -> bool:
+        if not hdf5.is_hdf5(head):
+            return False
+        with hdf5.opened(file, "HDF5") as root:
+            return any(map(_EPISODE_GROUP.fullmatch, root))
+
+    def parts(self, file: SourceFile) -> list[Part]:
+        with hdf5.opened(file, self.name) as root:
+            numbers = sorted(_episode_number(name) for name in root if name not in NOTES)
+            steps, arrays = _episode(root, numbers[0], _metadata(file, root))
+            size = max(steps * row_bytes(arrays), file.size // len(numbers))
+        return [
+            Part(file, part.size, tuple(numbers[index] for index in part.selector))
+            for part in even_parts(file, len(numbers), size)
+        ]
+
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
+        with hdf5.opened(part.file, self.name) as root:
+            yield from merged(_tables(root, part))
+
+    def declared(self, file: SourceFile) -> Declared:
+        with hdf5.opened(file, self.name) as root:
+            return _metadata(file, root).declared()
+
+    def sidecars(self, files: Sequence[SourceFile]) -> list[SourceFile]:
+        places = (posixpath.split(file.path) for file in files)
+        return minari.sidecars({at for at, name in places if name == "main_data.hdf5"}, files)
+
+
+def _episode_number(name: str) -> int:
+    if not (match := _EPISODE_GROUP.fullmatch(name)):
+        raise ValueError(f"{name!r} is not an episode")
+    return int(match[1])
+
+
+def _metadata(file: SourceFile, root: "h5py.File") -> minari.Metadata:
+    beside = minari.load_metadata(file.filesystem, posixpath.dirname(file.path))
+    return beside or minari.Metadata.parse(root.attrs)
+
+
+def _tables(root: "h5py.File", part: Part) -> Iterator[pa.Table]:
+    metadata = _metadata(part.file, root)
+    for number in part.selector:
+        steps, arrays = _episode(root, number, metadata)
+        episode = episode_id(part.file.label, number)
+        for span in table_spans(range(steps), 2 * row_bytes(arrays) + len(episode)):
+            rows = {
+                name: read_rows(array, span.start, span.stop + (name == "obs"))
+                for name, array in arrays.items()
+            }
+            yield episode_table(episode, span, rows)
+
+
+def _episode(
+    root: "h5py.File", number: int, metadata: minari.Metadata
+) -> tuple[int, dict[str, Column]]:
+    group = hdf5.member(root, f"episode_{number}")
+    arrays = {
+        role: _in_space(hdf5.column(group, stored), metadata.spaces.get(role, {}))
+        for role, stored in minari.STORED_AS.items()
+    }
+    return checked_steps(f"episode {number}", arrays, extra_observations=1), arrays
+
+
+def _in_space(stored: Column, space: minari.Space) -> Column:
+    """Stored arrays with the field names, field order and pixels of their space."""
+    if isinstance(stored, Mapping):
+        fields = {name.removeprefix("_index_"): field for name, field in stored.items()}
+        members = minari.subspaces(space) or {name: {} for name in fields}
+        return {name: _in_space(fields[name], member) for name, member in members.items()}
+    # Datasets from before JPEG storage do not say so, but their frames have the space's rank.
+    shape = tuple(space.get("shape", ()))
+    if space.get("dtype") == "uint8" and len(shape) >= 2 and len(stored.shape) <= 2:
+        return JpegFrames(stored, shape)
+    if not space and stored.dtype.metadata == {"vlen": np.uint8}:
+        raise ValueError(f"decoding its frames needs the dataset's {minari.METADATA}")
+    return stored

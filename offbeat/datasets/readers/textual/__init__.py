@@ -1,0 +1,1 @@
+"""CSV and JSON, as people and programs save them."""

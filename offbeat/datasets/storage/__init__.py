@@ -1,0 +1,1 @@
+"""Where logs and prepared stores live."""

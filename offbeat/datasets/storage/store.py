@@ -1,0 +1,111 @@
+"""Reading and writing the shards of a prepared store. docs/formats.md gives the format."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from offbeat.core.spaces import OBSERVATION_PARTS, parts_of
+from offbeat.core.spec import Moments, Statistics
+from offbeat.datasets.columns.rows import to_numpy
+from offbeat.datasets.storage.manifest import MANIFEST_FILE, MANIFEST_FORMAT, Manifest
+from offbeat.datasets.storage.places import Place
+from offbeat.errors import InputError, WorkerLost
+from offbeat.prelearners.episodes import Episodes
+
+SHARD_MARK = b"offbeat.shard"  # a key in each shard's Parquet metadata
+_TRAINING_COLUMNS = (
+    *parts_of("obs"),
+    *parts_of("next_obs"),
+    *("action", "reward", "terminated", "weight", "log_propensity"),
+)
+
+
+@dataclass(frozen=True)
+class PreparedStore:
+    place: Place
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, place: Place) -> Self:
+        """Read the manifest, and check that every shard it lists is there at its full size."""
+        file = place / MANIFEST_FILE
+        manifest = MANIFEST_FORMAT.loads(file.read(), file.name)
+        sizes = {info.base_name: info.size for info in place.children()}
+        for shard in manifest.shards:
+            if sizes.get(shard.file) != shard.bytes:
+                raise InputError(f"{(place / shard.file).name}: the shard is missing or damaged.")
+        return cls(place, manifest)
+
+    @property
+    def shards(self) -> list[Place]:
+        return [self.place / shard.file for shard in self.manifest.shards]
+
+
+def is_store(place: Place) -> bool:
+    return not place.info().is_file and (place / MANIFEST_FILE).exists()
+
+
+def write_shard(table: pa.Table, place: Place) -> int:
+    """Returns the file's size."""
+    table = table.replace_schema_metadata({SHARD_MARK: str(MANIFEST_FORMAT.version)})
+    with place.writer() as file:
+        pq.write_table(
+            table,
+            file,
+            use_dictionary=["episode_id", "episode"],
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+        return int(file.tell())
+
+
+def read_shard(place: Place) -> pa.Table:
+    """A shard without its episode ids, which are only there for people."""
+    try:
+        content = place.read()
+    except FileNotFoundError:
+        raise InputError(
+            f"{place.name}: the shard cannot be found. On a cluster, the prepared store "
+            "(OFFBEAT_CACHE) has to be on storage that every node sees."
+        ) from None
+    except OSError as error:
+        raise WorkerLost(f"{place.name}: the shard cannot be read ({error}).") from error
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        names = [name for name in file.schema_arrow.names if name != "episode_id"]
+        return file.read(names, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(
+            f"{place.name}: the shard is damaged ({error}). Delete its folder and prepare again."
+        ) from error
+
+
+def to_episodes(shard: pa.Table) -> Episodes:
+    columns = {
+        name: to_numpy(shard[name]) for name in _TRAINING_COLUMNS if name in shard.schema.names
+    }
+    step, transition, has_action, overlap = (
+        to_numpy(shard[name]) for name in ("step", "transition", "has_action", "overlap")
+    )
+    starts = step == 0
+    starts[:1] = True
+    # An episode's last row repeats its own observation: it is terminal, or never trained on.
+    following = np.arange(len(step)) + np.append(~starts[1:], False)
+    for name in OBSERVATION_PARTS:
+        if name in columns and f"next_{name}" not in columns:
+            columns[f"next_{name}"] = columns[name].take(following, axis=0)
+    return Episodes(columns, starts, step, transition, has_action, overlap, transition & ~overlap)
+
+
+def trained_rows(shard: pa.Table) -> np.ndarray:
+    return to_numpy(shard["transition"]) & ~to_numpy(shard["overlap"])
+
+
+def measure(shard: pa.Table, rows: np.ndarray) -> tuple[Statistics, float]:
+    """The statistics of the marked rows, and the sum of their weights."""
+    moments = [Moments.of(to_numpy(shard[name])[rows]) for name in ("obs", "action", "reward")]
+    weights = to_numpy(shard["weight"])[rows] if "weight" in shard.schema.names else rows
+    return Statistics(*moments), float(weights.sum(dtype=np.float64))

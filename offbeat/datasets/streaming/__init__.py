@@ -1,0 +1,1 @@
+"""Last stage: a prepared store becomes a stream of batches for each learner."""

@@ -1,0 +1,174 @@
+"""One learner's endless supply of batches, in an order fixed by the seed."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from offbeat.datasets.streaming.blocks import Block
+from offbeat.errors import InputError, listing
+from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.runtime.pipelines import map_blocks
+
+Columns = dict[str, np.ndarray]
+
+_BLOCKS_PEEKED = 4
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Some of a block's transitions."""
+
+    block: Block
+    start: int
+    stop: int
+
+
+class Stream:
+    """A rank's share of each pass, cut into windows that are loaded whole and then shuffled.
+
+    A pass lays the blocks end to end in a seeded order and gives each rank an equal stretch. A
+    share of up to two windows, which streaming would hold anyway, is loaded once and kept.
+    Iterating yields one pass of NumPy batches, and the next pass when iterated again.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        prelearner: OfflinePreLearner,
+        *,
+        batch_size: int,
+        window_rows: int,
+        seed: int,
+        rank: int = 0,
+        ranks: int = 1,
+        on_ray: bool = True,
+    ) -> None:
+        self.blocks = [block for block in blocks if block.transitions]
+        self.prelearner, self.batch_size, self.window_rows = prelearner, batch_size, window_rows
+        self.seed, self.rank, self._on_ray = seed, rank, on_ray
+        total = sum(block.transitions for block in self.blocks)
+        self._first_row = rank * total // ranks
+        self.rows = (rank + 1) * total // ranks - self._first_row
+        largest_share = -(-total // ranks)
+        self.updates_per_pass = -(-largest_share // batch_size)
+        self.resident = largest_share <= 2 * window_rows
+        updates_per_window = max(1, window_rows // batch_size)
+        self.windows_per_pass = (
+            1 if self.resident else -(-self.updates_per_pass // updates_per_window)
+        )
+        self._passes_begun = 0
+        self._kept: Columns | None = None
+
+    def __len__(self) -> int:
+        return self.updates_per_pass
+
+    def __iter__(self) -> Iterator[Columns]:
+        self._passes_begun += 1
+        return self._batches(self._passes_begun - 1)
+
+    def load(
+        self, pass_index: int, window: int, cancelled: threading.Event | None = None
+    ) -> Columns:
+        """A window's rows, read and pre-learned by Ray Data. Empty if a transform kept none."""
+        if self._kept is not None:
+            return self._kept
+        slices = self.slices(pass_index, window)
+        buffer = _Buffer(sum(part.stop - part.start for part in slices))
+        for block in (map_blocks if self._on_ray else map)(
+            partial(_prelearn, self.prelearner), slices
+        ):
+            if cancelled is not None and cancelled.is_set():
+                return {}
+            buffer.append(block)
+        if self.resident:
+            self._kept = buffer.columns()
+        return buffer.columns()
+
+    def peek(self, rows: int) -> Columns:
+        """A random sample of up to `rows` rows from a few blocks, read in this process."""
+        random, buffer = np.random.default_rng([self.seed, 2]), _Buffer(rows)
+        chosen = random.permutation(len(self.blocks))[:_BLOCKS_PEEKED]
+        for index in chosen:
+            columns = self.prelearner(self.blocks[index].load())
+            picked = random.permutation(len(next(iter(columns.values()))))[: rows // len(chosen)]
+            buffer.append({name: values[picked] for name, values in columns.items()})
+        return buffer.columns()
+
+    def order(self, pass_index: int, window: int, rows: int) -> np.ndarray:
+        """Row indices for each batch of a window. Rows come round again to fill the last batch."""
+        updates, span = self._updates(window), self._span(window)
+        count = len(updates) if rows == len(span) else -(-rows // self.batch_size)
+        random = np.random.default_rng([self.seed, 1, pass_index, self.rank, window])
+        return np.resize(random.permutation(rows), (count, self.batch_size))
+
+    def slices(self, pass_index: int, window: int) -> list[Slice]:
+        random = np.random.default_rng([self.seed, 0, 0 if self.resident else pass_index])
+        span, position, found = self._span(window), 0, []
+        for index in random.permutation(len(self.blocks)):
+            block = self.blocks[index]
+            start, stop = (
+                max(span.start - position, 0),
+                min(span.stop - position, block.transitions),
+            )
+            if start < stop:
+                found.append(Slice(block, start, stop))
+            position += block.transitions
+        return found
+
+    def _updates(self, window: int) -> range:
+        total, windows = self.updates_per_pass, self.windows_per_pass
+        return range(window * total // windows, (window + 1) * total // windows)
+
+    def _span(self, window: int) -> range:
+        """The window's rows, counted along the whole pass."""
+        updates = self._updates(window)
+        start, stop = (
+            n * self.rows // self.updates_per_pass for n in (updates.start, updates.stop)
+        )
+        # At batch size 1, a rank with a row fewer than the others has to repeat one.
+        stop = max(stop, start + 1)
+        return range(self._first_row + start, self._first_row + stop)
+
+    def _batches(self, pass_index: int) -> Iterator[Columns]:
+        for window in range(self.windows_per_pass):
+            columns = self.load(pass_index, window)
+            rows = len(next(iter(columns.values()), ()))
+            for index in self.order(pass_index, window, rows):
+                yield {name: values[index] for name, values in columns.items()}
+
+
+def _prelearn(prelearner: OfflinePreLearner, part: Slice) -> Columns:
+    columns = prelearner(part.block.load())
+    # In proportion, since a transform may have changed the number of rows.
+    rows = len(next(iter(columns.values())))
+    start, stop = (edge * rows // part.block.transitions for edge in (part.start, part.stop))
+    return {name: values[start:stop] for name, values in columns.items()}
+
+
+class _Buffer:
+    """Copies blocks into place as they arrive, so that a window is never held twice."""
+
+    def __init__(self, expected_rows: int) -> None:
+        self._capacity, self._rows = expected_rows, 0
+        self._arrays: Columns = {}
+
+    def append(self, block: Columns) -> None:
+        if self._arrays and (odd := block.keys() ^ self._arrays.keys()):
+            raise InputError(
+                f"The pre-learner makes the column {listing(sorted(odd))} for some blocks only."
+            )
+        end = self._rows + len(next(iter(block.values())))
+        self._capacity = self._capacity if end <= self._capacity else 2 * end
+        for name, values in block.items():
+            held = self._arrays.get(name, values[:0])
+            if len(held) < self._capacity:
+                self._arrays[name] = np.empty((self._capacity, *values.shape[1:]), values.dtype)
+                self._arrays[name][: self._rows] = held[: self._rows]
+            self._arrays[name][self._rows : end] = values
+        self._rows = end
+
+    def columns(self) -> Columns:
+        return {name: values[: self._rows] for name, values in self._arrays.items() if self._rows}

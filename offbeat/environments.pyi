@@ -1,0 +1,1 @@
+from offbeat.core.environments import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Optional speed. Eager torch defines what is correct, and only this uses its private names."""

@@ -1,0 +1,160 @@
+"""Running a pure function from a trace of its kernels, without its Python and without autograd."""
+
+import logging
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from offbeat.learners.fast.kernels.library import in_use
+from offbeat.learners.fast.program import Program
+from offbeat.learners.fast.recording import recording
+
+logger = logging.getLogger(__name__)
+
+Function = Callable[[dict[str, Tensor]], Sequence[Tensor]]
+Mode = Literal["eager", "traced", "compiled"]
+
+_MOST_PROGRAMS = 4  # batches of ever new shapes stay eager
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Tracing begins with the first call and compiling at a fixed update, so resuming stays exact.
+
+    Compiled sums round otherwise than eager ones. Traced, only rare gradients do, as `prod`'s.
+    """
+
+    trace: bool = True
+    compile_from: int | None = None
+
+
+class Replay:
+    """Calls `function`, which may read `state` besides its inputs, but changes neither.
+
+    Results hold only until the next call.
+    """
+
+    def __init__(self, function: Function, state: Sequence[Tensor], execution: Execution) -> None:
+        self._function, self._state, self._execution = function, list(state), execution
+        self.programs: dict[Hashable, Function] = {}
+        self.mode: Mode = "eager"
+        self._addresses: list[int] = []
+        self._replays: dict[Hashable, int] = {}
+        self._failed: set[Mode] = set()
+
+    def __call__(self, inputs: dict[str, Tensor], update: int) -> Sequence[Tensor]:
+        mode, addresses = self._mode_at(update), [*map(Tensor.data_ptr, self._state)]
+        if mode != self.mode or addresses != self._addresses:  # a stack moves its members' weights
+            self.mode, self._addresses, self.programs = mode, addresses, {}
+        # A profile should name every kernel, and most of a replay's pass torch by.
+        if mode == "eager" or (mode == "traced" and torch.autograd._profiler_enabled()):
+            return self._function(inputs)
+        key = (*inputs, *[(values.shape, values.dtype) for values in inputs.values()])
+        if key not in self.programs and len(self.programs) < _MOST_PROGRAMS:
+            if mode == "traced":
+                return self._trace(inputs, key)
+            self._compile(_copies(inputs), key)
+        if mode == "traced" and key in self.programs:
+            self._replays[key] += 1
+            if self._replays[key].bit_count() == 1:  # the 1st, 2nd, 4th, 8th and so on
+                return self._checked(self.programs[key], inputs)
+        return self.programs.get(key, self._function)(inputs)
+
+    def _mode_at(self, update: int) -> Mode:
+        first = self._execution.compile_from
+        if first is not None and update >= first and "compiled" not in self._failed:
+            return "compiled"
+        return "traced" if self._execution.trace and "traced" not in self._failed else "eager"
+
+    def _trace(self, inputs: dict[str, Tensor], key: Hashable) -> Sequence[Tensor]:
+        rewind, own = self._bookmark(), _copies(inputs)
+        try:
+            with recording() as recorder:
+                results = self._function(own)
+            cause = "it changes its batch in place" if recorder.changes(own) else recorder.obstacle
+            if not (cause or recorder.is_too_large):
+                self.programs[key], self._replays[key] = Program(recorder.kernels, own, results), 0
+                return results
+        except Exception as error:  # if the fault is the function's own, it is raised again below
+            cause = _first_line(error)
+        rewind()
+        results = self._function(inputs)
+        self._give_up(cause)
+        return results
+
+    def _checked(self, program: Function, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+        """A function can depend on values in ways that no recorder sees."""
+        rewind = self._bookmark()
+        expected = self._function(_copies(inputs))
+        rewind()
+        try:
+            if all(map(_is_close, found := program(inputs), expected)):
+                return found
+            self._give_up("its trace gives other results on new rows")
+        except Exception as error:
+            self._give_up(_first_line(error))
+        rewind()
+        return self._function(inputs)
+
+    def _bookmark(self) -> Callable[[], None]:
+        """A way back from a call: an encoder may keep batch statistics, or use dropout."""
+        saved, generator = [each.clone() for each in self._state], torch.get_rng_state()
+
+        def rewind() -> None:
+            torch.set_rng_state(generator)
+            for tensor, before in zip(self._state, saved, strict=True):
+                if not tensor.equal(before):
+                    tensor.copy_(before)
+
+        return rewind
+
+    def _compile(self, inputs: dict[str, Tensor], key: Hashable) -> None:
+        from torch import _inductor
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        arguments = [*self._state, *inputs.values()]
+        # The C++ wrapper crashes on an operator that returns a list of one tensor, as ours may.
+        options = {"cpp_wrapper": arguments[0].is_cpu and not in_use.get(), "compile_threads": 1}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                module = make_fx(lambda *_: self._function(inputs))(*arguments)
+                _simplify(module.graph)
+                module.recompile()
+                program: Any = _inductor.compile(module, list(arguments), options)
+        except Exception as error:  # a user's loss or a compiler can fail in any way
+            self._give_up(_first_line(error))
+        else:
+            self.programs[key] = lambda given: program(*self._state, *given.values())
+
+    def _give_up(self, cause: str | None) -> None:
+        if cause:
+            logger.warning("A loss cannot be %s, and so runs more slowly: %s", self.mode, cause)
+        self._failed.add(self.mode)
+        self.programs = {}
+
+
+def _copies(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor that is given twice would be traced as one input."""
+    return {name: values.clone() for name, values in inputs.items()}
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    found, expected = (each.detach().double().nan_to_num(0, 0, 0) for each in (found, expected))
+    return bool((found - expected).norm() <= 1e-4 * expected.norm())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _simplify(graph: torch.fx.Graph) -> None:
+    """Drop what only autograd needed."""
+    for node in list(graph.nodes):
+        node.meta.clear()
+        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+    graph.eliminate_dead_code()

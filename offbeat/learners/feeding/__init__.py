@@ -1,0 +1,1 @@
+"""From a stream, or any iterable, to a batch of tensors."""

@@ -1,0 +1,62 @@
+"""Batches and windows, as the tensors that losses expect."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offbeat.algos.base import Algorithm
+from offbeat.core.spaces import choices_of, parts_of
+from offbeat.core.spec import DataSpec
+from offbeat.errors import InputError, listing
+
+_BYTE_COLUMNS = {
+    part: dtype
+    for name in ("obs", "next_obs", "final_obs")
+    for part, dtype in zip(parts_of(name)[1:], (torch.uint8, torch.bool), strict=True)
+}
+
+
+@dataclass(frozen=True)
+class ToTensors:
+    algorithm: Algorithm
+    spec: DataSpec
+    device: torch.device
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        names = self.algorithm.columns()
+        if not isinstance(batch, Mapping):
+            raise InputError(
+                f"A batch maps column names to arrays; it is no {type(batch).__name__}."
+            )
+        if missing := [name for name in names if name not in batch]:
+            raise InputError(
+                f"The batches lack {listing(missing)}, which {self.algorithm.name} reads. "
+                "OfflinePreLearner.for_algorithm(algorithm, spec) makes every column it needs."
+            )
+        wanted = [part for name in (*names, "weight") for part in parts_of(name) if part in batch]
+        tensors = {name: self.move(self._shaped(name, batch[name])) for name in wanted}
+        if len(lengths := {len(values) for values in tensors.values()}) > 1 or 0 in lengths:
+            raise InputError(f"A batch's columns need one length above 0, not {listing(lengths)}.")
+        return tensors
+
+    def move(self, values: Tensor) -> Tensor:
+        if self.device.type == "cuda" and values.device.type == "cpu":
+            return values.pin_memory().to(self.device, non_blocking=True)
+        return values.to(self.device)
+
+    def _shaped(self, name: str, values: Any) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = torch.from_numpy(np.require(values, requirements=("C", "W")))
+        is_action = name in ("action", "next_action")
+        if is_action and choices_of(self.spec.actions):
+            return values.long().flatten(1).squeeze(1) if values.ndim > 1 else values.long()
+        if name in _BYTE_COLUMNS:
+            return values.to(_BYTE_COLUMNS[name]).flatten(1)
+        # A stray axis of length 1 would broadcast a loss into a wrong but finite number.
+        if is_action or name.endswith("obs"):
+            return values.float().flatten(1) if values.ndim > 1 else values.float().unsqueeze(1)
+        return values.float().squeeze(1) if values.ndim == 2 else values.float()

@@ -1,0 +1,1 @@
+"""Sending a run's folder to MLflow and TensorBoard."""

@@ -1,0 +1,107 @@
+"""A stored policy as an MLflow model. It is made from the files alone, without torch."""
+
+import json
+import shutil
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, DataType, Schema, TensorSpec
+from mlflow.types.schema import Array
+from pydantic import TypeAdapter
+
+from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, field_offsets
+from offbeat.core.spec import DataSpec
+
+_PACKAGE = Path(__file__).parents[2]
+_NEEDED = ("mlflow", "numpy", "pydantic", "safetensors", "torch")
+
+
+def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
+    """Returns the model's URI. It carries the code that acts, for hosts without offbeat."""
+    from mlflow.entities import LoggedModelOutput
+
+    description = json.loads((policy / "policy.json").read_bytes())
+    signature, example = _interface(TypeAdapter(DataSpec).validate_python(description["spec"]))
+    run_id = run.info.run_id
+    logged = client.create_logged_model(run.info.experiment_id, "policy", run_id)
+    with TemporaryDirectory() as scratch:
+        for file in (each for pattern in ("**/*",) for each in _sources(pattern)):
+            copy = Path(scratch, "code", "offbeat", file.relative_to(_PACKAGE))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+        mlflow.pyfunc.save_model(
+            f"{scratch}/model",
+            python_model=str(Path(__file__).with_name("mlflow_model_script.py")),
+            artifacts={
+                "policy": str(policy),
+                "code": shutil.make_archive(f"{scratch}/code", "zip", f"{scratch}/code"),
+            },
+            signature=signature,
+            input_example=example,
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _NEEDED],
+            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
+        )
+        client.log_model_artifacts(logged.model_id, f"{scratch}/model")
+    client.finalize_logged_model(logged.model_id, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
+    return f"models:/{logged.model_id}"
+
+
+def register(client: Any, name: str, model_uri: str, run_id: str) -> str:
+    with suppress(MlflowException):  # it exists; any other cause stops the next call too
+        client.create_registered_model(name)
+    model_id = model_uri.removeprefix("models:/")
+    source = client.get_logged_model(model_id).artifact_location
+    return str(client.create_model_version(name, source, run_id, model_id=model_id).version)
+
+
+def _sources(pattern: str) -> list[Path]:
+    return list(_PACKAGE.glob(f"{pattern}.py"))
+
+
+def _interface(spec: DataSpec) -> tuple[ModelSignature, Any]:
+    """One array for an observation that is one; otherwise a frame with the log's column names."""
+    space, mean = spec.observations, np.array(spec.statistics.obs.mean or 0.0)
+    window = (space.history,) if space.history > 1 else ()
+    cells: dict[str, np.ndarray] = {}
+    for offset, field in zip(field_offsets(space.fields), space.fields, strict=True):
+        typical = np.resize(mean, space.size)[offset : offset + field.size].reshape(field.shape)
+        cell = np.array(field.categories[0]) if field.categories else typical
+        cells[field.name] = np.broadcast_to(cell, window + field.shape)
+    cells |= {image.name: np.zeros(window + image.shape, np.uint8) for image in space.images}
+    if spec.has_masks:
+        cells[MASK_KEY] = np.ones((*window, spec.actions.size), bool)
+    [first, *others] = cells.values()
+    if not others and first.ndim and first.dtype.kind != "U":
+        example = first[None].astype(np.uint8 if space.images else np.float32)
+        inputs = Schema([TensorSpec(example.dtype, (-1, *first.shape))])
+        return ModelSignature(inputs, _outputs(spec)), example
+    inputs = Schema([ColSpec(_column_type(cell), name) for name, cell in cells.items()])
+    frame = pd.DataFrame({name: [cell.tolist()] for name, cell in cells.items()})
+    return ModelSignature(inputs, _outputs(spec)), frame
+
+
+def _column_type(cell: np.ndarray) -> Any:
+    kinds = {"U": DataType.string, "b": DataType.boolean, "u": DataType.long}
+    kind: Any = kinds.get(cell.dtype.kind, DataType.double)
+    for _ in cell.shape:
+        kind = Array(kind)
+    return kind
+
+
+def _outputs(spec: DataSpec) -> Schema:
+    space = spec.actions
+    if isinstance(space, Continuous):
+        return Schema([TensorSpec(np.dtype(np.float32), (-1, *space.shape))])
+    parts = [space] if isinstance(space, Discrete) else space.parts
+    dtype = np.array([part.labels[0] for part in parts]).dtype
+    shape = (-1,) if isinstance(space, Discrete) else (-1, space.size)
+    return Schema([TensorSpec(np.dtype(str) if dtype.kind == "U" else dtype, shape)])

@@ -1,0 +1,248 @@
+"""Everything that defines a training job."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
+
+from offbeat.algos.base import Algorithm
+from offbeat.algos.registry import from_settings, to_settings
+from offbeat.core.settings import Settings
+from offbeat.core.uris import public_uri
+from offbeat.datasets.offline_data import DEFAULT_MEMORY_BUDGET
+from offbeat.datasets.options import DataOptions
+from offbeat.errors import SettingError
+from offbeat.learners.precision import Precision
+from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
+from offbeat.training.config.extensions import Buildable, Named, without_secrets
+from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return (os.fspath(value),)
+    if isinstance(value, list | tuple) and all(isinstance(v, str | os.PathLike) for v in value):
+        return tuple(map(os.fspath, value))
+    return value
+
+
+def _described_path(path: str) -> str:
+    """A path that holds from any folder, or a URI without credentials."""
+    return public_uri(path) if "://" in path else str(Path(path).expanduser().absolute())
+
+
+def _described_source(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [
+            _described_path(path) if Path(path).exists() or "*" in path else public_uri(path)
+            for path in value
+        ]
+    return f"<{type(value).__name__} in memory>"
+
+
+def _algorithm(value: Any) -> Algorithm:
+    if isinstance(value, Algorithm):
+        return value
+    return from_settings(value if isinstance(value, Mapping) else {"name": value})
+
+
+Source = Annotated[
+    Any, BeforeValidator(_source), PlainSerializer(_described_source, when_used="json")
+]
+PathOrUri = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    PlainSerializer(_described_path, when_used="json"),
+]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class MixedLog(DataOptions):
+    source: Source
+    weight: PositiveFloat = 1.0
+
+
+class DataSettings(DataOptions):
+    source: Source = ()
+    mix: tuple[MixedLog, ...] = ()  # each takes the options here unless it sets its own
+
+    @property
+    def has_source(self) -> bool:
+        return not isinstance(self.source, tuple) or bool(self.source)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in DataOptions.model_fields}
+
+    @model_validator(mode="after")
+    def _has_a_log(self) -> Self:
+        if not self.has_source and not self.mix:
+            raise SettingError((), "name the log to train on, as DATA or as data.source.")
+        return self
+
+
+class PreLearnerSettings(Settings):
+    scale_observations: bool = True
+    scale_rewards: bool = True
+    n_step: PositiveInt | None = None  # by default the algorithm's
+    history: PositiveInt = 1
+    transforms: tuple[Buildable, ...] = ()  # they run first, on raw units
+    subclass: Named = None
+    module_spec: Named = None
+    module_state: PathOrUri | None = None  # a safetensors file
+    module_use: Literal["embed", "reward"] | None = None
+
+
+class EvaluationSettings(Settings):
+    """Rollouts in the job's `env`."""
+
+    episodes: NonNegativeInt = 10
+    every: NonNegativeInt = 0  # iterations; 0 scores only the final policy
+    seed: Seed = 0
+
+
+class StopSettings(Settings):
+    """Reasons to stop besides `updates`. The first that is met ends the job."""
+
+    rows: PositiveInt | None = None
+    passes: PositiveFloat | None = None
+    seconds: PositiveFloat | None = None
+    metric: str | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    patience: PositiveInt | None = None  # readings of the metric without a gain
+    min_delta: NonNegativeFloat = 0.0
+    mode: Literal["min", "max"] | None = None
+
+    @model_validator(mode="after")
+    def _metric_has_a_rule(self) -> Self:
+        has_rule = any(rule is not None for rule in (self.at_least, self.at_most, self.patience))
+        if has_rule != (self.metric is not None):
+            raise SettingError(("metric",), "it goes together with at_least, at_most or patience.")
+        return self
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt = 1  # iterations
+    min_seconds: NonNegativeFloat = 0.0  # between periodic ones
+    keep: PositiveInt = 3
+    best: str | None = None  # a metric; by default the score, in a job that has one
+    mode: Literal["min", "max"] | None = None
+    folder: PathOrUri | None = None
+
+
+class FaultSettings(Settings):
+    max_restarts: NonNegativeInt = 3
+    deadline: PositiveFloat = 300.0  # seconds without progress
+
+
+class Job(Settings):
+    """A job file's keys, the command line's flags and these arguments are the same settings."""
+
+    data: DataSettings
+    algo: Annotated[Algorithm, PlainValidator(_algorithm), PlainSerializer(to_settings)]
+    updates: PositiveInt | None = None
+    out: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    resume: bool = False
+    init_from: PathOrUri | None = None
+    batch_size: PositiveInt = 256
+    dataset_num_iters_per_learner: PositiveInt = 500
+    min_iteration_seconds: NonNegativeFloat = 0.0
+    min_iteration_rows: NonNegativeInt = 0
+    seed: Seed = 0
+    data_seed: Seed | None = None
+    split_seed: Seed = 0
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    env: str | None = None
+    memory_budget: Annotated[ByteSize, Field(gt=0)] = ByteSize(DEFAULT_MEMORY_BUDGET)
+    window_rows: PositiveInt | None = None
+    learners: NonNegativeInt = 0
+    gpus_per_learner: Annotated[float, Field(ge=0, le=1)] = 0.0
+    cpus_per_learner: PositiveInt | None = None
+    precision: Precision = "float32"
+    cuda_graph: bool = True
+    kernels: bool = True
+    compile: StrictBool | NonNegativeInt | Literal["auto"] = "auto"  # a number is the first update
+    address: str | None = None
+    runtime_env: (
+        Annotated[dict[str, Any], PlainSerializer(without_secrets, when_used="json")] | None
+    ) = None
+    stop: StopSettings = StopSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    faults: FaultSettings = FaultSettings()
+    prelearner: PreLearnerSettings = PreLearnerSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    mlflow: MlflowSettings = MlflowSettings()
+    tensorboard: TensorBoardSettings = TensorBoardSettings()
+    ui: Literal["mlflow", "tensorboard"] | None = None
+    profile: bool = False
+    callbacks: tuple[Buildable, ...] = ()
+
+    @classmethod
+    def from_yaml(
+        cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    ) -> Self:
+        """`overrides` maps dotted keys, such as "algo.gamma", to values."""
+        return cls(**with_overrides(read_yaml(Path(path)), overrides or {}))
+
+    def to_dict(self) -> dict[str, Any]:
+        values = self.model_dump(mode="json")
+        values["out"] = self.out and str(self.out.absolute())
+        values["data"]["mix"] = [
+            log.model_dump(mode="json", exclude_unset=True) for log in self.data.mix
+        ]
+        return values
+
+    def to_yaml(self) -> str:
+        return dump_yaml(self.to_dict())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _required_groups(cls, values: Any) -> Any:
+        """So that leaving one out gets that group's own advice."""
+        return {"data": {}, "algo": {}, **values} if isinstance(values, Mapping) else values
+
+    @model_validator(mode="after")
+    def _combinations(self) -> Self:
+        if self.out and self.out.parts and self.out.parts[0].endswith(":") and not self.out.drive:
+            raise SettingError(("out",), "it must be a folder; checkpoint.folder may be a URI.")
+        if self.resume and not self.out:
+            raise SettingError(("resume",), "name the run's folder with --out.")
+        if self.ui and not getattr(self, self.ui).enabled:
+            raise SettingError(("ui",), f"it needs {self.ui}.enabled to be true.")
+        if self.precision == "tf32" and not self.gpus_per_learner:
+            raise SettingError(("precision",), "tf32 needs a GPU: set gpus_per_learner.")
+        if "held_out/" in f"{self.stop.metric} {self.checkpoint.best}" and not self.holdout:
+            raise SettingError(("holdout",), "set it, to have held_out/ metrics.")
+        for key, metric in (
+            ("stop.metric", self.stop.metric),
+            ("checkpoint.best", self.checkpoint.best),
+        ):
+            if (
+                metric
+                and metric.startswith("evaluation/")
+                and not (self.env and self.evaluation.every)
+            ):
+                raise SettingError((key,), f"{metric} needs env and evaluation.every to be set.")
+        return self
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _data_shorthand(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | DataSettings) else {"source": value}

@@ -1,0 +1,1 @@
+"""The callbacks that offbeat brings with it."""

@@ -1,0 +1,146 @@
+"""Specs, batches and an algorithm for tests of the learner. Needs only torch and NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from offbeat.algos import ALGORITHMS
+from offbeat.algos.base import Adam, Algorithm, Loss, Noise, Phase, Target
+from offbeat.algos.nets.networks import Actor, Critics
+from offbeat.core.spaces import Continuous, Discrete, Field, MultiDiscrete, ObservationSpace
+from offbeat.core.spec import DataSpec
+
+WATCHED = ObservationSpace((Field("at", (2,)),), (Field("view", (8, 9, 3)),), history=2)
+SPECS = {
+    "discrete": DataSpec(ObservationSpace.vector(4), Discrete((0, 1, 2))),
+    "continuous": DataSpec(ObservationSpace.vector(4), Continuous.unit(2)),
+    "multi-discrete": DataSpec(
+        ObservationSpace.vector(4), MultiDiscrete((Discrete((0, 1)), Discrete((5, 6, 7))))
+    ),
+    "masked": DataSpec(ObservationSpace.vector(4), Discrete((0, 1, 2)), has_masks=True),
+    "images": DataSpec(WATCHED, Discrete((0, 1, 2))),
+    "images, continuous": DataSpec(WATCHED, Continuous.unit(2)),
+}
+PLAIN_SPACES = ("discrete", "continuous")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delayed(Algorithm):
+    """Uses what no shipped algorithm does: noise, periods, a warm-up, two networks a phase."""
+
+    name = "delayed"
+    warm_up: int = 3
+
+    def columns(self):
+        return ("obs", "action", "reward")
+
+    def networks(self, spec):
+        return {name: Critics(spec, self) for name in ("critics", "spare")} | {
+            "actor": Actor(spec, self)
+        }
+
+    def phases(self, spec):
+        critics = {"critics": Adam(1e-3), "spare": Adam(2e-3, weight_decay=0.1)}
+        return (
+            Phase("critic", self.critic_loss, critics, noise={"jitter": Noise(())}),
+            Phase("actor", self.actor_loss, {"actor": Adam(1e-3)}, period=2),
+        )
+
+    def targets(self):
+        return {"target_critics": Target("critics", 1.0, period=4)}
+
+    def critic_loss(self, nets, batch, step):
+        q = nets["critics"](batch["obs"], batch["action"]) + nets["spare"](
+            batch["obs"], batch["action"]
+        )
+        error = q - batch["reward"] - step.noise["jitter"]
+        return Loss(error.square().mean(0), metrics={"warm": (step.count >= self.warm_up).float()})
+
+    def actor_loss(self, nets, batch, step):
+        return Loss(-nets["actor"](batch["obs"]).log_prob(batch["action"]))
+
+
+KINDS = {**ALGORITHMS, "delayed": Delayed}
+CASES = [
+    (name, space)
+    for name, kind in KINDS.items()
+    for space, spec in SPECS.items()
+    if spec.actions.kind in kind.handles
+]
+SHIPPED_CASES = [case for case in CASES if case[0] in ALGORITHMS]
+USE_A_BATCH_STATISTIC = ("td3bc", "rebrac")
+
+
+def small(name, **settings):
+    return KINDS[name](hidden=(16, 16), **settings)
+
+
+def random_batches(space, count, rows=8, seed=0):
+    random = np.random.default_rng(seed)
+
+    spec = SPECS[space]
+
+    def action():
+        if spec.actions.kind == "continuous":
+            return random.uniform(-1.2, 1.2, (rows, 2)).clip(-1, 1)  # some lie on their bounds
+        return (
+            random.integers(3, size=rows)
+            if spec.actions.size == 3
+            else random.integers((2, 3), size=(rows, 2))
+        )
+
+    def batch():
+        columns = {
+            **{name: random.normal(size=(rows, 4)) for name in ("obs", "next_obs", "final_obs")},
+            **{name: random.normal(size=rows) for name in ("reward", "return_to_go")},
+            **{name: random.choice([0, 0.9], rows) for name in ("discount", "tail_discount")},
+            **{name: action() for name in ("action", "next_action")},
+            "has_next_action": random.integers(2, size=rows),
+        }
+        for prefix in ("", "next_", "final_"):
+            if spec.observations.images:
+                columns[f"{prefix}pixels"] = random.integers(256, size=(rows, 432), dtype=np.uint8)
+            if spec.has_masks:
+                sure = np.eye(3, dtype=bool)[action() if prefix else columns["action"]]
+                columns[f"{prefix}mask"] = sure | (random.random((rows, 3)) < 0.4)
+        return columns
+
+    return [batch() for _ in range(count)]
+
+
+def raw_observations(space, count):
+    """As a policy's caller has them."""
+    random = np.random.default_rng(0)
+    if not SPECS[space].observations.images:
+        return random.normal(size=(count, 4)).tolist()
+    return [
+        [{"at": random.normal(size=2), "view": random.integers(256, size=(8, 9, 3))} for _ in "ab"]
+        for _ in range(count)
+    ]
+
+
+def share_of(batches, rank, ranks):
+    return [{name: np.split(v, ranks)[rank] for name, v in batch.items()} for batch in batches]
+
+
+class InOrder:
+    """Batches that a learner cannot shuffle."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def assert_states_close(first, second, tolerance):
+    assert first.tensors.keys() == second.tensors.keys()
+    for name, values in first.tensors.items():
+        torch.testing.assert_close(
+            values.copy(),  # Ray's arrays are read-only, which torch warns of
+            second.tensors[name].copy(),
+            rtol=tolerance,
+            atol=tolerance,
+            msg=lambda m, n=name: f"{n}: {m}",
+        )

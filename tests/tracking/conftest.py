@@ -1,1 +1,0 @@
-from tests.jobs.conftest import log, make_job  # noqa: F401
