@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Literal, Self
 
 from torch import Tensor, nn
 
-from offbeat.algos.nets.distributions import Distribution
 from offbeat.algos.nets.encoders import Encoder
 from offbeat.algos.nets.observation import Observation
 from offbeat.core import plugins
@@ -21,6 +20,7 @@ from offbeat.errors import SettingError, suggestion
 
 Batch = Mapping[str, Any]  # tensors, but `obs`, `next_obs` and `final_obs` are `Observation`s
 Networks = Mapping[str, Any]  # modules
+State = Mapping[str, Tensor]  # what a policy carries from one step to the next
 Schedule = Literal["constant", "cosine"]  # of a learning rate, over the run
 
 
@@ -145,6 +145,14 @@ class Algorithm(ABC):
         """The networks that a policy keeps."""
         return ("actor",)
 
-    def act(self, nets: Networks, obs: Observation) -> Distribution:
-        distribution: Distribution = nets["actor"](obs)
-        return distribution
+    def acting_noise(self, spec: DataSpec) -> Mapping[str, Noise]:
+        """The random numbers that `act` takes as `noise`, as a flow or diffusion policy does."""
+        return {}
+
+    def initial_state(self, spec: DataSpec) -> State:
+        """One episode's state at its start. `act` then takes `state`, and also returns the next."""
+        return {}
+
+    def act(self, nets: Networks, obs: Observation) -> Any:
+        """A distribution over each row's actions."""
+        return nets["actor"](obs)
