@@ -9,36 +9,57 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks.support.servers import free_port
-from tests.support import ROOT, child_environment
+from tests.end_to_end.manual import run_examples
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUICK = {"formats.md", "binary-formats.md"}
 
 
-@pytest.mark.slow
-def test_the_tutorials_commands_work(tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = child_environment(
-        PATH=path, EXAMPLES=str(ROOT / "examples"), PORT=str(free_port()), no_proxy="127.0.0.1"
-    )
-    script = "".join(["trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n", *blocks])
-    done = subprocess.run(
-        ["bash", "-ec", script],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "choice.json").read_text())["verdict"] == "better"
-    scored = pq.read_table(tmp_path / "scored.parquet").to_pandas()
+def check_the_tutorials_results(folder):
+    assert json.loads((folder / "choice.json").read_text())["verdict"] == "better"
+    scored = pq.read_table(folder / "scored.parquet").to_pandas()
     assert (scored[scored.segment == "student"].predicted_action == "coupon").mean() > 0.7
-    assert json.loads((tmp_path / "decisions.jsonl").read_text())["segment"] == "student"
+    assert json.loads((folder / "decisions.jsonl").read_text())["segment"] == "student"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.name in QUICK else pytest.mark.slow)
+        for page in PAGES
+    ],
+)
+def test_the_examples_run(page, tmp_path):
+    folder = run_examples(page, tmp_path)
+    if page.name == "tutorial.md":
+        check_the_tutorials_results(folder)
+
+
+def test_blocks_run_in_order_and_share_their_variables(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```yaml\n# job.yaml\nseed: 1\n```\n"
+        "```sh\nWORD=shell; tail -1 job.yaml > seen\n```\n"
+        "```python\nseen = open('seen').read()\n```\n"
+        "<!-- not run: it fails -->\n```sh\nfalse\n```\n"
+        "```python\nopen('result', 'w').write(seen)\n```\n"
+        "- In a list:\n  ```sh\n  echo $WORD >> result\n  ```\n"
+    )
+    assert (run_examples(page, tmp_path) / "result").read_text() == "seed: 1\nshell\n"
+
+
+@pytest.mark.parametrize("failing", ["sh\nfalse\ntrue", "python\n1 / 0"], ids=["sh", "python"])
+def test_a_failed_block_is_named_and_its_server_ended(tmp_path, failing):
+    page = tmp_path / "page.md"
+    page.write_text(f"```sh\nsleep 600 & echo $! > pid\n```\n```{failing}\n```\n")
+    with pytest.raises(pytest.fail.Exception, match=r"page\.md:4"):
+        run_examples(page, tmp_path)
+    assert not psutil.pid_exists(int((tmp_path / "folder" / "pid").read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
