@@ -10,7 +10,7 @@ from offbeat.core.spaces import Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, rows
 from offbeat.datasets.columns.checked_table import FAULTS_SHOWN, CheckedTable
-from offbeat.datasets.columns.layout import Layout
+from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import Fault, has, to_arrow
 from offbeat.errors import InputError, printable
 from offbeat.policy.observations import category_text
@@ -27,7 +27,7 @@ _LARGEST_EXACT_INTEGER = 2**53
 class Decoder:
     """Decodes a run of consecutive tables, and remembers what only the whole log can settle."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ColumnLayout) -> None:
         self.layout = layout
         self.rows = 0
         self.bad_rows = 0
@@ -134,7 +134,7 @@ class Decoder:
                 seen.update(values[: limits.CATEGORIES + 1].tolist())
 
 
-def _labelled_entries(layout: Layout) -> int:
+def _labelled_entries(layout: ColumnLayout) -> int:
     size = layout.action_size
     return size if size == 1 or (layout.may_be_choices and size <= limits.CHOICES) else 0
 
@@ -146,7 +146,7 @@ def too_many_categories(field: Field, where: str) -> InputError:
     )
 
 
-def _flags(source: CheckedTable, layout: Layout) -> np.ndarray:
+def _flags(source: CheckedTable, layout: ColumnLayout) -> np.ndarray:
     flags = np.zeros(len(source.table), np.uint8)
     for role, bit in _FLAG_BITS.items():
         for name in layout.roles.get(role, ()):
@@ -164,7 +164,7 @@ def _not_a_flag(values: np.ndarray, row: int) -> str:
     return f"{values[row]:g} is neither true nor false"
 
 
-def _masks(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
+def _masks(source: CheckedTable, layout: ColumnLayout, action: np.ndarray) -> dict[str, np.ndarray]:
     """A state with no mask, or one that allows nothing, is never bootstrapped from."""
     found = {}
     for role, fields in (("mask", layout.mask), ("next_mask", layout.next_mask)):
@@ -187,7 +187,9 @@ def _masks(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str
     return found
 
 
-def _measures(source: CheckedTable, layout: Layout, action: np.ndarray) -> dict[str, np.ndarray]:
+def _measures(
+    source: CheckedTable, layout: ColumnLayout, action: np.ndarray
+) -> dict[str, np.ndarray]:
     """The columns that hold one number a row."""
     names = {role: columns[0] for role, columns in layout.roles.items()}
     found = {"reward": np.zeros(len(source.table))}

@@ -22,7 +22,7 @@ _EPISODE_ROLES = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     """The columns that are read. A field of text has empty `categories` until all rows are seen."""
 
     roles: Roles
@@ -87,9 +87,12 @@ class Layout:
         return self.pixels + self.next_pixels + self.mask + self.next_mask
 
 
+Layout = ColumnLayout  # its released name
+
+
 def infer_layout(
     tables: Sequence[pa.Table], options: DataOptions, declared: Declared, file: str
-) -> Layout:
+) -> ColumnLayout:
     """`tables` are the first of the log, and `file` holds the very first."""
     names = tables[0].column_names
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -108,7 +111,7 @@ def infer_layout(
     obs = tuple(field for field in observed if field not in pixels + mask)
     kind = options.action_space or declared.action_space
     used = {name for columns in roles.values() for name in columns}
-    layout = Layout(
+    layout = ColumnLayout(
         roles,
         tuple(name for name in names if name not in used),
         obs,
@@ -142,7 +145,7 @@ def _partners(
     return tuple(replace(field, column=partner[field.column]) for field in fields)
 
 
-def _check_actions(layout: Layout, file: str) -> None:
+def _check_actions(layout: ColumnLayout, file: str) -> None:
     text = [field for field in layout.action if field.categories is not None]
     if text and layout.action_size > 1 and not layout.may_be_choices:
         raise InputError(

@@ -10,7 +10,7 @@ import pyarrow as pa
 from offbeat.core.spaces import Discrete, Field, Label, ObservationSpace, field_offsets
 from offbeat.datasets import limits
 from offbeat.datasets.columns.decoder import Decoder, too_many_categories
-from offbeat.datasets.columns.layout import Layout
+from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import to_arrow, to_numpy
 from offbeat.datasets.roles import natural
 from offbeat.errors import InputError, listing
@@ -57,7 +57,9 @@ class Vocabulary:
         return pa.table(columns | {"action": to_arrow(stored)})
 
 
-def settle(layout: Layout, runs: Sequence[Decoder], kind: str | None, source: str) -> Vocabulary:
+def settle(
+    layout: ColumnLayout, runs: Sequence[Decoder], kind: str | None, source: str
+) -> Vocabulary:
     """`kind` is "discrete" or "continuous" where the user, the environment or the file says."""
 
     def words(role: str, index: int, field: Field) -> tuple[str, ...]:

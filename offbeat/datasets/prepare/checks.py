@@ -8,7 +8,7 @@ import numpy as np
 
 from offbeat.core.spaces import Continuous, entry_names
 from offbeat.core.spec import Moments
-from offbeat.datasets.columns.layout import Layout
+from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.spellings import count_numbers
 from offbeat.datasets.columns.vocabulary import Vocabulary
 from offbeat.datasets.options import DataOptions
@@ -47,7 +47,9 @@ def episode_end_warnings(tally: Tally, options: DataOptions) -> Iterator[str]:
         )
 
 
-def column_warnings(layout: Layout, vocabulary: Vocabulary, options: DataOptions) -> Iterator[str]:
+def column_warnings(
+    layout: ColumnLayout, vocabulary: Vocabulary, options: DataOptions
+) -> Iterator[str]:
     outcomes = outcome_columns(layout.ignored)
     if outcomes and not {"obs", "action"} <= options.columns.keys():
         yield (
@@ -99,7 +101,7 @@ def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:
             yield f"{locator.place(seen.first_row)}{more}: {finding}."
 
 
-def value_warnings(summary: Summary, layout: Layout, locator: Locator) -> Iterator[str]:
+def value_warnings(summary: Summary, layout: ColumnLayout, locator: Locator) -> Iterator[str]:
     names = {
         "obs": entry_names(layout.obs),
         "action": entry_names(layout.action),

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.datasets.columns import rows
-from offbeat.datasets.columns.layout import Layout
+from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import episode_starts, has, to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.staging import Locator, Run
@@ -18,7 +18,7 @@ SORTED_AT_ONCE = 2_000_000  # rows
 _SAMPLES_PER_SORT = 32
 
 
-def number_episodes(runs: Sequence[Run], layout: Layout, options: DataOptions) -> None:
+def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOptions) -> None:
     """Write each row's episode number beside its run, reading only flags and order."""
     counter = _EpisodeCounter(layout, options)
     for run, (flags, order) in zip(runs, _flags_and_order(runs), strict=True):
@@ -47,7 +47,7 @@ def episode_numbers(run: Run) -> np.ndarray:
 class _EpisodeCounter:
     """Numbers the episodes of rows that it is given in order, some at a time."""
 
-    def __init__(self, layout: Layout, options: DataOptions) -> None:
+    def __init__(self, layout: ColumnLayout, options: DataOptions) -> None:
         self.first_out_of_order: int | None = None
         self._has_steps, self._one_step = "step" in layout.roles, options.one_step
         # Without a record of time-outs, the time limit is the only sign of them.

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.core.spaces import ActionSpace, Continuous, space_of_choices
-from offbeat.datasets.columns.layout import Layout, infer_layout
+from offbeat.datasets.columns.layout import ColumnLayout, infer_layout
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.vocabulary import Vocabulary, settle
 from offbeat.datasets.options import DataOptions
@@ -46,7 +46,7 @@ class Preparation:
         ]
         tables, first = self._first_tables()
         self.declared = self.pieces[first].reader.declared(self.pieces[first].part.file)
-        self.layout: Layout = infer_layout(
+        self.layout: ColumnLayout = infer_layout(
             tables, options, self.declared, self.pieces[first].part.file.name
         )
         # Flags for both kinds of end outrank a stated limit, which recorders often overrun.

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from offbeat.datasets.columns.checked_table import FAULTS_SHOWN
 from offbeat.datasets.columns.decoder import Decoder
-from offbeat.datasets.columns.layout import Layout, find_column
+from offbeat.datasets.columns.layout import ColumnLayout, find_column
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.readers import reader_for
 from offbeat.datasets.readers.base import PART_BYTES, Part, Reader, SourceFile, decoding
@@ -25,7 +25,7 @@ class Piece:
     part: Part
     constants: dict[str, str | None]  # columns that the file's folder names give
 
-    def tables(self, layout: Layout | None = None) -> Iterator[pa.Table]:
+    def tables(self, layout: ColumnLayout | None = None) -> Iterator[pa.Table]:
         """With a layout, the columns that it ignores may be left out."""
         for table in self.reader.read(self.part, layout):
             for name, value in self.constants.items():
@@ -74,7 +74,7 @@ def group_pieces(pieces: Sequence[Piece]) -> list[list[Piece]]:
     return groups
 
 
-def stage(layout: Layout, scratch: Place, task: tuple[int, list[Piece]]) -> list[Run]:
+def stage(layout: ColumnLayout, scratch: Place, task: tuple[int, list[Piece]]) -> list[Run]:
     """Decode the pieces. A file that cannot be cut still comes out as runs of bounded size."""
     number, pieces = task
     runs: list[Run] = []

@@ -26,7 +26,7 @@ _SPLITS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArrayLayout:
     steps: int
     per_step: tuple[str, ...]
     with_finals: tuple[str, ...]  # arrays with one more entry at each of `ends`
@@ -36,7 +36,10 @@ class Layout:
     needs_ids: bool  # whether only `ends` can tell the episodes apart
 
 
-def find_layout(arrays: Mapping[str, Column]) -> Layout:
+Layout = ArrayLayout  # its released name
+
+
+def find_layout(arrays: Mapping[str, Column]) -> ArrayLayout:
     """Sorts arrays by their lengths. Raises ValueError where steps would be lost."""
     lengths = {name: n for name, array in arrays.items() if (n := row_count(array)) is not None}
     for name in arrays.keys() - lengths.keys():
@@ -67,7 +70,7 @@ def find_layout(arrays: Mapping[str, Column]) -> Layout:
             found = listing(f"{name} has {length:,}" for name, length in lengths.items())
             raise ValueError(f"the arrays differ in length: {found}")
     needs_ids = id_column is None and bool(splits or (with_finals and len(ends) > 1))
-    return Layout(
+    return ArrayLayout(
         steps, per_step, tuple(with_finals), tuple(per_episode), ends, id_column, needs_ids
     )
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offbeat.datasets.readers.base import decoding, table_spans
-from offbeat.datasets.readers.binary.array_layout import Layout, find_layout
+from offbeat.datasets.readers.binary.array_layout import ArrayLayout, find_layout
 from offbeat.datasets.readers.episodes import episode_id
 from offbeat.datasets.readers.tensors import Column, as_scalars, read_rows, row_bytes
 
@@ -47,7 +47,7 @@ def tables_from_arrays(
 def _table(
     data: Mapping[str, Column],
     episode_flags: Mapping[str, pa.Array],
-    layout: Layout,
+    layout: ArrayLayout,
     span: range,
     label: str,
 ) -> pa.Table:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from offbeat.datasets import limits
-from offbeat.datasets.readers.textual.csv_layout import SEPARATORS, Layout, find_layout
+from offbeat.datasets.readers.textual.csv_layout import SEPARATORS, CsvLayout, find_layout
 from offbeat.datasets.readers.textual.decimal_marks import DecimalMarks
 from offbeat.datasets.readers.textual.text import BLOCK_LENGTH, Block, Text, TextReader
 from offbeat.errors import InputError
@@ -59,7 +59,7 @@ def _check_width(text: Text, width: int) -> None:
         raise InputError(f"{text.name}: more than the limit of {limits.COLUMNS:,} columns.")
 
 
-def _parsed_by_arrow(lines: str, layout: Layout) -> pa.Table | None:
+def _parsed_by_arrow(lines: str, layout: CsvLayout) -> pa.Table | None:
     """The block's rows, or None when it needs the slower parser, which knows line numbers."""
     # Arrow lets a stray quote swallow rows, and a block may end inside a quoted cell.
     separator = re.escape(layout.separator)
@@ -84,7 +84,7 @@ def _parsed_by_arrow(lines: str, layout: Layout) -> pa.Table | None:
 
 
 def _parsed_by_row(
-    text: Text, block: Block, following: Iterator[Block], layout: Layout
+    text: Text, block: Block, following: Iterator[Block], layout: CsvLayout
 ) -> Iterator[pa.Table]:
     """The block's rows, and those of following blocks until one ends outside a quoted cell."""
     padded_quote = re.compile(rf'" +(?=[{re.escape(layout.separator)}\n])')

@@ -19,7 +19,7 @@ csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_LENGTH))
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     separator: str
     names: list[str]
     header_line: int  # the last one, should a name hold a line break
@@ -28,7 +28,10 @@ class Layout:
     agreement: float  # the share of sampled rows that are the header or fit it
 
 
-def find_layout(sample: str) -> Layout | None:
+Layout = CsvLayout  # its released name
+
+
+def find_layout(sample: str) -> CsvLayout | None:
     """The reading of the sample that most rows agree with, if any gives two or more columns."""
     stated = re.match(r'"?sep=(.)"?\1*\n', sample, re.IGNORECASE)  # Excel's hint
     if stated:
@@ -38,7 +41,7 @@ def find_layout(sample: str) -> Layout | None:
     return max(filter(None, layouts), key=lambda layout: layout.agreement, default=None)
 
 
-def _layout(sample: str, separator: str) -> Layout | None:
+def _layout(sample: str, separator: str) -> CsvLayout | None:
     lines, rows = _first_rows(sample, separator)
     if not rows:
         return None
@@ -52,7 +55,7 @@ def _layout(sample: str, separator: str) -> Layout | None:
     if len(names) < 2:
         return None
     fitting = sum(len(_trimmed(row)) <= len(names) <= len(row) for row in rows[header:])
-    return Layout(
+    return CsvLayout(
         separator,
         _column_names(names),
         lines[header],
