@@ -24,13 +24,17 @@ def record(
     from offbeat.core.environments import EnvFacts
     from offbeat.evaluation import recording
     from offbeat.evaluation.rollouts import policy_controller
+    from offbeat.policy.policy import NO_DENSITY
     from offbeat.policy.storage import load_policy
 
     facts = EnvFacts.read(env)
     if policy is None:
         controller = recording.random_controller(facts, seed)
     else:
-        controller = policy_controller(load_policy(policy), facts, sample=sample, seed=seed)
+        loaded = load_policy(policy)
+        controller = policy_controller(loaded, facts, sample=sample, seed=seed)
+        if sample and loaded.noise:
+            click.echo(f"Warning: propensities are left out: {NO_DENSITY}.", err=True)
     result = recording.record(facts, controller, out, episodes=episodes, seed=seed)
     if as_json:
         print_json(result)

@@ -48,6 +48,11 @@ class _Scored:
 
 def predict(policy: Policy, sources: Sequence[str], out: str) -> dict[str, Any]:
     """Write the new folder `out` of Parquet files or, given that suffix, one file."""
+    if policy.initial_state:
+        raise InputError(
+            "The policy carries a state from step to step, and predict takes each row alone. "
+            "Use policy.episode(), offbeat serve or offbeat export."
+        )
     target = Place.parse(out)
     if target.info().is_file or target.children():
         raise InputError(f"{target.name}: it already exists, and is never overwritten.")

@@ -1,6 +1,7 @@
 """A server's requests and answers, apart from HTTP and Ray."""
 
 import json
+import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +14,15 @@ import numpy as np
 
 from offbeat.core.spaces import MASK_KEY, Field, field_offsets
 from offbeat.errors import InputError, suggestion
+from offbeat.policy.entries import checked_entries
 from offbeat.policy.observations import Rows, mask_inside, observation_rows
-from offbeat.policy.policy import Policy, windows
+from offbeat.policy.policy import NO_DENSITY, Policy, windows
+
+logger = logging.getLogger(__name__)
 
 MOST_ROWS = 10_000
-_KEYS = ("obs", "mask", "episode_id", "step")
+_KEYS = ("obs", "mask", "state", "episode_id", "step")
+_Lists = dict[str, list[Any]]  # each with an entry for every row
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,14 @@ class Query:
     mask: np.ndarray | None
     is_single: bool
     labels: dict[str, Any]  # the caller's, for the log
+    state: Any = None  # of a policy that has one: its entries, for each row
 
 
 class Responder:
     def __init__(self, policy: Policy, sample: bool, log: Path | None) -> None:
         self._policy, self._sample, self._log = policy, sample, log
+        if sample and policy.noise:
+            logger.warning("Propensities are left out: %s.", NO_DENSITY)
 
     def parse(self, body: bytes) -> Query:
         try:
@@ -67,31 +75,39 @@ class Responder:
                     for q in queries
                 ]
             )
-        actions = self._policy.act(rows, mask, deterministic=not self._sample)
-        columns: dict[str, list[Any]] = {"action": actions.tolist()}
-        if self._sample:
-            columns["log_propensity"] = self._policy.log_propensity(rows, actions, mask).tolist()
+        state = {
+            name: np.concatenate([query.state[name] for query in queries])
+            for name in self._policy.initial_state
+        }
+        actions, later = self._policy.step(rows, mask, not self._sample, state=state)
+        columns: _Lists = {"action": actions.tolist()}
+        if self._sample and not self._policy.noise:
+            chances = self._policy.log_propensity(rows, actions, mask, state=state)
+            columns["log_propensity"] = chances.tolist()
         if self._log:
             columns["decision_id"] = [uuid.uuid4().hex for _ in range(count)]
         answers, first = [], 0
         for query in queries:
-            part = {
-                name: values[first : first + len(query.numbers)] for name, values in columns.items()
-            }
-            first += len(query.numbers)
-            answers.append(self._checked(query, part))
+            own = slice(first, first := first + len(query.numbers))
+            part = {name: values[own] for name, values in columns.items()}
+            next_state = {name: values[own].tolist() for name, values in later.items()}
+            answers.append(self._checked(query, part, next_state))
         return answers
 
-    def _checked(self, query: Query, part: dict[str, list[Any]]) -> dict[str, Any]:
+    def _checked(self, query: Query, part: _Lists, state: _Lists) -> dict[str, Any]:
         try:
-            json.dumps(part, allow_nan=False)
+            json.dumps([part, state], allow_nan=False)
         except ValueError:
             return {
                 "error": "The observation is too large for the policy: its action is not finite."
             }
         if self._log:
             self._append(self._log, query, part)
-        return {name: values[0] if query.is_single else values for name, values in part.items()}
+        rows = 0 if query.is_single else slice(None)
+        answer = {name: values[rows] for name, values in part.items()}
+        if state:
+            answer["state"] = {name: values[rows] for name, values in state.items()}
+        return answer
 
     def _query(self, request: dict[str, Any]) -> Query:
         spec = self._policy.spec
@@ -124,9 +140,16 @@ class Responder:
             raise InputError('"episode_id" is text or an integer, and "step" an integer.')
         if labels and axes:
             raise InputError('"episode_id" and "step" go with a single observation.')
-        return Query(numbers, pixels, mask, not axes, labels)
+        if self._policy.initial_state and request.get("state") is None:
+            raise InputError(
+                'The policy carries a state from step to step, so it needs "state": {} at an '
+                "episode's first step, and after that the state of the last answer."
+            )
+        entries = checked_entries("state", request.get("state"), self._policy.initial_state, axes)
+        state = {name: each.numpy() for name, each in entries.items()}
+        return Query(numbers, pixels, mask, not axes, labels, state)
 
-    def _append(self, file: Path, query: Query, part: dict[str, list[Any]]) -> None:
+    def _append(self, file: Path, query: Query, part: _Lists) -> None:
         """Written before the answer is sent, so that no decision is missing from the log."""
         space, now = self._policy.spec.observations, datetime.now(UTC).isoformat()
         lines = []

@@ -10,9 +10,10 @@ import torch
 from offbeat.algos.estimators.behaviour import Behaviour
 from offbeat.algos.nets.distributions import Distribution
 from offbeat.core.spaces import Continuous, choices_of
-from offbeat.evaluation.candidates import Candidate, Uniform, log_unit_size, torch_generator
+from offbeat.evaluation.candidates import Candidate, Uniform, log_unit_size
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream, random_for
+from offbeat.policy.policy import torch_generator
 from offbeat.prelearners.episodes import Episodes
 
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192

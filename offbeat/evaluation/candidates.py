@@ -4,16 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
+from offbeat._moved import formerly_here
 from offbeat.core.scalers import unit_actions
 from offbeat.core.spaces import Continuous, Discrete, Label, choices_of, field_offsets
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
 from offbeat.policy.observations import Rows
-from offbeat.policy.policy import Policy
+from offbeat.policy.policy import NO_DENSITY, Policy
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
+
+__getattr__ = formerly_here("offbeat.policy.policy")
 
 _ROWS_AT_ONCE = 8192
 
@@ -65,6 +67,13 @@ class Trained(Candidate):
 
     def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
         super().__init__(spec)
+        if policy.initial_state:
+            raise InputError(
+                f"{name}: it carries a state from step to step, which the estimators do not "
+                "follow. Score it in an environment, with --env and without --data."
+            )
+        if sample and policy.noise:
+            raise InputError(f"{name}: {NO_DENSITY}. Judge its greedy actions, without --sample.")
         self._policy, self.is_random = policy, sample
         self.history = policy.spec.observations.history
         mine, logged = policy.spec.actions, spec.actions
@@ -142,10 +151,6 @@ class Trained(Candidate):
 def log_unit_size(space: Continuous) -> float:
     """The logarithm of the volume, in the log's units, of a unit cube of scaled actions."""
     return 0.0 if space.logged_normalized else float(np.log(unit_actions(space).scale).sum())
-
-
-def torch_generator(random: np.random.Generator) -> torch.Generator:
-    return torch.Generator().manual_seed(int(random.integers(2**62)))
 
 
 def _is_unit(space: Continuous) -> bool:

@@ -32,6 +32,7 @@ class Rollout:
     log_probs: list[float] = field(default_factory=list)
     terminated: bool = False
     truncated: bool = False
+    state: dict[str, np.ndarray] = field(default_factory=dict)  # the policy's, after the last step
 
     def observe(self, obs: Any, info: Mapping[str, Any], space: "gym.Space") -> Self:
         self.observations.append(_copy_in_order(obs, space))
@@ -65,8 +66,16 @@ def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int)
         if rollouts[0].masks and isinstance(choices, Discrete):
             mask = np.array([each.masks[-1] for each in rollouts])[:, np.array(choices.labels, int)]
             mask |= ~mask.any(axis=1, keepdims=True)  # the log never took any that is allowed
-        actions = policy.act(obs, mask, deterministic=not sample, seed=random)
-        return actions, policy.log_propensity(obs, actions, mask) if sample else None
+        state = {
+            name: np.array([each.state.get(name, initial.numpy()) for each in rollouts])
+            for name, initial in policy.initial_state.items()
+        }
+        actions, later = policy.step(obs, mask, not sample, random, state=state)
+        for index, each in enumerate(rollouts):
+            each.state = {name: values[index] for name, values in later.items()}
+        if not sample or policy.noise:
+            return actions, None
+        return actions, policy.log_propensity(obs, actions, mask, state=state)
 
     return control
 

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 
 from offbeat import __version__
-from offbeat.algos.nets.distributions import Categorical, MultiCategorical
+from offbeat.algos.acting import CENTRES, drawn
 from offbeat.core.spaces import choices_of
 from offbeat.errors import InputError, TrainingError, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.observations import Rows
-from offbeat.policy.policy import Policy
+from offbeat.policy.policy import Policy, torch_generator
 
 Format = Literal["onnx", "pt2"]
 Inputs = dict[str, np.ndarray]
+_Run = Callable[[Inputs], list[np.ndarray]]  # gives the action, and then the next state
 
 METADATA_KEY = "offbeat"
 TOLERANCE = 1e-5
@@ -50,7 +51,7 @@ def export_policy(policy: Policy, kind: Format, out: str | os.PathLike[str]) -> 
         with warnings.catch_warnings(action="ignore"):
             program = _traced(graph, example)
             write = _write_onnx if kind == "onnx" else _write_pt2
-            _check(graph, write(program, list(example), json.dumps(metadata), draft))
+            _check(graph, write(program, metadata, draft))
         draft.rename(target)
     except OSError as error:
         raise InputError(f"{out}: cannot be written: {error.strerror or error}.") from None
@@ -76,6 +77,13 @@ def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
     if spec.has_masks:
         draws = random.random((rows, spec.actions.size))
         inputs["mask"] = (draws > 0.5) | (draws == draws.max(1, keepdims=True))
+    for name, each in drawn(graph.policy.noise, rows, torch_generator(random)).items():
+        inputs[f"noise.{name}"] = each.numpy()
+    for name, each in graph.policy.initial_state.items():
+        state = np.repeat(each.numpy()[None], rows, axis=0)
+        if each.is_floating_point():  # others may be indices, and have to stay in their range
+            state += random.random(state.shape)
+        inputs[f"state.{name}"] = state
     return inputs
 
 
@@ -98,44 +106,48 @@ def _traced(graph: PolicyGraph, example: Inputs) -> torch.export.ExportedProgram
         raise TrainingError(f"torch cannot export this policy: {cause}") from error
 
 
-def _write_pt2(
-    program: Any, names: list[str], metadata: str, file: Path
-) -> Callable[[Inputs], Any]:
+def _write_pt2(program: Any, metadata: dict[str, Any], file: Path) -> _Run:
     program.example_inputs = None  # they would be stored as a pickle
-    torch.export.save(program, file, extra_files={METADATA_KEY: metadata})
+    torch.export.save(program, file, extra_files={METADATA_KEY: json.dumps(metadata)})
     module = torch.export.load(file).module()
-    return lambda inputs: module(*map(torch.tensor, inputs.values())).numpy()
+
+    def run(inputs: Inputs) -> list[np.ndarray]:
+        found = module(*map(torch.tensor, inputs.values()))
+        return [each.numpy() for each in (found if isinstance(found, tuple) else [found])]
+
+    return run
 
 
-def _write_onnx(
-    program: Any, names: list[str], metadata: str, file: Path
-) -> Callable[[Inputs], Any]:
+def _write_onnx(program: Any, metadata: dict[str, Any], file: Path) -> _Run:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    exported = torch.onnx.export(program, input_names=names, output_names=["action"], verbose=False)
+    inputs, outputs = list(metadata["inputs"]), metadata.get("outputs", ["action"])
+    exported = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     assert exported is not None
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    exported.model.metadata_props[METADATA_KEY] = metadata
+    exported.model.metadata_props[METADATA_KEY] = json.dumps(metadata)
     exported.save(file, external_data=False)
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    return lambda inputs: session.run(None, inputs)[0]
+    return lambda inputs: session.run(None, inputs)
 
 
-def _check(graph: PolicyGraph, run: Callable[[Inputs], np.ndarray]) -> None:
+def _check(graph: PolicyGraph, run: _Run) -> None:
     policy = graph.policy
     for rows in _CHECKED_BATCHES:
         inputs = random_inputs(graph, rows)
-        seen, mask, found = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
-        expected = policy.act(seen, mask)
+        seen, mask, (found, *found_state) = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
+        noise = {name: inputs[f"noise.{name}"] for name in policy.noise}
+        state = {name: inputs[f"state.{name}"] for name in policy.initial_state}
+        expected, later = policy.step(seen, mask, noise=noise, state=state)
         if choices_of(policy.spec.actions):
-            distribution = policy.distribution(seen, mask)[0]
-            assert isinstance(distribution, Categorical | MultiCategorical)
+            distribution = policy.distribution(seen, mask, noise=noise, state=state)[0]
+            codes = torch.tensor(policy.codes(graph.labels_of(found))).squeeze(1)
             best = distribution.log_prob(distribution.mode()).numpy()
             # Of two actions that tie, either may be chosen.
-            agrees = policy.log_prob(seen, graph.labels_of(found), mask) >= best - TOLERANCE
+            agrees = distribution.log_prob(codes).numpy() >= best - TOLERANCE
         else:
             # Scaled by the range, since float32 has no more digits for an action near 0 in it.
             span = (
@@ -144,15 +156,21 @@ def _check(graph: PolicyGraph, run: Callable[[Inputs], np.ndarray]) -> None:
                 else 1
             )
             agrees = np.isclose(found, expected, TOLERANCE, TOLERANCE * np.maximum(span, 1))
-        if found.shape != expected.shape or not agrees.all():
+        carries = all(map(_is_same_state, found_state, (later[name] for name in state)))
+        if found.shape != expected.shape or not agrees.all() or not carries:
             raise TrainingError(
                 "The exported file does not act as the policy does, and is not kept."
             )
 
 
+def _is_same_state(found: np.ndarray, expected: np.ndarray) -> bool:
+    slack = TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    return found.shape == expected.shape and np.allclose(found, expected, 0, slack)
+
+
 def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
-    spec = graph.policy.spec
-    return {
+    spec, noise, state = graph.policy.spec, graph.policy.noise, graph.policy.initial_state
+    metadata = {
         "format": "offbeat export",
         "format_version": 1,
         "written_by": __version__,
@@ -169,3 +187,14 @@ def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
         "actions": asdict(spec.actions),
         "actions_are_positions": graph.gives_positions,
     }
+    if noise or state:
+        metadata |= {
+            "format_version": 2,
+            "outputs": ["action", *(f"next_state.{name}" for name in state)],
+            "noise": {
+                name: {"kind": each.kind, "centre": CENTRES[each.kind]}
+                for name, each in noise.items()
+            },
+            "initial_state": {name: each.tolist() for name, each in state.items()},
+        }
+    return metadata

@@ -1,9 +1,12 @@
 """A greedy policy as a single torch module, from raw observations to raw actions."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offbeat.algos.acting import decide
 from offbeat.algos.nets.observation import Observation
 from offbeat.core.scalers import Affine
 from offbeat.core.spaces import Continuous, choices_of
@@ -12,6 +15,9 @@ from offbeat.policy.policy import Policy
 
 class PolicyGraph(nn.Module):
     """Takes the numbers if there are any, each image, and the mask if the log had masks.
+
+    Each entry of the noise follows, and then each of the state. With a state, it gives a tuple of
+    the action and the next state's entries.
 
     Categories are positions in their vocabulary. So are discrete actions, unless all their labels
     are integers.
@@ -39,9 +45,11 @@ class PolicyGraph(nn.Module):
             self.register_buffer("first_labels", sizes.cumsum(0) - sizes)
         self.eval()
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Any:
         policy, seen = self.policy, list(inputs)
-        space, actions, rows = policy.spec.observations, policy.spec.actions, inputs[0].shape[0]
+        state = {name: seen.pop() for name in reversed([*policy.initial_state])}
+        noise = {name: seen.pop() for name in reversed([*policy.noise])}
+        space, rows = policy.spec.observations, inputs[0].shape[0]
         mask = seen.pop() if policy.spec.has_masks else None
         if self.embedder is not None:
             frames = [each.flatten(0, 1) if space.history > 1 else each for each in seen]
@@ -53,10 +61,19 @@ class PolicyGraph(nn.Module):
         pixels = [image.reshape(rows, space.history, -1) for image in images]
         flat_pixels = torch.cat(pixels, -1).flatten(1) if pixels else None
         observation = Observation(numbers.reshape(rows, -1), flat_pixels, mask)
-        chosen = policy.algorithm.act(dict(self.networks.items()), observation).mode()
+        nets = dict(self.networks.items())
+        distribution, later = decide(policy.algorithm, policy.spec, nets, observation, noise, state)
+        action = self._raw(distribution.mode())
+        # Copies, since ONNX cannot give one tensor the names of both an input and an output.
+        return (
+            (action, *(later[name].clone() for name in policy.initial_state)) if state else action
+        )
+
+    def _raw(self, chosen: Tensor) -> Tensor:
+        actions = self.policy.spec.actions
         if isinstance(actions, Continuous):
             raw = chosen * self.action.scale + self.action.shift
-            return raw.maximum(self.low).minimum(self.high).reshape(rows, *actions.shape)
+            return raw.maximum(self.low).minimum(self.high).reshape(chosen.shape[0], *actions.shape)
         return chosen if self.gives_positions else self.labels[chosen + self.first_labels]
 
     def labels_of(self, output: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.algos.base import Algorithm
+from offbeat.algos.acting import centred, decide, drawn
+from offbeat.algos.base import Algorithm, State
 from offbeat.algos.nets.distributions import Distribution, Gaussian
 from offbeat.algos.nets.observation import Observation
 from offbeat.core.frozen import FrozenModule
@@ -19,12 +20,14 @@ from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import Continuous, Discrete, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
+from offbeat.policy.entries import Entries, checked_entries
 from offbeat.policy.observations import Rows, joined, mask_inside, observation_rows
 
 Seed = int | np.random.Generator | None
 
 _ON_BOUND = 1e-6  # of the range
 _NO_MASK = "This policy was trained with action masks. Given none, it may choose any action."
+NO_DENSITY = "the policy acts on noise, so the chance of an action over all draws is not known"
 
 
 class Policy:
@@ -39,6 +42,7 @@ class Policy:
         embedder: FrozenModule | None = None,
     ) -> None:
         self.algorithm, self.spec, self.scalers, self.embedder = algorithm, spec, scalers, embedder
+        self.noise, self.initial_state = algorithm.acting_noise(spec), algorithm.initial_state(spec)
         self.networks = {
             name: deepcopy(network).cpu().requires_grad_(False).eval()
             for name, network in networks.items()
@@ -63,21 +67,39 @@ class Policy:
         state = nn.ModuleDict(self.networks).state_dict()
         return {name: tensor.numpy().copy() for name, tensor in state.items()}
 
-    def act(self, obs: Any, mask: Any = None, deterministic: bool = True, seed: Seed = None) -> Any:
+    def act(
+        self,
+        obs: Any,
+        mask: Any = None,
+        deterministic: bool = True,
+        seed: Seed = None,
+        *,
+        noise: Entries = None,
+        state: Entries = None,
+    ) -> Any:
         """The action for one observation, or an array of them for a batch.
 
         `obs` is an array, or a mapping from the log's column names. A policy with a history takes
         a window of them, oldest first, in place of each. `mask` marks the discrete actions that
-        are allowed. `seed` makes sampling repeatable.
+        are allowed. `seed` makes sampling repeatable. What `noise` leaves out is at its centre, or
+        drawn when sampling. What `state` leaves out is as at an episode's first step.
         """
-        distribution, single = self.distribution(obs, mask)
-        if deterministic:
-            chosen = distribution.mode().numpy()
-        else:
-            generator = torch.Generator().manual_seed(
-                int(np.random.default_rng(seed).integers(2**62))
-            )
-            chosen = distribution.sample(generator).numpy()
+        return self.step(obs, mask, deterministic, seed, noise=noise, state=state)[0]
+
+    def step(
+        self,
+        obs: Any,
+        mask: Any = None,
+        deterministic: bool = True,
+        seed: Seed = None,
+        *,
+        noise: Entries = None,
+        state: Entries = None,
+    ) -> tuple[Any, dict[str, np.ndarray]]:
+        """As `act`, but with the `state` for the next step too."""
+        generator = None if deterministic else torch_generator(np.random.default_rng(seed))
+        distribution, later, single = self._decide(obs, mask, noise, state, generator)
+        chosen = (distribution.sample(generator) if generator else distribution.mode()).numpy()
         space = self.spec.actions
         if isinstance(space, Continuous):
             raw = self.scalers.action.invert(chosen) if self.scalers.action else chosen
@@ -88,14 +110,17 @@ class Policy:
             is_mixed = len({type(part.labels[0]) for part in space.parts}) > 1
             labels = [np.array(part.labels, object if is_mixed else None) for part in space.parts]
             actions = np.stack(list(map(np.take, labels, chosen.T)), axis=1)
-        return actions[0] if single else actions
+        rows = 0 if single else slice(None)
+        return actions[rows], {name: np.array(each.numpy()[rows]) for name, each in later.items()}
 
-    def log_prob(self, obs: Any, action: Any, mask: Any = None) -> Any:
+    def log_prob(self, obs: Any, action: Any, mask: Any = None, *, state: Entries = None) -> Any:
         """The log-probability of sampling each raw action; for continuous ones, the log-density.
 
         The density is that of the sample before it is clipped to the bounds.
         """
-        distribution, single = self.distribution(obs, mask)
+        if self.noise:
+            raise InputError(f"There is no log-probability: {NO_DENSITY}.")
+        distribution, single = self.distribution(obs, mask, state=state)
         space, rows = self.spec.actions, len(distribution.mode())
         if np.size(action) != rows * (len(choices_of(space)) or space.size):
             raise InputError(f"Actions of shape {np.shape(action)} do not fit {rows} observations.")
@@ -105,18 +130,25 @@ class Policy:
             scores = distribution.log_prob(torch.tensor(scaler.apply(values) if scaler else values))
             result = scores.numpy() - (np.log(scaler.scale).sum() if scaler else 0)
         else:
-            given = np.array(action, object).reshape(rows, -1).T
-            codes = np.stack(list(map(_codes, choices_of(space), given)), axis=1)
+            codes = self.codes(action)
             scores = distribution.log_prob(torch.tensor(codes.clip(0)).squeeze(1))
             result = np.where((codes < 0).any(axis=1), -np.inf, scores.numpy())
         return result[0] if single else result
 
-    def log_propensity(self, obs: Any, action: Any, mask: Any = None) -> Any:
+    def codes(self, action: Any) -> np.ndarray:
+        """Discrete actions as (rows, parts) of positions among the labels, or -1."""
+        choices = choices_of(self.spec.actions)
+        given = np.array(action, object).reshape(-1, len(choices)).T
+        return np.stack(list(map(_codes, choices, given)), axis=1)
+
+    def log_propensity(
+        self, obs: Any, action: Any, mask: Any = None, *, state: Entries = None
+    ) -> Any:
         """As `log_prob`, but an action on its bound has the chance of all samples clipped to it."""
-        distribution, single = self.distribution(obs, mask)
+        distribution, single = self.distribution(obs, mask, state=state)
         space, scaler = self.spec.actions, self.scalers.action
-        if not (isinstance(distribution, Gaussian) and isinstance(space, Continuous)):
-            return self.log_prob(obs, action, mask)
+        if self.noise or not (isinstance(distribution, Gaussian) and isinstance(space, Continuous)):
+            return self.log_prob(obs, action, mask, state=state)
         raw = np.asarray(action, np.float32).reshape(-1, space.size)
         margin = _ON_BOUND * np.subtract(space.high, space.low)
         ends = raw <= np.float32(space.low + margin), raw >= np.float32(space.high - margin)
@@ -130,9 +162,9 @@ class Policy:
         """Whatever in it may be the user's own code."""
         return type(self.algorithm), self.algorithm.encoder, self.embedder and self.embedder.spec
 
-    def episode(self) -> "Episode":
-        """A helper that keeps the history through one episode."""
-        return Episode(self)
+    def episode(self, state: Entries = None) -> "Episode":
+        """Keeps the history and the state for one episode. `state` overrides initial entries."""
+        return Episode(self, state)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the policy as a new folder, which `load_policy` reads."""
@@ -140,8 +172,16 @@ class Policy:
 
         save_policy(self, folder)
 
-    def distribution(self, obs: Any, mask: Any = None) -> tuple[Distribution, bool]:
+    def distribution(
+        self, obs: Any, mask: Any = None, *, noise: Entries = None, state: Entries = None
+    ) -> tuple[Distribution, bool]:
         """Over scaled actions or label positions, and whether `obs` was a single observation."""
+        distribution, _, single = self._decide(obs, mask, noise, state, None)
+        return distribution, single
+
+    def _decide(
+        self, obs: Any, mask: Any, noise: Entries, state: Entries, generator: torch.Generator | None
+    ) -> tuple[Distribution, State, bool]:
         space = self.spec.observations
         rows = obs if isinstance(obs, Rows) else observation_rows(space, obs)
         numbers, pixels, axes = rows.numbers, rows.pixels if space.images else None, rows.axes
@@ -158,7 +198,7 @@ class Policy:
         if mask is None and self.spec.has_masks:
             mask = mask_inside(self.spec.mask_fields, obs)
             if mask is None:
-                warnings.warn(_NO_MASK, stacklevel=3)
+                warnings.warn(_NO_MASK, stacklevel=4)
             elif space.history > 1:
                 mask = mask[..., -1, :]
         observation = Observation(
@@ -166,7 +206,13 @@ class Policy:
             None if pixels is None else torch.tensor(pixels),
             None if mask is None else self.allowed(mask, axes),
         )
-        return self.algorithm.act(self.networks, observation), not axes
+        draws = checked_entries("noise", noise, centred(self.noise), axes)
+        if generator:
+            given = {name: draws[name] for name in noise or ()}
+            draws = drawn(self.noise, len(numbers), generator) | given
+        before = checked_entries("state", state, self.initial_state, axes)
+        decision = decide(self.algorithm, self.spec, self.networks, observation, draws, before)
+        return *decision, not axes
 
     def allowed(self, mask: Any, axes: tuple[int, ...]) -> Tensor:
         if not isinstance(self.spec.actions, Discrete):
@@ -180,9 +226,11 @@ class Policy:
 
 
 class Episode:
-    """Takes one observation at a time, whether or not its policy needs a history."""
+    """Takes one observation at a time, whether or not its policy needs a history or a state."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, state: Entries = None) -> None:
+        start = checked_entries("state", state, policy.initial_state, ())
+        self.state = {name: each[0].numpy().copy() for name, each in start.items()}
         self._policy, self._space = policy, policy.spec.observations
         self._window: deque[Rows] = deque(maxlen=self._space.history)
 
@@ -194,7 +242,12 @@ class Episode:
         if mask is None and self._policy.spec.has_masks:
             mask = mask_inside(self._policy.spec.mask_fields, obs)
         seen = joined(list(self._window)) if self._space.history > 1 else rows
-        return self._policy.act(seen, mask, deterministic, seed)
+        action, self.state = self._policy.step(seen, mask, deterministic, seed, state=self.state)
+        return action
+
+
+def torch_generator(random: np.random.Generator) -> torch.Generator:
+    return torch.Generator().manual_seed(int(random.integers(2**62)))
 
 
 def windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarray:

@@ -120,8 +120,8 @@ def test_an_embedding_module_is_inside_and_a_file_that_differs_is_not_kept(tmp_p
     export_policy(policy, "pt2", tmp_path / "good.pt2")
     found = torch.export.load(tmp_path / "good.pt2").module()(torch.ones(3, 4))
     assert_same_actions(found.numpy(), policy.act(np.ones((3, 4))))
-    act = Policy.act
-    monkeypatch.setattr(Policy, "act", lambda *arguments: act(*arguments) + 1e-3)
+    step = Policy.step
+    monkeypatch.setattr(Policy, "step", lambda *a, **named: (step(*a, **named)[0] + 1e-3, {}))
     with pytest.raises(TrainingError, match="does not act as the policy does"):
         export_policy(policy, "pt2", tmp_path / "bad.pt2")
     assert [file.name for file in tmp_path.iterdir()] == ["good.pt2"]

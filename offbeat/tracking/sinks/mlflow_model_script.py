@@ -18,6 +18,11 @@ class PolicyModel(PythonModel):
         self._policy = load_policy(context.artifacts["policy"])
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        if getattr(self._policy, "initial_state", None):  # an older offbeat's policies lack it
+            raise ValueError(
+                "The policy carries a state from step to step, and this model takes each row "
+                "alone. Use policy.episode(), offbeat serve or offbeat export."
+            )
         if hasattr(model_input, "columns"):
             model_input = {name: _nested(cells.tolist()) for name, cells in model_input.items()}
         return self._policy.act(model_input)
