@@ -76,7 +76,7 @@ def main(rounds: int, updates: int) -> None:
                 folder,
                 *("train", folder / "store", "--algo", "iql", "--updates", updates, "--out", run),
                 *("--learners", learners, "--set", "cpus_per_learner=1"),
-                *("--set", "mlflow.enabled=false"),
+                *("--engine", "ray", "--set", "mlflow.enabled=false"),
             )
             runs.append({"learners": learners, "steal": measured.steal_share} | steady_rates(run))
         pa.set_cpu_count(1)

@@ -55,6 +55,7 @@ class Store:
             *("train", self.folder / "store", "--out", run, "--algo", algo, "--updates", updates),
             *("--batch-size", BATCH_SIZE, "--updates-per-iteration", min(250, updates // 4 + 1)),
             *("--set", f"memory_budget={budget_mib}MiB", "--set", "mlflow.enabled=false"),
+            *("--engine", "ray"),
             watch_memory=True,
         )
         window_rows = yaml.safe_load((run / "job.yaml").read_text())["window_rows"]
@@ -75,7 +76,9 @@ def converted(name: str, seeds: Sequence[int], one_episode: bool = False) -> Ite
     with scratch() as folder:
         synthetic.write_log(folder / "log.parquet", seeds, one_episode)
         measured = offbeat(
-            folder, "convert", folder / "log.parquet", folder / "store", watch_memory=True
+            folder,
+            *("convert", folder / "log.parquet", folder / "store", "--engine", "ray"),
+            watch_memory=True,
         )
         (folder / "log.parquet").unlink()
         facts = json.loads(measured.output)
@@ -114,7 +117,7 @@ def streaming_rate(budget: int, turns: int = 10) -> tuple[list[Result], list[Tar
 
     rows = 5 * budget * MIB // synthetic.ROW_BYTES
     with converted("turns", synthetic.seeds_for(rows)) as store, ray_session("local"):
-        data = OfflineData(store.folder / "store", memory_budget=budget * MIB)
+        data = OfflineData(store.folder / "store", memory_budget=budget * MIB, engine="ray")
         prelearner = OfflinePreLearner.for_algorithm(IQL(), data.spec)
         streams = [
             data.sample(BATCH_SIZE, prelearner=prelearner, window_rows=window_rows)[0]

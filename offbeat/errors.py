@@ -55,6 +55,11 @@ def printable(text: str, most: int = 80) -> str:
     return short if short and short.isprintable() else repr(short)
 
 
+def require_package(module: str, way_round: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(f"This needs the package {module}, which is not installed. {way_round}")
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """offbeat is installed from its source, so the command names that and no package index."""
     if missing := [name for name in modules if find_spec(name) is None]:

@@ -1,5 +1,6 @@
 # Run from the repository's root: offbeat train --config examples/demo/job.yaml
 data: examples/demo/cartpole.parquet
+engine: ray  # stream through Ray Data, although a log this small needs no Ray
 env: CartPole-v1
 algo:
   name: iql

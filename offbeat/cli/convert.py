@@ -5,12 +5,19 @@ from typing import Any
 
 import click
 
-from offbeat.cli.options import data_options, json_option, print_json, take_data_options
+from offbeat.cli.options import (
+    data_options,
+    engine_option,
+    json_option,
+    print_json,
+    take_data_options,
+)
 
 
 @click.command()
 @click.argument("data", nargs=-1, required=True)
 @click.argument("out")
+@engine_option
 @data_options
 @json_option
 def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
@@ -20,8 +27,13 @@ def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> Non
     from offbeat.datasets.offline_data import OfflineData
     from offbeat.datasets.options import DataOptions
     from offbeat.datasets.storage.places import Place
+    from offbeat.runtime.engines import Placement
 
-    store = open_log(data, DataOptions(**take_data_options(flags)), out=Place.parse(out))
+    options, placement = (
+        DataOptions(**take_data_options(flags)),
+        Placement(flags["engine"] or "auto"),
+    )
+    store = open_log(data, options, out=Place.parse(out), placement=placement)
     log = OfflineData(out)
     if as_json:
         print_json(inspection_facts(log) | {"out": store.place.name})

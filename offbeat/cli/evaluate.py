@@ -11,6 +11,7 @@ from offbeat.cli.options import (
     SEED,
     Command,
     data_options,
+    engine_option,
     json_option,
     print_json,
     take_data_options,
@@ -40,6 +41,7 @@ def _judging_options(command: Command) -> Command:
         click.option(
             "--fqe-updates", type=COUNT, metavar="N", help="[default: 500, and 15 for each step]"
         ),
+        engine_option,
     ]
     for option in reversed(options):
         command = option(command)
@@ -68,8 +70,8 @@ def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **
             raise InputError("--episodes goes with an environment, and not with --data.")
         _select([run], data, as_json, env=env, **options, **settings)
         return
-    if options or "fqe_updates" in settings:
-        raise InputError("Data options and --fqe-updates go with --data.")
+    if options or {"fqe_updates", "engine"} & settings.keys():
+        raise InputError("--engine, data options and --fqe-updates go with --data.")
 
     from offbeat.evaluation.rollouts import evaluate_in_env
     from offbeat.policy.storage import load_policy

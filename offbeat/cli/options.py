@@ -14,6 +14,11 @@ SEED = click.IntRange(0, 2**62)
 COUNT = click.IntRange(min=1)
 PORT = click.IntRange(0, 65535)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+engine_option = click.option(
+    "--engine",
+    type=click.Choice(["auto", "ray", "local"]),
+    help="Ray Data, or this process alone.  [default: auto, by the log's size]",
+)
 
 _DATA_OPTIONS = {
     "columns": click.option(

@@ -10,6 +10,7 @@ from offbeat.cli.options import (
     SEED,
     Command,
     data_options,
+    engine_option,
     json_option,
     print_json,
     take_data_options,
@@ -68,6 +69,7 @@ _JOB_OPTIONS = (
     click.option(
         "--ui", type=click.Choice(["mlflow", "tensorboard"]), help="Serve it during the job."
     ),
+    engine_option,
     data_options,
     json_option,
 )
@@ -124,10 +126,12 @@ def job_settings(
     from offbeat.core.settings import flattened
     from offbeat.training.config.job_files import parse_assignment, read_yaml, with_overrides
 
-    base = read_yaml(config) if config else {}
+    base, assigned = read_yaml(config) if config else {}, dict(map(parse_assignment, assignments))
     stored = Path(flags["out"] or "", stored_name).expanduser()
     if flags["resume"] and flags["out"] and not (config or data or mix) and stored.is_file():
         base = read_yaml(stored)
+        if "memory_budget" in assigned and stored_name == "job.yaml":
+            base["window_rows"] = None  # the stored number was settled for the old budget
     nested: dict[str, Any] = {
         "data": list(data) or None,
         "data.mix": list(map(_mixed_log, mix)) or None,
@@ -136,7 +140,7 @@ def job_settings(
     nested["mlflow.register_as"] = flags.pop("register", None)
     given = flattened(take_data_options(flags), "data.") | nested | flags
     settings = with_overrides(base, {key: v for key, v in given.items() if v is not None})
-    return with_overrides(settings, dict(map(parse_assignment, assignments)))
+    return with_overrides(settings, assigned)
 
 
 def _mixed_log(text: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from offbeat.errors import SettingError, printable
 
 # What this process has named, which covers classes that no import can reach.
 _named: dict[str, Any] = {}
+_sent_modules: set[str] = set()
 
 
 def name_of(thing: Any) -> str:
@@ -45,8 +46,11 @@ def refuse_shipped_code(name: str, folder: Path) -> None:
 
 
 def send_with_tasks(*things: Any) -> None:
-    """Have Ray carry these things' source to its workers, unless a package installed it."""
-    from ray import cloudpickle
+    """Have tasks carry these things' source with them, unless a package installed it.
+
+    This does not import Ray, which is told when `start_ray` calls it again.
+    """
+    import cloudpickle
 
     installed = [Path(sysconfig.get_path(key)) for key in ("stdlib", "purelib", "platlib")]
     for thing in things:
@@ -55,7 +59,10 @@ def send_with_tasks(*things: Any) -> None:
         place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
         is_own = place and not any(Path(place).is_relative_to(each) for each in installed)
         if is_own and top not in ("offbeat", "__main__"):
-            cloudpickle.register_pickle_by_value(module)
+            _sent_modules.add(top)
+    for pickler in filter(None, (cloudpickle, sys.modules.get("ray.cloudpickle"))):
+        for name in _sent_modules & sys.modules.keys():
+            pickler.register_pickle_by_value(sys.modules[name])
 
 
 def _imported(name: str) -> Any:

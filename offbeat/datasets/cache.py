@@ -17,6 +17,7 @@ from offbeat.datasets.storage.places import Place, absolute_name
 from offbeat.datasets.storage.sources import Listing, list_files
 from offbeat.datasets.storage.store import PreparedStore, is_store
 from offbeat.errors import InputError
+from offbeat.runtime.engines import AUTO, Placement
 
 
 def cache_root() -> Place:
@@ -25,11 +26,14 @@ def cache_root() -> Place:
 
 
 def prepare(
-    sources: tuple[str, ...], options: DataOptions, out: Place | None = None
+    sources: tuple[str, ...],
+    options: DataOptions,
+    out: Place | None = None,
+    placement: Placement = AUTO,
 ) -> PreparedStore:
     """The store of the log in these files: in `out` if given, else in the cache."""
-    files = list_files(sources)
-    return prepare_files(files, files.identity(), tuple(map(absolute_name, sources)), options, out)
+    files, names = list_files(sources), tuple(map(absolute_name, sources))
+    return prepare_files(files, files.identity(), names, options, out, placement)
 
 
 def prepare_files(
@@ -38,6 +42,7 @@ def prepare_files(
     names: tuple[str, ...],
     options: DataOptions,
     out: Place | None,
+    placement: Placement = AUTO,
 ) -> PreparedStore:
     """`identity` is anything whose `repr` changes when the files' rows do."""
     if out is None:
@@ -49,7 +54,7 @@ def prepare_files(
     target = out or cache_root() / fingerprint[:32]
     if store := _finished(target, fingerprint, options):
         return store
-    preparation = Preparation(files, names, options)
+    preparation = Preparation(files, names, options, placement)
     with writing_to(out), _one_writer(target):
         if store := _finished(target, fingerprint, options):
             return store

@@ -14,6 +14,7 @@ from offbeat.datasets.readers.dialects.minari import local_dataset
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import PreparedStore, is_store
 from offbeat.errors import InputError
+from offbeat.runtime.engines import AUTO, Placement
 
 _FIXED_WHEN_PREPARED = (
     "columns",
@@ -40,7 +41,11 @@ class Log:
 
 
 def open_log(
-    source: Any, options: DataOptions, env: EnvFacts | None = None, out: Place | None = None
+    source: Any,
+    options: DataOptions,
+    env: EnvFacts | None = None,
+    out: Place | None = None,
+    placement: Placement = AUTO,
 ) -> PreparedStore:
     """The store of a log, prepared if need be: in `out` if given, else in the cache.
 
@@ -49,7 +54,7 @@ def open_log(
     """
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple):
-        return prepare_in_memory(source, _with_env(options, env), out)
+        return prepare_in_memory(source, _with_env(options, env), out, placement)
     if not paths or not all(isinstance(path, str | os.PathLike) and path for path in paths):
         raise InputError("A log needs at least one path, and a list may hold only paths or `Log`s.")
     names = tuple(_located(os.fspath(path)) for path in paths)
@@ -57,7 +62,7 @@ def open_log(
         if out:
             raise InputError(f"{place.name}: this is a prepared store already.")
         return _reopened(PreparedStore.open(place), options)
-    return prepare(names, _with_env(options, env), out)
+    return prepare(names, _with_env(options, env), out, placement)
 
 
 def _located(name: str) -> str:

@@ -18,14 +18,19 @@ from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import PreparedStore
 from offbeat.errors import InputError, OffbeatError, TrainingError
+from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.startup import start_ray
 
 _SIZING_ROWS = 100
 
 
-def prepare_in_memory(source: Any, options: DataOptions, out: Place | None) -> PreparedStore:
+def prepare_in_memory(
+    source: Any, options: DataOptions, out: Place | None, placement: Placement = AUTO
+) -> PreparedStore:
     """The store of a table, frame, dict of arrays or Ray dataset, cached by its content."""
     name = f"<{type(source).__name__} in memory>"
+    if placement.engine == "local" and _is_a(source, "ray.data", "Dataset"):
+        raise InputError("Only Ray can read a ray.data.Dataset, so engine cannot be local.")
     tables = _tables(source, name)
     # In the cache, because that is where every worker can read.
     folder = cache_root() / f".incoming-{uuid.uuid4().hex}"
@@ -33,7 +38,7 @@ def prepare_in_memory(source: Any, options: DataOptions, out: Place | None) -> P
         with writing_to(None):
             folder.make_folder()
             files, digest = _written(tables, folder, name)
-        return prepare_files(Listing(files), digest, (name,), options, out)
+        return prepare_files(Listing(files), digest, (name,), options, out, placement)
     finally:
         with suppress(OSError):
             folder.remove_folder()

@@ -1,25 +1,37 @@
 """The Python face of a log: prepared, split and ready to stream."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from math import prod
+from typing import Any, get_args
 
 from offbeat.core import plugins
 from offbeat.core.environments import EnvFacts
-from offbeat.core.spaces import ActionSpace, Continuous, choices_of
+from offbeat.core.spaces import ActionSpace, Continuous, choices_of, parts_of
 from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.datasets.logs import Log, open_log
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.checks import bounds_warnings
 from offbeat.datasets.storage.manifest import Accounting, Manifest
-from offbeat.datasets.streaming.blocks import best_episodes, link_blocks
+from offbeat.datasets.streaming.blocks import Block, best_episodes, link_blocks
 from offbeat.datasets.streaming.mixture import Member, blocks_of, common_spaces
 from offbeat.datasets.streaming.split import Split, take_census
 from offbeat.datasets.streaming.stream import Stream
-from offbeat.errors import InputError
+from offbeat.errors import InputError, OffbeatError, SettingError, suggestion
+from offbeat.prelearners.episodes import Tail
 from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.runtime.engines import DEFAULT_MEMORY_BUDGET, EngineName, Placement
+from offbeat.runtime.pipelines import map_items
 
-DEFAULT_MEMORY_BUDGET = 1 << 30
+_USUAL_COLUMNS = ("obs", "next_obs", "action", "reward", "discount", "weight")
+# What the log and offbeat's own transforms make, whose sizes follow from the spaces.
+_STANDARD_COLUMNS = {
+    *(*parts_of("obs"), *parts_of("next_obs"), *parts_of("final_obs")),
+    *("action", "reward", "discount", "weight", "terminated", "log_propensity", "steps"),
+    *("return_to_go", "tail_discount", "next_action", "has_next_action"),
+}
 
 
 class OfflineData:
@@ -27,7 +39,9 @@ class OfflineData:
 
     `source` is a file, folder or glob, a list of those, a prepared store, or a list of `Log`s to
     mix. `options` are those of `DataOptions`. `env`, a Gymnasium id, adds action bounds and a time
-    limit. `holdout` is the share of episodes that `split_seed` sets aside.
+    limit. `holdout` is the share of episodes that `split_seed` sets aside. With the `engine`
+    "auto", a log that fits `memory_budget` is prepared and streamed to one learner without Ray;
+    "ray" always streams through Ray Data, and "local" never does.
     """
 
     def __init__(
@@ -39,23 +53,27 @@ class OfflineData:
         split_seed: int = 0,
         data_seed: int = 0,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        engine: EngineName = "auto",
         **options: Any,
     ) -> None:
+        if engine not in get_args(EngineName):
+            raise SettingError(("engine",), suggestion(str(engine), get_args(EngineName)))
         if not 0 <= holdout < 1:
             raise InputError(f"holdout must be at least 0 and less than 1, not {holdout}.")
         for name, seed in (("data_seed", data_seed), ("split_seed", split_seed)):
             if not 0 <= seed < 2**63:
                 raise InputError(f"{name} must be from 0 to 2**63 - 1, not {seed}.")
-        self.data_seed, self.memory_budget = data_seed, memory_budget
+        self.data_seed, self.memory_budget, self.engine = data_seed, memory_budget, engine
         self.env = EnvFacts.read(env) if env else None
         self.warnings: list[str] = []
         self.members: list[Member] = []
         normalized = set()
         for log in _logs(source):
             own = DataOptions(**options | log.options)
-            store = open_log(log.source, own, self.env)
+            store = open_log(log.source, own, self.env, placement=self.placement)
             split = Split.of(store, holdout, split_seed)
-            self.members.append(Member(store, log.weight, split, take_census(store, split)))
+            census = take_census(store, split, self.placement)
+            self.members.append(Member(store, log.weight, split, census))
             self.warnings += store.manifest.warnings
             normalized.add(own.normalized_actions or store.manifest.options.normalized_actions)
         if len(normalized) > 1:
@@ -70,6 +88,10 @@ class OfflineData:
         has_rewards = all(manifest.has_rewards for manifest in self.manifests)
         masks = self.manifests[0].mask_fields
         self.spec = DataSpec(observations, actions, statistics, has_rewards, bool(masks), masks)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.engine, self.memory_budget)
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -116,14 +138,16 @@ class OfflineData:
             raise InputError("batch_size and num_shards must be at least 1.")
         prelearner = prelearner or OfflinePreLearner(self.spec)
         plugins.send_with_tasks(*prelearner.parts)
+        row_bytes = self.row_bytes(prelearner)
+        on_ray = self.placement.streams_on_ray(self.accounting.transitions * row_bytes, num_shards)
         blocks = blocks_of(self.members, self.spec, held_out)
         if prelearner.top_fraction < 1:
-            blocks = best_episodes(blocks, prelearner.top_fraction)
-        blocks = link_blocks(blocks, prelearner)
+            blocks = best_episodes(blocks, prelearner.top_fraction, on_ray)
+        blocks = link_blocks(blocks, prelearner, on_ray)
         if (total := sum(block.transitions for block in blocks)) < num_shards:
             side = "held-out" if held_out else "training"
             raise InputError(f"{total} {side} transitions are too few for {num_shards} learners.")
-        window_rows = window_rows or self.memory_budget // (2 * self.row_bytes(prelearner))
+        window_rows = window_rows or self.memory_budget // (2 * row_bytes)
         return [
             Stream(
                 blocks,
@@ -133,19 +157,32 @@ class OfflineData:
                 seed=self.data_seed,
                 rank=rank,
                 ranks=num_shards,
+                on_ray=on_ray,
             )
             for rank in range(num_shards)
         ]
 
     def row_bytes(self, prelearner: OfflinePreLearner) -> int:
-        """What a row of a window takes, with its place in the shuffled order."""
+        """What a row of a window takes, with its place in the shuffled order.
+
+        Columns other than the standard ones are measured, by pre-learning one block.
+        """
+        own, names = 0, prelearner.columns
+        if not (names and _STANDARD_COLUMNS.issuperset(names)):
+            blocks = [b for b in blocks_of(self.members, self.spec, False) if b.transitions]
+            measure = partial(_own_row_bytes, prelearner)
+            with suppress(OffbeatError):  # a failing transform is for the stream to report
+                [own] = map_items(measure, blocks[:1], on_ray=self.engine == "ray")
+        return self.standard_row_bytes(prelearner) + own
+
+    def standard_row_bytes(self, prelearner: OfflinePreLearner) -> int:
         space, actions = prelearner.spec.observations, self.spec.actions
         frame = 4 * space.embedding if space.embedding else 4 * space.size + space.pixels
         widths = {
             "obs": space.history * frame + self.spec.has_masks * actions.size,
             "action": 8 * len(choices_of(actions)) or 4 * actions.size,
         }
-        names = prelearner.columns or ("obs", "next_obs", "action", "reward", "discount", "weight")
+        names = _STANDARD_COLUMNS.intersection(prelearner.columns or _USUAL_COLUMNS)
         return 8 + sum(widths.get(name.rpartition("_")[2], 4) for name in names)
 
     def _check_split(self, holdout: float) -> None:
@@ -184,6 +221,12 @@ class OfflineData:
             return space
         self.warnings += bounds_warnings(logged, space, owner)
         return space
+
+
+def _own_row_bytes(prelearner: OfflinePreLearner, block: Block) -> int:
+    columns = prelearner(replace(block, tail=Tail()).load())
+    own = [values for name, values in columns.items() if name not in _STANDARD_COLUMNS]
+    return sum(values.itemsize * prod(values.shape[1:]) for values in own)
 
 
 def _logs(source: Any) -> list[Log]:

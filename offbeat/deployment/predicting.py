@@ -21,7 +21,6 @@ from offbeat.core.spaces import Field
 from offbeat.datasets.columns import cells
 from offbeat.datasets.columns.checked_table import CheckedTable
 from offbeat.datasets.columns.layout import find_column
-from offbeat.datasets.prepare.preparation import IN_PROCESS_BYTES
 from offbeat.datasets.prepare.staging import Piece, group_pieces, pieces_of
 from offbeat.datasets.readers.base import decoding
 from offbeat.datasets.readers.tensors import to_arrow
@@ -30,6 +29,7 @@ from offbeat.datasets.storage.sources import list_files
 from offbeat.errors import InputError, listing, printable, suggestion
 from offbeat.policy.observations import Rows, category_codes
 from offbeat.policy.policy import Policy
+from offbeat.runtime.engines import IN_PROCESS_BYTES
 from offbeat.runtime.pipelines import map_items
 from offbeat.runtime.startup import ray_session
 

@@ -11,7 +11,6 @@ import numpy as np
 from offbeat.algos.estimators.folds import FOLDS
 from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.prepare.preparation import IN_PROCESS_BYTES
 from offbeat.datasets.storage.store import read_shard, to_episodes
 from offbeat.datasets.streaming.blocks import Block
 from offbeat.datasets.streaming.mixture import blocks_of
@@ -77,7 +76,7 @@ class Evidence:
             )
             horizon = segment
         else:
-            found = list(map_items(_lengths, blocks, on_ray=_is_large(data)))
+            found = list(map_items(_lengths, blocks, on_ray=_on_ray(data)))
             terminated, cut = (sum(side, Counter[int]()) for side in zip(*found, strict=True))
             horizon = settle_horizon(horizon, data.manifests[0].options.time_limit, terminated, cut)
             if short := sum(count for length, count in cut.items() if length < horizon):
@@ -103,16 +102,15 @@ class Evidence:
 
     @property
     def on_ray(self) -> bool:
-        return _is_large(self.data)
+        return _on_ray(self.data)
 
     def episodes(
         self, make_rows: Callable[[Episodes], Columns], with_extra: bool = False
     ) -> Iterator[Columns]:
         """Rows of whole episodes, a block at a time. `starts` marks the first of each."""
-        mapper = map_blocks if self.on_ray else map
         for blocks in (self.scored, self.extra if with_extra else ()):
             carried: Columns = {}
-            for rows in mapper(partial(_rows, make_rows), blocks):
+            for rows in map_blocks(partial(_rows, make_rows), blocks, on_ray=self.on_ray):
                 if carried:
                     rows = {name: np.concatenate([carried[name], rows[name]]) for name in rows}
                 whole, carried = self._split_off_whole(rows)
@@ -144,8 +142,9 @@ def _keyed(data: OfflineData, held_out: bool, segment: int | None) -> list[Keyed
     ]
 
 
-def _is_large(data: OfflineData) -> bool:
-    return sum(shard.bytes for each in data.manifests for shard in each.shards) > IN_PROCESS_BYTES
+def _on_ray(data: OfflineData) -> bool:
+    size = sum(shard.bytes for each in data.manifests for shard in each.shards)
+    return data.placement.streams_on_ray(size)
 
 
 def _rows(make_rows: Callable[[Episodes], Columns], block: Block) -> Columns:

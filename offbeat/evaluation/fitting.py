@@ -91,7 +91,7 @@ def learner_and_stream(
         [*evidence.scored, *evidence.extra],
         rows,
         batch_size=BATCH_SIZE,
-        window_rows=max(data.memory_budget // (4 * data.row_bytes(rows)), BATCH_SIZE),
+        window_rows=max(data.memory_budget // (4 * data.standard_row_bytes(rows)), BATCH_SIZE),
         seed=seed,
         on_ray=evidence.on_ray,
     )

@@ -1,11 +1,14 @@
-"""Ray Data pipelines over lists of work items."""
+"""A function over a list of work items: as Ray Data tasks, or one by one in this process."""
 
+import io
 import logging
 import pickle
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import cloudpickle
 import numpy as np
 
 from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
@@ -13,7 +16,8 @@ from offbeat.runtime.startup import stall_limit, start_ray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Block = dict[str, np.ndarray]
+Columns = dict[str, np.ndarray]
+Block = Columns  # its released name
 
 _PICKLED = "__pickled__"  # only ever holds objects that this job made itself
 _SHORTEST_STALL_SECONDS = 20  # a cold worker needs several just to start
@@ -26,29 +30,31 @@ def map_items(
 ) -> Iterator[Result]:
     """`map`, as one Ray Data task an item or in this process. Results keep the items' order."""
     if not on_ray:
-        return map(function, items)
+        return map(partial(_attempt, _Copies(function)), items)
     blocks = map_blocks(partial(_boxed_result, function), items)
-    return (pickle.loads(block[_PICKLED][0]).value for block in blocks)
+    return (pickle.loads(block[_PICKLED][0])[0] for block in blocks)
 
 
-def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iterator[Block]:
+def map_blocks(
+    function: Callable[[Item], Columns], items: Sequence[Item], *, on_ray: bool = True
+) -> Iterator[Columns]:
     """Stream the columns that `function` makes of each item, in order. Empty blocks are skipped.
 
-    The arrays are read-only views of Ray's object store.
+    From Ray, the arrays are read-only views of its object store.
     """
     global blocks_received
-    if not items:
+    if not (on_ray and items):
+        yield from filter(_has_rows, map_items(function, items, on_ray=False))
         return
     start_ray()
     import ray.data
-    from ray import cloudpickle
     from ray.data.exceptions import ExecutionTimeoutError
 
     # Ray Data's log files keep everything; its console handler is the chatter.
     for handler in logging.getLogger("ray.data").handlers:
         if handler.name == "console":
             handler.setLevel(logging.CRITICAL)
-    rows = [{"item": cloudpickle.dumps(item)} for item in items]
+    rows = [{"item": ray.cloudpickle.dumps(item)} for item in items]
     dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.preserve_order = True
@@ -69,24 +75,57 @@ def map_blocks(function: Callable[[Item], Block], items: Sequence[Item]) -> Iter
         raise WorkerLost(f"A data reader died or is stuck ({type(error).__name__}).") from error
 
 
-class _Box:
-    def __init__(self, value: Any) -> None:
-        self.value = value
+class _Copies(cloudpickle.Pickler):
+    """Calls a fresh copy of a function each time, as Ray's tasks do.
+
+    So whatever state a user's transform changes, it reaches neither the caller nor the next block.
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._file = io.BytesIO()
+        self._classes: dict[int, type] = {}
+        super().__init__(self._file)
+        self.dump(function)
+
+    def persistent_id(self, thing: Any) -> int | None:
+        """Classes are shared, since loading a copy of one here would overwrite its methods."""
+        if not isinstance(thing, type):
+            return None
+        self._classes[id(thing)] = thing
+        return id(thing)
+
+    def __call__(self, item: Any) -> Any:
+        loader: Any = pickle.Unpickler(io.BytesIO(self._file.getvalue()))
+        loader.persistent_load = self._classes.get
+        return loader.load()(item)
 
 
-def _boxed_result(function: Callable[[Any], Any], item: Any) -> Block:
-    return _pickled(_Box(function(item)))
+def _attempt(function: Callable[[Item], Result], item: Item) -> Result:
+    try:
+        return function(item)
+    except (OffbeatError, OSError):
+        raise
+    except Exception as error:
+        raise TrainingError(f"A data task failed: {traceback.format_exc().rstrip()}") from error
 
 
-def _run_task(batch: Block, function: Callable[[Any], Block]) -> Iterator[Block]:
+def _boxed_result(function: Callable[[Any], Any], item: Any) -> Columns:
+    return _pickled([function(item)])  # the list tells a result from an error
+
+
+def _run_task(batch: Columns, function: Callable[[Any], Columns]) -> Iterator[Columns]:
     for item in batch["item"]:
         try:
-            block = function(pickle.loads(item))
-        except (OffbeatError, FileNotFoundError) as error:
+            block = _attempt(function, pickle.loads(item))
+        except (OffbeatError, OSError) as error:
             # Sent back as a value, so that it reaches the user as written and not wrapped by Ray.
             block = _pickled(_explained(error))
-        if len(next(iter(block.values()))):
+        if _has_rows(block):
             yield block
+
+
+def _has_rows(block: Columns) -> bool:
+    return len(next(iter(block.values()))) > 0
 
 
 def _explained(error: Exception) -> Exception:
@@ -101,5 +140,5 @@ def _explained(error: Exception) -> Exception:
     )
 
 
-def _pickled(value: Any) -> Block:
+def _pickled(value: Any) -> Columns:
     return {_PICKLED: np.array([pickle.dumps(value)], object)}

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
-from offbeat.errors import InputError, SettingError, suggestion
+from offbeat.core import plugins
+from offbeat.errors import InputError, SettingError, require_package, suggestion
 from offbeat.runtime import privacy
 from offbeat.runtime.processes import end_processes, node_pids, node_processes
 from offbeat.runtime.reaper import start_reaper
@@ -42,8 +43,10 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     which lasts until `stop_ray`, exit, or the end of the calling thread.
     `options` go to `ray.init`.
     """
+    require_package("ray", "To work in this process with one learner, pass --engine local.")
     import ray
 
+    plugins.send_with_tasks()
     with _lock:
         if ray.is_initialized():
             return False

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, NonNegativeFloat, PlainSerializer
 
 from offbeat.core.settings import Settings
 from offbeat.core.uris import public_uri
-from offbeat.errors import listing, require_extra
+from offbeat.errors import listing, require_extra, require_package
 from offbeat.tracking.mlflow_setup import tracking_uri
 from offbeat.tracking.queue import Queue, background_queue
 from offbeat.tracking.run_files import RunFiles
@@ -50,6 +50,7 @@ class Tracker:
         self._queue: Queue | None = None
         self.uri = tracking_uri(mlflow.tracking_uri, files) if mlflow.enabled else None
         if self.uri:
+            require_package("mlflow", "To do without it, pass --set mlflow.enabled=false.")
             self._options["mlflow"] = {"tracking_uri": self.uri}
         if tensorboard and tensorboard.enabled:
             require_extra("tensorboard", "tensorboard")

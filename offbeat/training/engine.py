@@ -18,7 +18,7 @@ from offbeat.learners.state import LearnerState
 from offbeat.runtime.startup import start_ray
 from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
-from offbeat.training.inputs import make_prelearner
+from offbeat.training.inputs import make_prelearner, make_streams
 from offbeat.training.progress import Progress
 from offbeat.training.saving.checkpointer import Checkpointer
 from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
@@ -61,12 +61,7 @@ class Engine:
         self.data = make_data()
         earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
         self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
-        self.streams = self.data.sample(
-            job.batch_size,
-            max(job.learners, 1),
-            prelearner=self.prelearner,
-            window_rows=job.window_rows,
-        )
+        self.streams = make_streams(job, self.data, self.prelearner, resumed)
         kernels = _has_kernels(job)
         compile_from = _compile_from(job, resumed, kernels)
         settled = {
@@ -109,7 +104,8 @@ class Engine:
         )
 
     def start(self) -> None:
-        start_ray()
+        if self.streams[0].on_ray:
+            start_ray()
         self.recovering(self.take_restore_point, learners_are_up=False)
 
     def advance(self, most: int | None, at_once: bool = False) -> None:

@@ -1,5 +1,6 @@
-"""A job's settings as its data and its pre-learner."""
+"""A job's settings as its data, its pre-learner and its streams."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -10,16 +11,21 @@ from offbeat.core import plugins
 from offbeat.core.frozen import widened
 from offbeat.core.spaces import Continuous, choices_of
 from offbeat.core.spec import DataSpec
+from offbeat.datasets.inspection import labelled
 from offbeat.datasets.logs import Log
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.checks import bounds_warnings
 from offbeat.datasets.roles import missing_column
 from offbeat.datasets.storage.places import Place
+from offbeat.datasets.streaming.stream import Stream
 from offbeat.errors import InputError, SettingError, listing
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.training.config.job import Job
+from offbeat.training.saving.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 
 def logs_of(job: Job) -> list[Log]:
@@ -39,8 +45,27 @@ def open_data(job: Job) -> OfflineData:
         split_seed=job.split_seed,
         data_seed=job.seed if job.data_seed is None else job.data_seed,
         memory_budget=job.memory_budget,
+        engine=job.data_engine,
         **job.data.options,
     )
+
+
+def make_streams(
+    job: Job, data: OfflineData, prelearner: OfflinePreLearner, resumed: Checkpoint | None
+) -> list[Stream]:
+    """A resumed run keeps its windows, which fix the order of its rows, while its budget stands."""
+    window_rows = job.window_rows
+    if resumed and not window_rows and resumed.state.job["memory_budget"] == job.memory_budget:
+        window_rows = resumed.state.job["window_rows"]
+    if job.data_engine != "auto":
+        data.engine = job.data_engine  # also where a recipe made the data
+    learners = max(job.learners, 1)
+    return data.sample(job.batch_size, learners, prelearner=prelearner, window_rows=window_rows)
+
+
+def announce_engine(on_ray: bool) -> None:
+    how = "ray" if on_ray else "local (in this process, without Ray)"
+    logger.info("%s", labelled("Engine", how))
 
 
 def make_prelearner(job: Job, data: OfflineData, earlier: Policy | None) -> OfflinePreLearner:

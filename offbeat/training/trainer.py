@@ -23,7 +23,7 @@ from offbeat.training.engine import Engine
 from offbeat.training.hooks.measuring import AssessHeldOut, MeasureSystem, WatchValueRange
 from offbeat.training.hooks.profiling import Profile
 from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress, summary
-from offbeat.training.inputs import open_data
+from offbeat.training.inputs import announce_engine, open_data
 from offbeat.training.progress import Iteration
 from offbeat.training.saving.run_folder import RunFolder, fresh_run_path
 from offbeat.training.signals import SignalGuard
@@ -131,6 +131,7 @@ class Trainer:
     def announce(self) -> None:
         """Say what was understood of the data."""
         announce(self.engine.data)
+        announce_engine(self.engine.streams[0].on_ray)
 
     def begin_iteration(self) -> None:
         self._asked = 0

@@ -29,7 +29,17 @@ from offbeat.workflows.selection import SelectSettings
 DEFAULT_HOLDOUT = 0.2
 LOOSE_KEYS = ("grid", "random", "samples")  # of `sweep`, which may also stand at the top
 _MOST_MEMBERS = 10_000
-_FOR_ALL = ("out", "resume", "address", "runtime_env", "data", "holdout", "split_seed", "mlflow")
+_FOR_ALL = (
+    "out",
+    "resume",
+    "engine",
+    "address",
+    "runtime_env",
+    "data",
+    "holdout",
+    "split_seed",
+    "mlflow",
+)
 
 
 class Range(Settings):

@@ -81,8 +81,8 @@ def select(
 ) -> dict[str, Any]:
     """Rank runs, checkpoints or a sweep's members on the log `data`, and judge the best.
 
-    "uniform" may stand in for a run. `options` are those of `SelectSettings` and `DataOptions`.
-    If the runs held episodes of this log out, only those are scored.
+    "uniform" may stand in for a run. `options` are `engine`, and those of `SelectSettings` and
+    `DataOptions`. If the runs held episodes of this log out, only those are scored.
     """
     given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}

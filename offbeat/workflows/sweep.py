@@ -17,6 +17,7 @@ from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, SettingError, TrainingError
 from offbeat.policy.export import check_exportable, export_policy
 from offbeat.policy.storage import load_policy
+from offbeat.runtime.engines import Placement
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import SWEEP_FORMAT, RunFiles
@@ -26,7 +27,7 @@ from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
 from offbeat.training.hooks.facts import gather_facts
 from offbeat.training.hooks.reporting import STOPPED_FLUSH_SECONDS, never_fatal, open_ui
-from offbeat.training.inputs import logs_of, make_prelearner, open_data
+from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.signals import SignalGuard
 from offbeat.workflows.plan import LOOSE_KEYS, Member, Plan, Stages
@@ -97,6 +98,12 @@ class Sweep:
     def _first(self) -> Job:
         return self.plan.members[0].job
 
+    @property
+    def _is_side_by_side(self) -> bool:
+        """Whether the cohorts are spread over Ray, as far as it has room."""
+        has_actors = any(member.job.learners for member in self.plan.members)
+        return len(self.plan.cohorts()) > 1 and not has_actors and self._first.engine != "local"
+
     def _begin(self) -> None:
         """Everything that can be refused is, before the first member starts."""
         stored, folder = self._settings(), self.folder
@@ -105,9 +112,12 @@ class Sweep:
         if store := self.plan.stages.prepare:
             self._prepare(store)
         data = open_data(self._first)
-        for cohort in self.plan.cohorts():
-            make_prelearner(cohort[0].job, data, None)
+        self._uses_ray = self._is_side_by_side
+        for job in (cohort[0].job for cohort in self.plan.cohorts()):
+            size = data.accounting.transitions * data.row_bytes(make_prelearner(job, data, None))
+            self._uses_ray |= Placement(job.data_engine, job.memory_budget).streams_on_ray(size)
         announce(data)
+        announce_engine(self._uses_ray)
         folder.begin(dump_yaml(stored))
         folder.write_facts(gather_facts(data))
         self._record("running")
@@ -127,7 +137,8 @@ class Sweep:
             raise SettingError(("prepare",), "it takes one log, and no mixture.")
         options = DataOptions(**job.data.options)
         env = EnvFacts.read(job.env) if job.env else None
-        open_log(job.data.source, options, env, Place.parse(store))
+        placement = Placement(job.data_engine, job.memory_budget)
+        open_log(job.data.source, options, env, Place.parse(store), placement)
         data = job.data.model_copy(update={"source": (store,)})
         self.plan.members[:] = [
             replace(each, job=each.job.model_copy(update={"data": data}))
@@ -136,9 +147,8 @@ class Sweep:
 
     def _train(self) -> None:
         cohorts = self.plan.cohorts()
-        has_actors = any(member.job.learners for member in self.plan.members)
         slots, threads = 1, None
-        if len(cohorts) > 1 and not has_actors:
+        if self._is_side_by_side:
             slots, threads = plan_slots(self._first, len(cohorts))
         logger.info(
             "Training %d members in %d groups, %d at a time.",
@@ -214,7 +224,7 @@ class Sweep:
         if not stages.select:
             return {}
         options = {name: getattr(stages.select, name) for name in SelectSettings.model_fields}
-        options |= job.data.options
+        options |= job.data.options | {"engine": job.engine if self._uses_ray else "local"}
         outcome = select(self.folder.path, logs_of(job), env=job.env, **options)
         is_refused = stages.select.require_better and outcome["verdict"] != "better"
         exported = None

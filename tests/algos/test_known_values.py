@@ -10,7 +10,6 @@ from offbeat.algos.nets.observation import Observation
 from tests.algos.toys import PLAIN_SPACES, SHIPPED_CASES
 from tests.support import random_log, write_log
 
-pytestmark = pytest.mark.usefixtures("ray_running")
 SMALL = {"hidden": (32, 32)}
 PLAIN_CASES = [case for case in SHIPPED_CASES if case[1] in PLAIN_SPACES]
 

@@ -12,8 +12,6 @@ import pytest
 
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.prepare import numbering, preparation, staging
-from offbeat.datasets.streaming import blocks, stream
-from offbeat.datasets.streaming import blocks as ranking
 from offbeat.datasets.streaming.mixture import blocks_of
 from tests.datasets import reference
 
@@ -83,18 +81,10 @@ def small_pieces(shard_rows):
         yield
 
 
-def prepared(parent, rows, *, without=(), files=1, shard_rows=100_000, **options):
+def prepared(parent, rows, *, without=(), files=1, shard_rows=100_000, engine="local", **options):
     with small_pieces(shard_rows):
-        return OfflineData(write_rows(parent, rows, without=without, files=files), **options)
-
-
-def run_tasks_here(monkeypatch):
-    """Stand in for Ray Data, which costs half a second an execution."""
-    for module in (blocks, ranking):
-        monkeypatch.setattr(
-            module, "map_items", lambda function, items, on_ray: map(function, items)
-        )
-    monkeypatch.setattr(stream, "map_blocks", map)
+        log = write_rows(parent, rows, without=without, files=files)
+        return OfflineData(log, engine=engine, **options)
 
 
 def stored_episodes(data):

@@ -66,7 +66,7 @@ def test_a_job_spreads_over_the_nodes_gets_its_environment_and_leaves_the_cluste
         learners = titled(cluster.processes(), "ray::LearnerWorker")
         assert all(is_loopback(address.ip) for address in listeners(cluster.processes()))
 
-        data = OfflineData(log)
+        data = OfflineData(log, engine="ray")
         [stream] = data.sample(8, prelearner=OfflinePreLearner(data.spec))
         Path(stream.blocks[0].shard.path).unlink()  # as absent as on a node without the share
         with pytest.raises(

@@ -13,6 +13,7 @@ from tests.support import random_log, write_log
 def test_ray_ends_once_the_rows_are_in_memory(tmp_path, window_rows, keeps_ray):
     log = write_log(tmp_path / "log.parquet", **random_log([50] * 200))
     settings = f"window_rows={window_rows}", "algo.hidden=[8]", "mlflow.enabled=false"
+    settings += ("engine=ray",)
     flags = "--algo", "bc", "--updates", 10**9, *(x for each in settings for x in ("--set", each))
     with RunningJob(log, *flags, out=tmp_path / "run") as job:
         job.wait_until(lambda: len(job.checkpoints()) and len(job.rows()) > 2)

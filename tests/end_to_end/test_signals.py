@@ -17,7 +17,8 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def config(tmp_path):
-    def write(**settings):
+    def write(engine="ray", **settings):
+        settings["engine"] = engine
         log = write_log(tmp_path / "log.parquet", **random_log([50] * 200))
         job = Job(data=log, algo={"name": "marwil", "hidden": [16]}, batch_size=8, **settings)
         (tmp_path / "job.yaml").write_text(job.to_yaml())
@@ -34,14 +35,17 @@ def mlflow_runs():
 
 
 @slow
-@pytest.mark.parametrize(("learners", "window_rows"), [(0, None), (0, 2000), (2, None), (2, 1000)])
+@pytest.mark.parametrize(
+    ("engine", "learners", "window_rows"),
+    [("local", 0, 2000), ("ray", 0, None), ("ray", 0, 2000), ("ray", 2, None), ("ray", 2, 1000)],
+)
 def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
-    tmp_path, config, ray_running, learners, window_rows
+    tmp_path, config, engine, learners, window_rows
 ):
     updates = 1000 if learners else 2000
     settings = {"updates": updates, "dataset_num_iters_per_learner": 100}
     arguments, out = (
-        config(learners=learners, window_rows=window_rows, **settings),
+        config(engine, learners=learners, window_rows=window_rows, **settings),
         tmp_path / "run",
     )
     with RunningJob(*arguments, out=out) as job:

@@ -6,7 +6,6 @@ import pytest
 from benchmarks.support.processes import Process, Table
 from offbeat import InputError, OfflineData, select
 from offbeat.datasets.prepare import preparation
-from offbeat.evaluation import evidence as evidence_module
 from offbeat.evaluation.estimates import estimate
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.importance import ESTIMATORS
@@ -103,19 +102,18 @@ def test_fqe_knows_the_time_step():
 def test_episodes_across_shards_and_on_ray_give_the_same_estimates(
     monkeypatch, tmp_path, ray_running
 ):
-    def by_weights():
+    def by_weights(engine):
         process = Process(**vars(TWO_STATES) | {"ends": np.zeros((2, 2))})
-        data = OfflineData(process.log(LOGGED, 6, 300, np.random.default_rng(0)))
+        data = OfflineData(process.log(LOGGED, 6, 300, np.random.default_rng(0)), engine=engine)
         found = estimate(
             Evidence.of(data, 0.99, None), Table(data.spec, process, LOGGED * 0.98 + 0.01), 10
         )
         return len(data.manifests[0].shards), [found.values[name].value for name in ("is", "wpdis")]
 
-    one, expected = by_weights()
+    one, expected = by_weights("local")
     monkeypatch.setenv("OFFBEAT_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(preparation, "SHARD_BYTES", 12_000)
-    monkeypatch.setattr(evidence_module, "IN_PROCESS_BYTES", 0)
-    many, found = by_weights()
+    many, found = by_weights("ray")
     assert (one, many > 6, found) == (1, True, pytest.approx(expected))
 
 

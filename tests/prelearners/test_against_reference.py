@@ -9,14 +9,9 @@ import pytest
 from offbeat.errors import InputError
 from offbeat.prelearners import NextAction, NStep, OfflinePreLearner, ReturnToGo, ScaleRewards
 from tests.datasets import reference
-from tests.datasets.episode_logs import flat, loaded, make_episodes, prepared, run_tasks_here
+from tests.datasets.episode_logs import flat, loaded, make_episodes, prepared
 
 SCALE, SHIFT = 4.0, -0.5
-
-
-@pytest.fixture(autouse=True)
-def _no_ray(monkeypatch):
-    run_tasks_here(monkeypatch)
 
 
 def prelearned(data, transforms, gamma, held_out=False):

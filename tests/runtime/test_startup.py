@@ -133,7 +133,7 @@ def test_a_job_listens_on_loopback_asks_nobody_and_leaves_no_process(
     assert not (tmp_path / "home" / ".ray").exists()
     labels = {line.split()[0] for line in job.output.splitlines()}
     assert labels <= {
-        *("Data", "Columns", "Rows", "Episodes", "Observations", "Actions", "Warning:"),
+        *("Data", "Columns", "Rows", "Episodes", "Observations", "Actions", "Engine", "Warning:"),
         *("update", "Trained", "Run", "Report", "MLflow"),
     }
 

@@ -11,7 +11,7 @@ def log(tmp_path):
 
 
 @pytest.fixture
-def make_job(tmp_path, log, ray_running):
+def make_job(tmp_path, log):
     """A quick job. In the keyword arguments, `__` stands for the dot in a setting's name."""
 
     def make(out="run", **overrides):

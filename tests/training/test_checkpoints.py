@@ -174,7 +174,7 @@ def test_init_from_refuses_other_spaces(make_job, tmp_path):
 
 
 @pytest.mark.parametrize("space", ["discrete", "continuous"])
-def test_a_run_of_format_version_1_still_resumes(tmp_path, ray_running, space, caplog):
+def test_a_run_of_format_version_1_still_resumes(tmp_path, space, caplog):
     fixture = Path(__file__).parents[1] / "fixtures" / "formats" / f"run-v1-{space}"
     run = shutil.copytree(fixture, tmp_path / "run")
     overrides = {"out": run, "data": str(run / "log.parquet"), "resume": True, "updates": 15}

@@ -156,7 +156,7 @@ def test_a_stored_policy_cannot_bring_code_of_its_own(make_job, monkeypatch, nam
 
 
 @pytest.fixture
-def defaults(log, tmp_path, ray_running):
+def defaults(log, tmp_path):
     quiet = {"mlflow.enabled": False, "dataset_num_iters_per_learner": 5, "batch_size": 8}
     return {"data": log, "out": tmp_path / "run", "algo.hidden": [8], "updates": 10, **quiet}
 

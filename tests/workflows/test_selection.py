@@ -13,8 +13,6 @@ from offbeat.tracking.run_files import RunFiles
 from tests.end_to_end.spaces.logs import policy_from
 from tests.support import offbeat
 
-pytestmark = pytest.mark.usefixtures("ray_running")
-
 
 def offers(rows=3000, seed=0):
     """Members like coupons, and guests like nothing. The log sends mail most of the time."""

@@ -14,7 +14,7 @@ from tests.learners.fast.test_fast_paths import Branching
 
 
 @pytest.fixture
-def settings(log, tmp_path, ray_running):
+def settings(log, tmp_path):
     def make(grid, out="sweep", **overrides):
         base = {"data": str(log), "algo": {"name": "iql", "hidden": [16]}, "updates": 30}
         base |= {"batch_size": 16, "dataset_num_iters_per_learner": 10, "out": tmp_path / out}
@@ -48,9 +48,9 @@ def test_members_are_ordinary_runs_and_one_that_diverges_stops_no_other(settings
     assert "003-iql" in (tmp_path / "sweep" / "report.html").read_text()
 
 
-def test_groups_run_side_by_side_as_children_of_one_mlflow_run(settings, tmp_path):
+def test_groups_run_side_by_side_as_children_of_one_mlflow_run(settings, tmp_path, ray_running):
     grid = {"algo": ["bc", "marwil"], "algo.beta": [0.5, 2.0]}
-    result = Sweep(**settings(grid, mlflow__enabled=True)).run()
+    result = Sweep(**settings(grid, mlflow__enabled=True, engine="ray")).run()
     assert [m["name"] for m in result["members"]] == ["000-bc", "001-marwil", "002-marwil"]
     from mlflow import MlflowClient
 

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from offbeat._moved import formerly_here
 from offbeat.core.spaces import ActionSpace, Continuous, space_of_choices
 from offbeat.datasets.columns.layout import ColumnLayout, infer_layout
 from offbeat.datasets.columns.rows import Fault
@@ -25,20 +26,29 @@ from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import SHARD_MARK
 from offbeat.errors import InputError, listing, printable
+from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
 
 SHARD_BYTES = 16 << 20
-IN_PROCESS_BYTES = 64 << 20  # a smaller log is prepared before Ray could have started
 _SAMPLE_ROWS = 200
 _FEW_VALUES = 100
 _LARGE_CELL = 1000
+
+__getattr__ = formerly_here("offbeat.runtime.engines")
 
 
 class Preparation:
     """One log on its way to a store. Creating it reads only file headers and the first rows."""
 
-    def __init__(self, files: Listing, sources: tuple[str, ...], options: DataOptions) -> None:
+    def __init__(
+        self,
+        files: Listing,
+        sources: tuple[str, ...],
+        options: DataOptions,
+        placement: Placement = AUTO,
+    ) -> None:
         self.files, self.sources, self.name = files, sources, log_name(sources)
+        self._on_ray = placement.prepares_on_ray
         self.pieces = [
             piece
             for file in files.files
@@ -60,7 +70,7 @@ class Preparation:
     def run(self, out: Place, scratch: Place, fingerprint: str) -> Manifest:
         """Write the shards into `out`, and return their manifest."""
         layout = self.layout
-        on_ray = sum(piece.part.size for piece in self.pieces) > IN_PROCESS_BYTES
+        on_ray = self._on_ray(sum(piece.part.size for piece in self.pieces))
         tasks = list(enumerate(group_pieces(self.pieces)))
         staged = map_items(partial(stage, layout, scratch), tasks, on_ray=on_ray)
         runs = [run for some in staged for run in some]
@@ -139,7 +149,7 @@ class Preparation:
         self, runs: list[Run], locator: Locator, vocabulary: Vocabulary, out: Place, scratch: Place
     ) -> Summary:
         layout, has_steps = self.layout, "step" in self.layout.roles
-        on_ray = locator.rows * layout.row_bytes > IN_PROCESS_BYTES
+        on_ray = self._on_ray(locator.rows * layout.row_bytes)
         if "episode" not in layout.roles:
             number_episodes(runs, layout, self.options)
         bucket_rows = max(1, SHARD_BYTES // layout.row_bytes)

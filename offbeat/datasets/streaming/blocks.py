@@ -71,7 +71,9 @@ class Block:
         return replace(self.conformance.apply(episodes), tail=self.tail)
 
 
-def link_blocks(blocks: Sequence[Block], prelearner: OfflinePreLearner) -> list[Block]:
+def link_blocks(
+    blocks: Sequence[Block], prelearner: OfflinePreLearner, on_ray: bool = True
+) -> list[Block]:
     """Give each block that ends mid-episode the rest of that episode's return.
 
     That depends on gamma and the reward transforms, so it cannot be stored with the shards.
@@ -85,7 +87,7 @@ def link_blocks(blocks: Sequence[Block], prelearner: OfflinePreLearner) -> list[
     if not prelearner.needs_whole_episodes:
         return linked
     successors = [replace(blocks[index + 1], tail=Tail()) for index in open_ended]
-    heads = list(map_items(partial(_head, prelearner), successors, on_ray=True))
+    heads = list(map_items(partial(_head, prelearner), successors, on_ray=on_ray))
     for index, head in reversed(list(zip(open_ended, heads, strict=True))):
         linked[index] = replace(blocks[index], tail=head.then(linked[index + 1].tail or Tail()))
     return linked
@@ -95,12 +97,12 @@ def _head(prelearner: OfflinePreLearner, block: Block) -> Tail:
     return (block.transitions and prelearner.process(block.load()).head) or Tail()
 
 
-def best_episodes(blocks: Sequence[Block], fraction: float) -> list[Block]:
+def best_episodes(blocks: Sequence[Block], fraction: float, on_ray: bool = True) -> list[Block]:
     """The blocks, cut down to the top `fraction` of their episodes by undiscounted return.
 
     Ties go by the stored order, which is a hash. It holds a few numbers an episode in memory.
     """
-    pieces = list(map_items(_totals, blocks, on_ray=True))
+    pieces = list(map_items(_totals, blocks, on_ray=on_ray))
     returns, transitions, continues = map(np.concatenate, zip(*pieces, strict=True))
     episode = np.cumsum(~continues) - 1
     candidates = np.flatnonzero(np.bincount(episode, transitions))

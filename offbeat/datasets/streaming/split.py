@@ -13,10 +13,10 @@ from offbeat.core.documents import DocumentFormat
 from offbeat.core.spec import Statistics
 from offbeat.datasets.cache import cache_root
 from offbeat.datasets.columns.rows import hashed, to_numpy
-from offbeat.datasets.prepare.preparation import IN_PROCESS_BYTES
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import PreparedStore, measure, read_shard, trained_rows
 from offbeat.errors import InputError
+from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
 
 TIME_BLOCKS = 50
@@ -61,7 +61,7 @@ class Census:
 _CENSUS_FORMAT = DocumentFormat("offbeat split census", 1, Census)
 
 
-def take_census(store: PreparedStore, split: Split) -> Census:
+def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO) -> Census:
     """Read from the manifest when nothing is held out; else counted once, and cached."""
     manifest = store.manifest
     if not split.share:
@@ -73,7 +73,7 @@ def take_census(store: PreparedStore, split: Split) -> Census:
     with suppress(InputError, OSError):
         return _CENSUS_FORMAT.loads(file.read(), file.name)
 
-    on_ray = sum(shard.bytes for shard in manifest.shards) > IN_PROCESS_BYTES
+    on_ray = placement.prepares_on_ray(sum(shard.bytes for shard in manifest.shards))
     parts = list(map_items(partial(_count, split), store.shards, on_ray=on_ray))
     census = Census(
         tuple(part.statistics.transitions for part in parts),

@@ -10,9 +10,7 @@ import numpy as np
 from offbeat.datasets.streaming.blocks import Block
 from offbeat.errors import InputError, listing
 from offbeat.prelearners.prelearner import OfflinePreLearner
-from offbeat.runtime.pipelines import map_blocks
-
-Columns = dict[str, np.ndarray]
+from offbeat.runtime.pipelines import Columns, map_blocks, map_items
 
 _BLOCKS_PEEKED = 4
 
@@ -48,7 +46,7 @@ class Stream:
     ) -> None:
         self.blocks = [block for block in blocks if block.transitions]
         self.prelearner, self.batch_size, self.window_rows = prelearner, batch_size, window_rows
-        self.seed, self.rank, self._on_ray = seed, rank, on_ray
+        self.seed, self.rank, self.on_ray = seed, rank, on_ray
         total = sum(block.transitions for block in self.blocks)
         self._first_row = rank * total // ranks
         self.rows = (rank + 1) * total // ranks - self._first_row
@@ -72,14 +70,12 @@ class Stream:
     def load(
         self, pass_index: int, window: int, cancelled: threading.Event | None = None
     ) -> Columns:
-        """A window's rows, read and pre-learned by Ray Data. Empty if a transform kept none."""
+        """A window's rows, read and pre-learned. Empty if a transform kept none."""
         if self._kept is not None:
             return self._kept
         slices = self.slices(pass_index, window)
         buffer = _Buffer(sum(part.stop - part.start for part in slices))
-        for block in (map_blocks if self._on_ray else map)(
-            partial(_prelearn, self.prelearner), slices
-        ):
+        for block in map_blocks(partial(_prelearn, self.prelearner), slices, on_ray=self.on_ray):
             if cancelled is not None and cancelled.is_set():
                 return {}
             buffer.append(block)
@@ -91,8 +87,8 @@ class Stream:
         """A random sample of up to `rows` rows from a few blocks, read in this process."""
         random, buffer = np.random.default_rng([self.seed, 2]), _Buffer(rows)
         chosen = random.permutation(len(self.blocks))[:_BLOCKS_PEEKED]
-        for index in chosen:
-            columns = self.prelearner(self.blocks[index].load())
+        whole = [Slice(self.blocks[index], 0, self.blocks[index].transitions) for index in chosen]
+        for columns in map_items(partial(_prelearn, self.prelearner), whole, on_ray=False):
             picked = random.permutation(len(next(iter(columns.values()))))[: rows // len(chosen)]
             buffer.append({name: values[picked] for name, values in columns.items()})
         return buffer.columns()

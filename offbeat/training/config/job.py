@@ -17,6 +17,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StrictBool,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -25,10 +26,10 @@ from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.core.settings import Settings
 from offbeat.core.uris import public_uri
-from offbeat.datasets.offline_data import DEFAULT_MEMORY_BUDGET
 from offbeat.datasets.options import DataOptions
 from offbeat.errors import SettingError
 from offbeat.learners.precision import Precision
+from offbeat.runtime.engines import DEFAULT_MEMORY_BUDGET, EngineName
 from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
 from offbeat.training.config.extensions import Buildable, Named, without_secrets
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
@@ -172,6 +173,7 @@ class Job(Settings):
     env: str | None = None
     memory_budget: Annotated[ByteSize, Field(gt=0)] = ByteSize(DEFAULT_MEMORY_BUDGET)
     window_rows: PositiveInt | None = None
+    engine: EngineName = "auto"
     learners: NonNegativeInt = 0
     gpus_per_learner: Annotated[float, Field(ge=0, le=1)] = 0.0
     cpus_per_learner: PositiveInt | None = None
@@ -201,6 +203,11 @@ class Job(Settings):
         """`overrides` maps dotted keys, such as "algo.gamma", to values."""
         return cls(**with_overrides(read_yaml(Path(path)), overrides or {}))
 
+    @property
+    def data_engine(self) -> EngineName:
+        """`engine`, unless another setting asks for Ray. Under "auto" the log's size decides."""
+        return "ray" if self.learners or self.address or self.runtime_env else self.engine
+
     def to_dict(self) -> dict[str, Any]:
         values = self.model_dump(mode="json")
         values["out"] = self.out and str(self.out.absolute())
@@ -224,6 +231,10 @@ class Job(Settings):
             raise SettingError(("out",), "it must be a folder; checkpoint.folder may be a URI.")
         if self.resume and not self.out:
             raise SettingError(("resume",), "name the run's folder with --out.")
+        for key in ("learners", "address", "runtime_env"):
+            if self.engine == "local" and getattr(self, key):
+                problem = "it needs Ray, and engine local trains one learner in this process."
+                raise SettingError((key,), problem)
         if self.ui and not getattr(self, self.ui).enabled:
             raise SettingError(("ui",), f"it needs {self.ui}.enabled to be true.")
         if self.precision == "tf32" and not self.gpus_per_learner:
@@ -241,6 +252,11 @@ class Job(Settings):
             ):
                 raise SettingError((key,), f"{metric} needs env and evaluation.every to be set.")
         return self
+
+    @field_validator("learners")
+    @classmethod
+    def _a_local_learner_is_no_actor(cls, learners: int, info: ValidationInfo) -> int:
+        return 0 if learners == 1 and info.data.get("engine") == "local" else learners
 
     @field_validator("data", mode="before")
     @classmethod

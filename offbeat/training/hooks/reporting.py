@@ -132,6 +132,7 @@ def summary(trainer: "Trainer", error: BaseException | None) -> dict[str, Any]:
         else engine.rules.reason(progress),
         "error": str(error) if isinstance(error, Exception) else None,
         "algorithm": trainer.job.algo.name,
+        "engine": "ray" if engine.streams[0].on_ray else "local",
         "updates": progress.updates,
         "weights_sha256": engine.saved.learner.weights_sha256(),
         **trainer.folder.link().entries(),

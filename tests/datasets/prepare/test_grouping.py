@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from offbeat.datasets.prepare import preparation
 from offbeat.errors import InputError
+from offbeat.runtime import engines, pipelines
 from tests.datasets.episode_logs import (
     assert_holds,
     flat,
@@ -232,7 +232,9 @@ def test_ray_prepares_the_same_store(tmp_path, monkeypatch, ray_running):
         row["episode_id"] %= 3
     rows = interleaved(episodes, random)
     here = prepared(tmp_path, rows, files=3, shard_rows=30)
-    monkeypatch.setattr(preparation, "IN_PROCESS_BYTES", 0)
-    on_ray = prepared(tmp_path, rows, files=3, shard_rows=30)
+    monkeypatch.setattr(engines, "IN_PROCESS_BYTES", 0)
+    received = pipelines.blocks_received
+    on_ray = prepared(tmp_path, rows, files=3, shard_rows=30, engine="ray")
+    assert pipelines.blocks_received > received
     assert on_ray.digest == here.digest
     assert_holds(on_ray, episodes)

@@ -71,7 +71,7 @@ def objects(uri):
     return sorted(info.base_name for info in Place.parse(uri).children(True) if info.is_file)
 
 
-def test_a_job_resumes_from_checkpoints_in_a_bucket(tmp_path, bucket, ray_running):
+def test_a_job_resumes_from_checkpoints_in_a_bucket(tmp_path, bucket):
     def job(out, **settings):
         data, algo = write_csv(tmp_path / "log.csv"), {"name": "bc", "hidden": [4]}
         quiet = {"mlflow": {"enabled": False}, "dataset_num_iters_per_learner": 2}
@@ -125,8 +125,8 @@ def test_convert_records_no_credentials(tmp_path, bucket, endpoint, monkeypatch)
 
 ON_RAY_AT_ANY_SIZE = """
 from offbeat.cli.main import main
-from offbeat.datasets import preparation
-preparation.IN_PROCESS_BYTES = 0
+from offbeat.runtime import engines
+engines.IN_PROCESS_BYTES = 0
 main()
 """
 
@@ -135,7 +135,7 @@ main()
 def test_ray_workers_prepare_from_and_into_s3(tmp_path, bucket):
     """In a process of its own, so that its workers inherit the dummy settings."""
     upload(write_csv(tmp_path / "log.csv"), f"{bucket}/log.csv")
-    flags = "--algo bc --updates 3 --out run --set mlflow.enabled=false --json"
+    flags = "--engine ray --algo bc --updates 3 --out run --set mlflow.enabled=false --json"
     process = subprocess.run(
         [sys.executable, "-c", ON_RAY_AT_ANY_SIZE, "train", f"{bucket}/log.csv", *flags.split()],
         cwd=tmp_path,

@@ -7,13 +7,8 @@ from offbeat.datasets.logs import Log
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError
 from offbeat.prelearners import OfflinePreLearner
-from tests.datasets.episode_logs import flat, loaded, make_episodes, run_tasks_here, write_rows
+from tests.datasets.episode_logs import flat, loaded, make_episodes, write_rows
 from tests.support import write_log
-
-
-@pytest.fixture(autouse=True)
-def _no_ray(monkeypatch):
-    run_tasks_here(monkeypatch)
 
 
 def log_of(tmp_path, rows, first=0, **columns):

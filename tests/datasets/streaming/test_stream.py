@@ -8,12 +8,7 @@ import pytest
 
 from offbeat.errors import InputError
 from offbeat.prelearners import OfflinePreLearner
-from tests.datasets.episode_logs import flat, loaded, make_episodes, prepared, run_tasks_here
-
-
-@pytest.fixture(autouse=True)
-def _no_ray(monkeypatch):
-    run_tasks_here(monkeypatch)
+from tests.datasets.episode_logs import flat, loaded, make_episodes, prepared
 
 
 def log_of(tmp_path, lengths, **options):
@@ -91,16 +86,16 @@ def test_any_window_can_be_loaded_without_those_before_it(tmp_path):
 
 @pytest.mark.parametrize(("window_rows", "loads"), [(50, 1), (49, 9)])
 def test_a_share_of_two_windows_is_loaded_only_once(tmp_path, window_rows, loads):
-    calls = []
-
     def noted(episodes, spec):
-        calls.append(len(episodes))
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write(".")
         return episodes
 
     [stream] = streams(log_of(tmp_path, [100]), 10, transforms=[noted], window_rows=window_rows)
+    (tmp_path / "calls").unlink()  # one block was pre-learned to measure its columns
     for _ in range(3):
         assert Counter(flat(one_pass(stream))) == Counter(range(100))
-    assert len(calls) == loads
+    assert (tmp_path / "calls").read_text() == "." * loads
 
 
 def test_two_windows_fit_the_memory_budget(tmp_path):

@@ -1,4 +1,4 @@
-"""Streams through real Ray Data tasks."""
+"""Streams through real Ray Data tasks, and the same streams in this process."""
 
 import os
 
@@ -8,10 +8,8 @@ import pytest
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, TrainingError
 from offbeat.prelearners import NStep, OfflinePreLearner, ReturnToGo, ScaleRewards
-from tests.datasets.episode_logs import flat, make_episodes, prepared, run_tasks_here, small_pieces
+from tests.datasets.episode_logs import flat, make_episodes, prepared, small_pieces
 from tests.support import random_log, write_log
-
-pytestmark = pytest.mark.usefixtures("ray_running")
 
 
 class WithProcessId(OfflinePreLearner):
@@ -19,20 +17,21 @@ class WithProcessId(OfflinePreLearner):
         return super().transform(episodes).with_columns(pid=np.full(len(episodes), os.getpid()))
 
 
-@pytest.fixture
-def data(tmp_path):
-    return prepared(tmp_path, flat(make_episodes([5] * 8, next_obs=True)), shard_rows=15)
+@pytest.fixture(params=["ray", "local"])
+def data(tmp_path, request):
+    rows = flat(make_episodes([5] * 8, next_obs=True))
+    return prepared(tmp_path, rows, shard_rows=15, engine=request.param)
 
 
 @pytest.mark.parametrize(("discrete", "obs_size"), [(True, 1), (False, 3)])
-def test_ray_gives_the_batches_that_this_process_would(tmp_path, monkeypatch, discrete, obs_size):
+def test_ray_gives_the_batches_that_this_process_would(tmp_path, discrete, obs_size):
     columns = random_log([150, 1, 9], discrete=discrete, obs_size=obs_size)
     with small_pieces(60):
-        data = OfflineData(write_log(tmp_path / "log.parquet", **columns))
+        data = OfflineData(write_log(tmp_path / "log.parquet", **columns), engine="ray")
     prelearner = OfflinePreLearner(data.spec, [ReturnToGo(), NStep(3)])
 
     on_ray = list(data.sample(16, prelearner=prelearner, window_rows=64)[0])
-    run_tasks_here(monkeypatch)
+    data.engine = "local"
     here = list(data.sample(16, prelearner=prelearner, window_rows=64)[0])
     assert len(on_ray) == 10
     for batch, expected in zip(on_ray, here, strict=True):
@@ -41,10 +40,44 @@ def test_ray_gives_the_batches_that_this_process_would(tmp_path, monkeypatch, di
             np.testing.assert_array_equal(batch[name], expected[name], strict=True)
 
 
-def test_a_users_subclass_runs_in_the_workers(data):
+def test_a_users_subclass_runs_where_the_engine_says(data):
     [batch] = data.sample(40, prelearner=WithProcessId(data.spec, []))[0]
     assert sorted(batch["obs"][:, 0]) == list(range(40))
-    assert os.getpid() not in batch["pid"]
+    assert (os.getpid() in batch["pid"]) == (data.engine == "local")
+
+
+class Counts:
+    def __init__(self):
+        self.calls = []
+
+    def __call__(self, episodes, spec):
+        self.calls.append(len(episodes))
+        return episodes.with_columns(calls=np.full(len(episodes), len(self.calls)))
+
+
+def test_each_block_meets_a_fresh_copy_of_a_transform(data):
+    counts, random = Counts(), np.random.default_rng(0)
+
+    def draws(episodes, spec):
+        return episodes.with_columns(draw=np.full(len(episodes), random.integers(10**9)))
+
+    [stream] = data.sample(40, prelearner=OfflinePreLearner(data.spec, [counts, draws]))
+    stream.peek(8)
+    [batch] = stream
+    assert len(stream.blocks) > 1
+    assert (set(batch["calls"]), counts.calls) == ({1}, [])
+    assert set(batch["draw"]) == {random.integers(10**9)}
+
+
+def test_a_transform_that_works_in_place_spoils_no_later_pass(data):
+    def halve(episodes, spec):
+        episodes["discount"][:] /= 2
+        return episodes
+
+    prelearner = OfflinePreLearner(data.spec, [halve], gamma=1)
+    [stream] = data.sample(19, prelearner=prelearner, window_rows=19)
+    assert not stream.resident
+    assert [max(batch["discount"].max() for batch in stream) for _ in "ab"] == [0.5, 0.5]
 
 
 @pytest.mark.parametrize("wanted", [[], [7]])
@@ -61,7 +94,9 @@ def test_an_exception_in_a_users_transform_shows_where_and_why(data):
         raise KeyError("no bonus table")
 
     [stream] = data.sample(8, prelearner=OfflinePreLearner(data.spec, [add_bonus]))
-    with pytest.raises(TrainingError, match=r"(?s)in add_bonus.*KeyError: 'no bonus table'"):
+    with pytest.raises(
+        TrainingError, match=r"(?s)^A data task failed: .*in add_bonus.*KeyError: 'no bonus table'$"
+    ):
         list(stream)
 
 
