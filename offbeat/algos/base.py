@@ -10,11 +10,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
+from torch.nn import Dropout as Dropout  # the learner seeds it
 
 from offbeat.algos.nets.encoders import Encoder
 from offbeat.algos.nets.observation import Observation
+from offbeat.algos.sampling import Window as Window
 from offbeat.core import plugins
+from offbeat.core.columns import Column as Column
 from offbeat.core.spec import DataSpec
 from offbeat.errors import SettingError, suggestion
 
@@ -55,6 +58,7 @@ class Adam:
     schedule: Schedule = "constant"
     weight_decay: float = 0.0
     eps: float = 1e-8
+    warmup: int = 0  # updates over which the rate rises from 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,9 @@ class Phase:
     period: int = 1
     noise: Mapping[str, Noise] = field(default_factory=dict)
     running: Mapping[str, float] = field(default_factory=dict)  # running mean -> its rate
+    start: int = 0  # it runs from this update until `stop`, and its schedules run over that span
+    stop: int | None = None
+    clip_norm: float | None = None  # of the gradient of all its networks together
 
 
 @dataclass(frozen=True)
@@ -133,6 +140,18 @@ class Algorithm(ABC):
     @abstractmethod
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         """The parts of one update, in order."""
+
+    def extra_columns(self, spec: DataSpec) -> Mapping[str, Column]:
+        """More columns, which reach the losses with their declared dtype and shape."""
+        return {}
+
+    def sample(self, window: Window, index: Tensor, rng: Generator) -> Mapping[str, Tensor]:
+        """The batch for the rows at `index`. An override may add goals, sequences or shifts."""
+        return window.rows(index)
+
+    @property
+    def has_sampler(self) -> bool:
+        return type(self).sample is not Algorithm.sample
 
     def targets(self) -> dict[str, Target]:
         return {}

@@ -24,8 +24,9 @@ from offbeat.algos.base import (
     setting,
 )
 from offbeat.algos.losses import td_loss
+from offbeat.algos.nets.actors import LogWeight, SquashedActor
 from offbeat.algos.nets.distributions import Categorical, Distribution
-from offbeat.algos.nets.networks import Critics, LogWeight, SquashedActor, taken
+from offbeat.algos.nets.networks import Critics, taken
 from offbeat.algos.nets.observation import Observation
 from offbeat.core.spaces import Discrete
 from offbeat.core.spec import DataSpec

@@ -25,7 +25,8 @@ from offbeat.algos.base import (
     setting,
 )
 from offbeat.algos.losses import relative_to_batch, smoothed, td_loss
-from offbeat.algos.nets.networks import Critics, DeterministicActor
+from offbeat.algos.nets.actors import DeterministicActor
+from offbeat.algos.nets.networks import Critics
 from offbeat.core.spec import DataSpec
 
 

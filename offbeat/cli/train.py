@@ -43,6 +43,9 @@ _JOB_OPTIONS = (
     ),
     click.option("--gpus-per-learner", type=float, metavar="G", help="0, 1 or a fraction."),
     click.option(
+        "--backend", type=click.Choice(["auto", "eager"]), help="eager turns the fast path off."
+    ),
+    click.option(
         "--resume", is_flag=True, default=None, help="Carry on in RUN, or start it if it is new."
     ),
     click.option(

@@ -16,6 +16,7 @@ from offbeat.datasets.streaming.blocks import Block
 from offbeat.datasets.streaming.mixture import blocks_of
 from offbeat.errors import InputError
 from offbeat.evaluation.yardstick import Yardstick, settle_horizon
+from offbeat.learners.backend import BackendName
 from offbeat.prelearners.episodes import Episodes
 from offbeat.runtime.pipelines import map_blocks, map_items
 
@@ -52,6 +53,7 @@ class Evidence:
     scored: Sequence[KeyedBlock]
     extra: Sequence[KeyedBlock] = ()
     warnings: tuple[str, ...] = ()
+    backend: BackendName = "auto"  # of the learners that fit the models
 
     @classmethod
     def of(cls, data: OfflineData, gamma: float, horizon: int | None) -> Self:

@@ -95,7 +95,8 @@ def learner_and_stream(
         seed=seed,
         on_ray=evidence.on_ray,
     )
-    return TorchLearner(algorithm, rows.spec, seed=seed, total_updates=updates), stream
+    options: dict[str, Any] = {"total_updates": updates, "backend": evidence.backend}
+    return TorchLearner(algorithm, rows.spec, seed=seed, **options), stream
 
 
 def batches(rows: Columns, names: Sequence[str]) -> Iterator[dict[str, Any]]:

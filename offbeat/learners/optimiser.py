@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offbeat.algos.base import Adam
+from offbeat.learners.backend import Backend
 
 # A dead unit's moments decay into denormals, which are many times slower to compute with. They
 # are zeroed before that. The processor's own switch would change results for the whole process.
@@ -16,7 +18,7 @@ _TINY = 1e-30
 
 def flatten_parameters(parameters: Sequence[Tensor]) -> Tensor:
     """Make the parameters views of one tensor, so that one kernel updates them all."""
-    flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+    flat = torch.cat([each.detach().reshape(-1) for each in parameters] or [torch.zeros(0)])
     point_at(flat, parameters)
     return flat
 
@@ -35,40 +37,28 @@ def views_of(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
 
 
 class FlatAdam:
-    """AdamW, by the kernel behind `torch.optim.AdamW(fused=True)`.
+    """AdamW, by torch's fused kernel."""
 
-    That class is not used: its bookkeeping takes longer than the kernel on networks this small.
-    """
-
-    def __init__(self, weights: Tensor, settings: Adam) -> None:
-        self.weights, self.settings = weights, settings
+    def __init__(self, weights: Tensor, settings: Adam, backend: Backend | None = None) -> None:
+        self.weights, self.settings, self._adam = weights, settings, (backend or Backend()).adam
         self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)
-        self.steps, self._one = weights.new_zeros(()), weights.new_ones(())
-        self.lr = weights.new_full((), settings.lr)
+        self.steps, self.lr = weights.new_zeros(()), weights.new_full((), settings.lr)
 
-    def schedule(self, progress: float) -> None:
-        """Set the rate for an update that lies `progress` of the way through the job."""
-        if self.settings.schedule == "cosine":
-            self.lr.fill_(self.settings.lr * (1 + math.cos(math.pi * progress)) / 2)
+    def schedule(self, progress: float, updates: float = math.inf) -> None:
+        """Set the rate for an update `progress` of the way through its phase, after `updates`."""
+        settings, rate = self.settings, self.settings.lr
+        if settings.schedule == "cosine":
+            rate = rate * (1 + math.cos(math.pi * progress)) / 2
+        if updates < settings.warmup:
+            rate *= (updates + 1) / settings.warmup
+        if settings.schedule == "cosine" or settings.warmup:
+            self.lr.fill_(rate)
 
     def flush_tiny_moments(self) -> None:
         for moment in (self.mean, self.square):
             moment.copy_(moment.hardshrink(_TINY))
 
     def step(self, gradient: Tensor) -> None:
-        self.steps.add_(self._one)
-        torch._fused_adamw_(
-            [self.weights],
-            [gradient],
-            [self.mean],
-            [self.square],
-            [],
-            [self.steps],
-            lr=self.lr,
-            beta1=0.9,
-            beta2=0.999,
-            weight_decay=self.settings.weight_decay,
-            eps=self.settings.eps,
-            amsgrad=False,
-            maximize=False,
-        )
+        tensors: Any = [self.weights], [gradient], [self.mean], [self.square], [], [self.steps]
+        own = {"lr": self.lr, "weight_decay": self.settings.weight_decay, "eps": self.settings.eps}
+        self._adam(*tensors, **own, beta1=0.9, beta2=0.999, amsgrad=False, maximize=False)

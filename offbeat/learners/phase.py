@@ -1,6 +1,7 @@
 """One phase of an update: loss, gradient, all-reduce and optimiser step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from offbeat.algos.base import Phase, Step
 from offbeat.algos.nets.observation import with_observations
+from offbeat.learners.backend import Backend
 from offbeat.learners.collectives.peers import Peers
-from offbeat.learners.fast.tracing import Execution, Replay
-from offbeat.learners.optimiser import FlatAdam
+from offbeat.learners.contract import Columns, by_row
+from offbeat.learners.optimiser import FLUSH_PERIOD, FlatAdam
 from offbeat.learners.precision import Precision, forward_precision
 
 Tensors = dict[str, Tensor]
@@ -37,18 +39,31 @@ def evaluate(
     def named(prefix: str) -> Tensors:
         return {k.removeprefix(prefix): v for k, v in inputs.items() if k.startswith(prefix)}
 
-    def row_mean(per_row: Tensor) -> Tensor:
+    def row_mean(name: str, values: Tensor) -> Tensor:
+        per_row = by_row(phase, name, values, inputs)
         # Weights average 1 over the dataset, so dividing by a batch's sum would only add bias.
         return (per_row * inputs["weight"] if "weight" in inputs else per_row).mean()
 
     step = Step(inputs[COUNT], total, named(f"{phase.name}/"), named("running/"))
-    loss = phase.loss(networks, with_observations(inputs), step)
+    loss = phase.loss(networks, Columns(phase, with_observations(inputs)), step)
     metrics = {name: metric.detach().mean() for name, metric in loss.metrics.items()}
     return Evaluated(
-        {f"{phase.name}_loss": row_mean(loss.per_row), **metrics},
-        [row_mean(loss.observed[name].detach()) for name in phase.running],
+        {f"{phase.name}_loss": row_mean("per_row", loss.per_row), **metrics},
+        [row_mean(name, loss.observed[name].detach()) for name in phase.running],
         {name: shared.detach() for name, shared in loss.shares.items()},
     )
+
+
+@contextmanager
+def requiring_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
 
 
 class Differentiated:
@@ -63,10 +78,10 @@ class Differentiated:
         parameters: Sequence[Tensor],
         state: Sequence[Tensor],
         precision: Precision,
-        execution: Execution,
+        execution: Backend,
     ) -> None:
         self._function, self._parameters, self._precision = function, parameters, precision
-        self.replay = Replay(self._flat, state, execution)
+        self.replay = execution.gradient(self._flat, state)
         self.metric_names: list[str] = []
         self._share_names: list[str] = []
 
@@ -75,47 +90,65 @@ class Differentiated:
         return Gradient(message, means, dict(zip(self._share_names, shares, strict=True)))
 
     def _flat(self, inputs: Tensors) -> list[Tensor]:
-        self._require_gradients(True)
-        try:
-            with torch.enable_grad():
-                with forward_precision(self._precision, self._parameters[0].device):
-                    means, observed, shares = self._function(inputs)
-                loss = next(iter(means.values()))
-                pieces = torch.autograd.grad(
-                    loss, self._parameters, torch.ones_like(loss), materialize_grads=True
-                )
-        finally:
-            self._require_gradients(False)
+        with requiring_gradients(self._parameters):
+            with forward_precision(self._precision, self._parameters[0].device):
+                means, observed, shares = self._function(inputs)
+            loss = next(iter(means.values()))
+            pieces = torch.autograd.grad(
+                loss, self._parameters, torch.ones_like(loss), materialize_grads=True
+            )
         self.metric_names, self._share_names = list(means), list(shares)
         message = torch.cat([piece.reshape(*loss.shape, -1) for piece in (*pieces, *observed)], -1)
         return [message, torch.stack([*map(Tensor.detach, means.values())], -1), *shares.values()]
-
-    def _require_gradients(self, wanted: bool) -> None:
-        for parameter in self._parameters:
-            parameter.requires_grad_(wanted)
 
 
 class PhaseRunner:
     """A phase's optimisers and metric sums."""
 
-    def __init__(self, phase: Phase, weights: Mapping[str, Tensor], peers: Peers) -> None:
+    def __init__(
+        self,
+        phase: Phase,
+        weights: Mapping[str, Tensor],
+        peers: Peers,
+        backend: Backend | None = None,
+    ) -> None:
         self.phase, self._peers = phase, peers
-        self.optimisers = {
-            name: FlatAdam(weights[name], adam) for name, adam in phase.trains.items()
-        }
+        self.optimisers = {n: FlatAdam(weights[n], a, backend) for n, a in phase.trains.items()}
         self._sizes = [*(len(weights[name]) for name in phase.trains), len(phase.running)]
         self.sums: Tensor | None = None
         self.runs = 0
         self._names: list[str] = []
 
+    def begin(self, count: int, total: int | None) -> bool:
+        """Whether the phase is due in the update after `count`. If so, its rates are set."""
+        phase, elapsed = self.phase, count - self.phase.start
+        for optimiser in self.optimisers.values() if count % FLUSH_PERIOD == 0 else ():
+            optimiser.flush_tiny_moments()
+        if (
+            elapsed < 0
+            or elapsed % phase.period
+            or (phase.stop is not None and count >= phase.stop)
+        ):
+            return False
+        end = min(filter(None, (phase.stop, total)), default=None)
+        progress = min(elapsed / max(end - phase.start, 1), 1.0) if end else 0.0
+        for optimiser in self.optimisers.values():
+            optimiser.schedule(progress, elapsed)
+        self.runs += 1
+        return True
+
     def descend(self, message: Tensor, count: Tensor, running: Mapping[str, Tensor]) -> None:
+        phase = self.phase
         self._peers.average(message)
         *gradients, observed = message.split_with_sizes(self._sizes)
+        if phase.clip_norm is not None:
+            whole = message[: len(message) - len(observed)]
+            whole *= (phase.clip_norm / (whole.norm() + 1e-6)).clamp(max=1)
         for optimiser, gradient in zip(self.optimisers.values(), gradients, strict=True):
             optimiser.step(gradient)
-        for index, (name, rate) in enumerate(self.phase.running.items()):
+        for index, (name, rate) in enumerate(phase.running.items()):
             # A plain mean at first, so that the starting value never counts.
-            share = (1 / (count // self.phase.period + 1)).clamp(min=rate)
+            share = (1 / ((count - phase.start) // phase.period + 1)).clamp(min=rate)
             running[name].lerp_(observed[index], share)
 
     def add_metrics(self, names: list[str], means: Tensor) -> None:

@@ -11,25 +11,30 @@ from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm
 from offbeat.errors import InputError, TrainingError
-from offbeat.learners.fast.graphs import Graphs, Inputs
-from offbeat.learners.learner import Batches, TorchLearner
+from offbeat.learners.learner import TorchLearner
+from offbeat.learners.loop import Batches, update_members
 from offbeat.learners.optimiser import point_at, views_of
-from offbeat.learners.phase import COUNT, Differentiated, Evaluated, Tensors, evaluate
+from offbeat.learners.phase import Differentiated, Evaluated, Tensors, evaluate
 from offbeat.learners.report import Report
-from offbeat.learners.update import Due
+from offbeat.learners.update import Lockstep
 
 _OF_THE_STREAM = ("gamma", "top_fraction")
+_OWN = "*"  # before the name of an input that has a member axis
 
 
 def shape_of(algorithm: Algorithm) -> Hashable:
-    """Algorithms can share a stack if this is equal: if they differ only in real numbers."""
+    """Algorithms can share a stack if this is equal: if they differ only in real numbers.
+
+    They also share their batches, which any setting of an algorithm that samples may change.
+    """
+    shared = vars(algorithm) if algorithm.has_sampler else _OF_THE_STREAM
     return type(algorithm), *(
-        (name, float if isinstance(value, float) and name not in _OF_THE_STREAM else repr(value))
+        (name, float if isinstance(value, float) and name not in shared else repr(value))
         for name, value in vars(algorithm).items()
     )
 
 
-class LearnerStack:
+class LearnerStack(Lockstep):
     """Losses and gradients have a leading member axis. The optimisers stay each learner's own.
 
     The learners' weights become views of the stack's, so each still reports, saves and acts as
@@ -37,13 +42,15 @@ class LearnerStack:
     """
 
     def __init__(self, learners: Sequence[TorchLearner]) -> None:
-        self.learners, self._updates = list(learners), [each.update for each in learners]
-        first, lead = learners[0], self._updates[0]
+        self.learners, self.members = list(learners), [each.update for each in learners]
+        first, lead = learners[0], self.members[0]
         if len({(shape_of(each.algorithm), each.spec, each.updates) for each in learners}) > 1:
             raise InputError("The learners of a stack need one shape and one count of updates.")
+        if len(set(map(_structure, learners))) > 1:
+            raise ValueError("their settings give them different layers or timetables")
         stacked = self._stack_weights()
         self._tensors: Tensors = {}  # those that differ between members
-        own = [update.network_tensors() for update in self._updates]
+        own = [member.network_tensors() for member in self.members]
         for name, tensor in own[0].items():
             if tensor in stacked:
                 self._tensors[name] = stacked[tensor]
@@ -55,7 +62,6 @@ class LearnerStack:
             for name, values in columns.items()
             if values.count(values[0]) < len(values)
         }
-        self._shared: set[str] = set()
         self.gradients = [
             Differentiated(
                 partial(self._evaluate, index),
@@ -66,66 +72,33 @@ class LearnerStack:
             )
             for index, runner in enumerate(lead.runners)
         ]
-        self.graphs = lead.graphs and Graphs(self._changed_tensors, lead.all_agree)
+        self.graphs = first.execution.update(self._changed_tensors, lead.all_agree)
 
     def update_from_iterator(
         self, batches: Batches, num_iters: int
     ) -> list[Report | TrainingError]:
-        """Each learner's report or, if it diverged, its error. That harms none of the others."""
-        first = self.learners[0]
-        stretch = first.run(self._update, batches, num_iters)
-        outcomes: list[Report | TrainingError] = []
-        for learner in self.learners:
-            if learner is not first:
-                learner.follow(first)
-            try:
-                outcomes.append(learner.report(stretch))
-            except TrainingError as error:
-                outcomes.append(error)
-        return outcomes
+        return update_members(self.learners, self, batches, num_iters)
+
+    def join(self, inputs: list[Tensors]) -> Tensors:
+        return {_OWN + name: torch.stack([own[name] for own in inputs]) for name in inputs[0]}
+
+    def part(self, values: Tensor) -> Sequence[Tensor]:
+        return values.unbind()
 
     def _stack_weights(self) -> dict[Tensor, Tensor]:
         """Each trainable parameter of the first learner, and the same of all, stacked."""
         stacked: dict[Tensor, Tensor] = {}
-        for name, parameters in self._updates[0].trainable.items():
-            rows = torch.stack([update.weights[name] for update in self._updates])
-            for update, row in zip(self._updates, rows, strict=True):
-                update.weights[name].set_(row)
-                point_at(row, update.trainable[name])
+        for name, parameters in self.members[0].trainable.items():
+            rows = torch.stack([member.weights[name] for member in self.members])
+            for member, row in zip(self.members, rows, strict=True):
+                member.weights[name].set_(row)
+                point_at(row, member.trainable[name])
             views = map(Tensor.detach, views_of(rows, parameters))
             stacked |= dict(zip(parameters, views, strict=True))
         return stacked
 
-    def _update(self, batch: Inputs) -> None:
-        due, *_ = [update.begin() for update in self._updates]
-        noise = [each.noise(due.phases, len(batch["obs"]), each.count) for each in self._updates]
-        inputs = {**batch, **{name: torch.stack([n[name] for n in noise]) for name in noise[0]}}
-        self._shared = {*batch, COUNT}
-        if self.graphs:
-            self.graphs.run(due, partial(self._apply, due), inputs)
-        else:
-            self._apply(due, inputs)
-        for update in self._updates:
-            update.count += 1
-
-    def _apply(self, due: Due, inputs: Inputs) -> None:
-        lead = self._updates[0]
-        columns = {**inputs, COUNT: lead.device_count}
-        for index in due.phases:
-            for name in lead.running:
-                columns[f"running/{name}"] = torch.stack([u.running[name] for u in self._updates])
-            gradient = self.gradients[index]
-            messages, means, shares = gradient(columns, lead.count)
-            for update, message, own in zip(self._updates, messages, means, strict=True):
-                update.runners[index].descend(message, lead.device_count, update.running)
-                update.runners[index].add_metrics(gradient.metric_names, own)
-            columns |= shares
-            self._shared -= shares.keys()
-        for update in self._updates:
-            update.move_targets(due.targets)
-
     def _evaluate(self, index: int, inputs: Tensors) -> Evaluated:
-        algorithm, lead = self.learners[0].algorithm, self._updates[0]
+        algorithm, lead = self.learners[0].algorithm, self.members[0]
         phase = lead.runners[index].phase
         if self._settings and getattr(phase.loss, "__self__", None) is not algorithm:
             raise TypeError(f"the loss of the phase {phase.name} is no method of its algorithm")
@@ -139,12 +112,19 @@ class LearnerStack:
             result: Evaluated = torch.func.functional_call(_Caller(lead.networks), tensors, (call,))
             return result
 
-        own = {name: values for name, values in inputs.items() if name not in self._shared}
-        result: Evaluated = torch.vmap(of_member)(self._tensors, self._settings, own)
-        return result
+        own = {name[1:]: values for name, values in inputs.items() if name.startswith(_OWN)}
+        means, observed, shares = torch.vmap(of_member)(self._tensors, self._settings, own)
+        return Evaluated(means, observed, {_OWN + name: each for name, each in shares.items()})
 
     def _changed_tensors(self) -> list[Tensor]:
-        return [tensor for update in self._updates for tensor in update.changed_tensors()]
+        return [tensor for member in self.members for tensor in member.changed_tensors()]
+
+
+def _structure(learner: TorchLearner) -> Hashable:
+    """A real number may also set a layer's rate of dropout, or when a phase starts."""
+    update = learner.update
+    timetables = [(each.phase.period, each.phase.start, each.phase.stop) for each in update.runners]
+    return repr(update.networks), *timetables, *(each.period for each in update.targets.values())
 
 
 class _Caller(nn.ModuleDict):

@@ -1,8 +1,8 @@
 """One update of any algorithm: its phases in order, then its targets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from offbeat.algos.base import Algorithm
 from offbeat.core.spec import DataSpec
+from offbeat.learners.backend import Backend, Inputs, Replayer
 from offbeat.learners.collectives.peers import Peers
-from offbeat.learners.fast.graphs import Graphs, Inputs
-from offbeat.learners.fast.tracing import Execution
-from offbeat.learners.optimiser import FLUSH_PERIOD, flatten_parameters
+from offbeat.learners.contract import check_contract
+from offbeat.learners.optimiser import flatten_parameters
 from offbeat.learners.phase import COUNT, Differentiated, PhaseRunner, Tensors, evaluate
 from offbeat.learners.precision import Precision
+from offbeat.learners.randomness import Randomness
 from offbeat.learners.report import Report
 
 
@@ -27,8 +28,50 @@ class Due(NamedTuple):
     is_compiled: bool
 
 
-class Update:
-    """Holds everything that training changes. A call never waits for the device."""
+class Lockstep:
+    """A call does one update of every member on the same batch, and never waits for the device."""
+
+    members: Sequence["Update"]
+    gradients: list[Differentiated]  # one a phase, for all the members at once
+    graphs: Replayer | None
+
+    def __call__(self, batch: Inputs) -> None:
+        lead, rows = self.members[0], len(batch["obs"])
+        due, *_ = [member.begin() for member in self.members]
+        noise = self.join([member.noise(due.phases, rows, lead.count) for member in self.members])
+        with lead.random.seeding_dropout(lead.count):
+            if self.graphs:
+                self.graphs.run(due, partial(self._apply, due), {**batch, **noise})
+            else:
+                self._apply(due, {**batch, **noise})
+        for member in self.members:
+            member.count += 1
+
+    def join(self, inputs: list[Tensors]) -> Tensors:
+        """Each member's own inputs, as `gradients` take them. One member needs no axis."""
+        return inputs[0]
+
+    def part(self, values: Tensor) -> Sequence[Tensor]:
+        return (values,)
+
+    def _apply(self, due: Due, inputs: Inputs) -> None:
+        lead = self.members[0]
+        columns = {**inputs, COUNT: lead.device_count}
+        for index in due.phases:
+            columns |= self.join([member.running_inputs for member in self.members])
+            gradient = self.gradients[index]
+            messages, means, shares = gradient(columns, lead.count)
+            results = zip(self.members, self.part(messages), self.part(means), strict=True)
+            for member, message, own_means in results:
+                member.runners[index].descend(message, lead.device_count, member.running)
+                member.runners[index].add_metrics(gradient.metric_names, own_means)
+            columns |= shares
+        for member in self.members:
+            member.move_targets(due.targets)
+
+
+class Update(Lockstep):
+    """Everything that training changes in one member. Called, it updates that member alone."""
 
     def __init__(
         self,
@@ -40,25 +83,32 @@ class Update:
         total: int | None,
         peers: Peers,
         precision: Precision,
-        execution: Execution,
+        execution: Backend,
     ) -> None:
         self.device, self.total, self.count, self.peers = device, total, 0, peers
         self.targets, self._compile_from = algorithm.targets(), execution.compile_from
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             networks = algorithm.networks(spec)
-            self.noise_seed = int(torch.randint(2**62, ()))
+            self.random = Randomness(int(torch.randint(2**62, ())), device, peers)
+        phases = algorithm.phases(spec)
+        check_contract(algorithm, spec, networks, phases)
         for name, target in self.targets.items():
-            networks[name] = deepcopy(networks[target.source])
+            networks[name] = deepcopy(networks[target.source]).eval()
         self.networks: dict[str, nn.Module] = {n: net.to(device) for n, net in networks.items()}
         # What a network froze itself stays frozen. The rest needs gradients only in its phase.
         self.trainable: dict[str, list[Tensor]] = {
             name: [each.requires_grad_(False) for each in net.parameters() if each.requires_grad]
             for name, net in self.networks.items()
         }
-        self.weights = {name: flatten_parameters(each) for name, each in self.trainable.items()}
-        phases = algorithm.phases(spec)
-        self.runners = [PhaseRunner(phase, self.weights, peers) for phase in phases]
+        self.weights = {
+            n: flatten_parameters(each).to(device) for n, each in self.trainable.items()
+        }
+        self.runners = [PhaseRunner(phase, self.weights, peers, execution) for phase in phases]
+        self.running = {n: torch.zeros((), device=device) for p in phases for n in p.running}
+        self.running_inputs = {f"running/{name}": value for name, value in self.running.items()}
+        self.device_count = torch.zeros((), dtype=torch.int64, device=device)
+        self.members, self.graphs = [self], execution.update(self.changed_tensors, self.all_agree)
         self.gradients = [
             Differentiated(
                 partial(evaluate, phase, self.networks, total),
@@ -69,59 +119,20 @@ class Update:
             )
             for phase in phases
         ]
-        self.running = {
-            name: torch.zeros((), device=device) for phase in phases for name in phase.running
-        }
-        self.graphs: Graphs | None = None
-        self.device_count = torch.zeros((), dtype=torch.int64, device=device)
-
-    def __call__(self, batch: Inputs) -> None:
-        due = self.begin()
-        inputs = {**batch, **self.noise(due.phases, len(batch["obs"]), self.count)}
-        if self.graphs:
-            self.graphs.run(due, partial(self._apply, due), inputs)
-        else:
-            self._apply(due, inputs)
-        self.count += 1
 
     def begin(self) -> Due:
         """All that the host decides, so that the rest of an update can be captured as a graph."""
-        count = self.count
-        phases = tuple(n for n, each in enumerate(self.runners) if count % each.phase.period == 0)
+        count, first_compiled = self.count, self._compile_from
         self.device_count.fill_(count)
-        for index in phases:
-            self.runners[index].runs += 1
-            for optimiser in self.runners[index].optimisers.values():
-                optimiser.schedule(min(count / self.total, 1.0) if self.total else 0.0)
-        for runner in self.runners if count % FLUSH_PERIOD == 0 else ():
-            for optimiser in runner.optimisers.values():
-                optimiser.flush_tiny_moments()
+        phases = tuple(n for n, each in enumerate(self.runners) if each.begin(count, self.total))
         targets = tuple(n for n, each in self.targets.items() if (count + 1) % each.period == 0)
-        first = self._compile_from
-        return Due(phases, targets, first is not None and count >= first)
+        return Due(phases, targets, first_compiled is not None and count >= first_compiled)
 
     def noise(self, phases: Iterable[int], rows: int, count: int) -> Tensors:
-        """This rank's rows of the noise for the whole group's batch.
-
-        It depends only on the seed and the update's number, so a checkpoint needs no generator
-        state and suits any device and any number of learners.
-        """
-        due = [self.runners[index].phase for index in phases]
-        wanted = {f"{each.name}/{name}": n for each in due for name, n in each.noise.items()}
-        if not wanted:
-            return {}
-        self._generator.manual_seed(self.noise_seed + count)
-        return {
-            name: (torch.randn if noise.kind == "normal" else torch.rand)(
-                (self.peers.size * rows, *noise.shape),
-                generator=self._generator,
-                device=self.device,
-            ).narrow(0, self.peers.rank * rows, rows)
-            for name, noise in wanted.items()
-        }
+        return self.random.noise([self.runners[index].phase for index in phases], rows, count)
 
     def step_inputs(self) -> Tensors:
-        return {COUNT: self.device_count, **{f"running/{n}": v for n, v in self.running.items()}}
+        return {COUNT: self.device_count, **self.running_inputs}
 
     def move_targets(self, names: Iterable[str]) -> None:
         for name in names:
@@ -135,7 +146,7 @@ class Update:
 
     def state(self) -> Tensors:
         """The live tensors that a checkpoint has to hold."""
-        tensors = {f"running/{name}": value for name, value in self.running.items()}
+        tensors = dict(self.running_inputs)
         for name, network in self.networks.items():
             tensors |= network.state_dict(prefix=f"networks/{name}/")
         for runner in self.runners:
@@ -146,8 +157,9 @@ class Update:
         return tensors
 
     def changed_tensors(self) -> list[Tensor]:
+        """The flat weights are among them, since their addresses show when a stack moves them."""
         sums = [runner.sums for runner in self.runners if runner.sums is not None]
-        return [*self.state().values(), *sums]
+        return [*self.weights.values(), *self.state().values(), *sums]
 
     def all_agree(self, verdict: bool) -> bool:
         votes = torch.tensor([float(not verdict)], device=self.device)
@@ -163,17 +175,3 @@ class Update:
             report |= means
             report.samples |= dict.fromkeys(means, runs)
         return report
-
-    def _apply(self, due: Due, inputs: Inputs) -> None:
-        columns = {**inputs, **self.step_inputs()}
-        for index in due.phases:
-            runner, gradient = self.runners[index], self.gradients[index]
-            message, means, shares = gradient(columns, self.count)
-            runner.descend(message, self.device_count, self.running)
-            runner.add_metrics(gradient.metric_names, means)
-            columns |= shares
-        self.move_targets(due.targets)
-
-    @cached_property
-    def _generator(self) -> torch.Generator:
-        return torch.Generator(self.device)

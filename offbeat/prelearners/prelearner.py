@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
+from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER, Column
 from offbeat.core.frozen import FrozenModule
 from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import parts_of
@@ -15,6 +16,7 @@ from offbeat.prelearners.observing import Embed, History, Relabel
 from offbeat.prelearners.returns import NStep, ReturnToGo
 from offbeat.prelearners.transforms import (
     NextAction,
+    PassThrough,
     ScaleActions,
     ScaleObservations,
     ScaleRewards,
@@ -46,6 +48,8 @@ class OfflinePreLearner:
     With `top_fraction`, only that share of the episodes is streamed: those with the best returns.
     Networks are built from `self.spec`, which also says what the transforms make of observations.
     """
+
+    declared: Mapping[str, Column] = {}  # the algorithm's extra columns
 
     def __init__(
         self,
@@ -92,7 +96,13 @@ class OfflinePreLearner:
         `transforms` run first, on the log's raw units. With `module_use`, the frozen module then
         embeds the observations or gives the rewards, which are not scaled after that.
         """
-        columns = algorithm.columns()
+        declared = dict(getattr(algorithm, "extra_columns", lambda spec: {})(spec))
+        if getattr(algorithm, "has_sampler", False):
+            declared[EPISODE_NUMBER] = Column(dtype="int64", source="episode")
+            declared[STEP_NUMBER] = Column(dtype="int64", source="step")
+        columns = tuple(dict.fromkeys([*algorithm.columns(), *declared]))
+        if sources := {name: each.source for name, each in declared.items() if each.source}:
+            transforms = [*transforms, PassThrough(sources)]
         n_step = algorithm.n_step(spec) if n_step is None else n_step
         if module_use:
             if arguments.get("module_spec") is None:
@@ -112,7 +122,9 @@ class OfflinePreLearner:
             ("next_action" in columns, NextAction()),
         ]
         chosen = [*transforms, *(transform for wanted, transform in standard if wanted)]
-        return cls(spec, chosen, gamma=algorithm.gamma, columns=columns, **arguments)
+        made = cls(spec, chosen, gamma=algorithm.gamma, columns=columns, **arguments)
+        made.declared = declared
+        return made
 
     def __call__(self, episodes: Episodes) -> dict[str, np.ndarray]:
         done = self.process(episodes)
@@ -122,7 +134,7 @@ class OfflinePreLearner:
                 f"No transform of the pre-learner makes the column {listing(missing)}."
             )
         parts = [part for name in (*names, "weight") for part in parts_of(name) if part in done]
-        columns = {name: _single_precision(done[name]) for name in parts}
+        columns = {name: self._typed(name, done[name]) for name in parts}
         if done.keep.all():
             return columns
         rows = np.flatnonzero(done.keep)  # `take` is much faster than a mask on a matrix
@@ -176,6 +188,11 @@ class OfflinePreLearner:
             raise ValueError("This pre-learner was given no module_spec.")
         return self._frozen.module
 
+    def _typed(self, name: str, values: np.ndarray) -> np.ndarray:
+        if name in self.declared:
+            return self.declared[name].fitted(name, values)
+        return values.astype(np.float32) if values.dtype == np.float64 else values
+
 
 def _check_order(transforms: Sequence[TransformLike]) -> None:
     def positions(kind: type) -> list[int]:
@@ -189,7 +206,3 @@ def _check_order(transforms: Sequence[TransformLike]) -> None:
     for earlier in (Embed, ScaleObservations):
         if positions(History) and positions(History) < positions(earlier):
             raise InputError(f"{earlier.__name__} must come before History in the transforms.")
-
-
-def _single_precision(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32) if values.dtype == np.float64 else values

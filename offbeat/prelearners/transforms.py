@@ -1,15 +1,15 @@
 """Transforms that scale columns or look one step ahead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from offbeat.core import scalers
 from offbeat.core.scalers import Affine, Scalers
-from offbeat.core.spaces import Continuous
+from offbeat.core.spaces import Continuous, field_offsets
 from offbeat.core.spec import DataSpec
-from offbeat.errors import InputError
+from offbeat.errors import InputError, suggestion
 from offbeat.prelearners.episodes import Episodes
 
 
@@ -103,6 +103,29 @@ class NextAction(Transform):
             next_action=episodes["action"][np.minimum(following, last)],
             has_next_action=(following <= last).astype(np.float32),
         )
+
+
+@dataclass(frozen=True)
+class PassThrough(Transform):
+    """Copy columns, or fields of the observation, under new names and before they are scaled."""
+
+    sources: Mapping[str, str]
+
+    def __call__(self, episodes: Episodes, spec: DataSpec) -> Episodes:
+        fields, rows = spec.observations.fields, len(episodes)
+        known = {
+            field.name: episodes["obs"][:, at : at + field.size].reshape(rows, *field.shape)
+            for at, field in zip(field_offsets(fields), fields, strict=True)
+            if field.name in self.sources.values()
+        }
+        known |= {"episode": episodes.episode, "step": episodes.step, **episodes.columns}
+        for name, source in self.sources.items():
+            if source not in known:
+                hint = suggestion(source, [*known, *(field.name for field in fields)])
+                raise InputError(
+                    f"The source of the column {name}, {source!r}, is not kept. {hint}"
+                )
+        return episodes.with_columns(**{name: known[each] for name, each in self.sources.items()})
 
 
 def refuse_after(episodes: Episodes, column: str, transform: str, earlier: str) -> None:

@@ -8,7 +8,7 @@ from offbeat.algos.base import Algorithm
 from offbeat.core.settings import flattened, refuse_unknown_keys
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.learners.group import LearnerGroup
-from offbeat.training.callbacks import Callback
+from offbeat.training.callbacks import Callback, TrainerView
 from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import given_settings, with_overrides
 from offbeat.training.trainer import Trainer
@@ -94,23 +94,23 @@ class _Hooks(Callback):
     def __init__(self, trainer: BuiltTrainer) -> None:
         self._trainer, self._recipe = trainer, trainer.recipe
 
-    def before_setup(self, trainer: Trainer) -> None:
+    def before_setup(self, trainer: TrainerView) -> None:
         self._call(self._recipe.before_setup)
 
-    def after_setup(self, trainer: Trainer) -> None:
+    def after_setup(self, trainer: TrainerView) -> None:
         self._call(self._recipe.after_setup)
 
-    def before_iteration(self, trainer: Trainer) -> None:
+    def before_iteration(self, trainer: TrainerView) -> None:
         self._call(self._recipe.before_iteration)
 
-    def after_updates(self, trainer: Trainer, result: dict[str, float]) -> None:
+    def after_updates(self, trainer: TrainerView, result: dict[str, float]) -> None:
         self._call(self._recipe.after_updates, result)
         result.update(self._call(self._recipe.collect_metrics) or {})
 
-    def before_evaluation(self, trainer: Trainer) -> None:
+    def before_evaluation(self, trainer: TrainerView) -> None:
         self._call(self._recipe.before_evaluation)
 
-    def after_result(self, trainer: Trainer, result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         self._call(self._recipe.after_result, result)
 
     def get_state(self) -> Any:

@@ -6,21 +6,21 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import TypeVar
 
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, TrainingError, WorkerLost
-from offbeat.learners.fast.kernels import library
 from offbeat.learners.group import LearnerGroup
+from offbeat.learners.learner import has_kernels
 from offbeat.learners.report import Report
 from offbeat.learners.state import LearnerState
 from offbeat.runtime.startup import start_ray
-from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
 from offbeat.training.inputs import make_prelearner, make_streams
 from offbeat.training.progress import Progress
-from offbeat.training.saving.checkpointer import Checkpointer
+from offbeat.training.saving.checkpointer import Checkpointer, Recoverable
 from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
 from offbeat.training.saving.resuming import Origin, refuse_anothers, resumed_state
 from offbeat.training.saving.run_folder import RunFolder
@@ -29,10 +29,20 @@ from offbeat.training.stopping import StopRules
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+Outcome = Report | TrainingError
 
 # Updates run in stretches this long, between which a signal or the clock can stop the job.
 STRETCH_SECONDS = 0.5
 AUTO_COMPILE_FROM = 50_000  # by then a job has shown that it is not about to be called off
+
+
+@dataclass
+class Asked:
+    """The least that the iteration under way is to do."""
+
+    updates: int = 0
+    seconds: float = 0.0
+    past_end: bool = False
 
 
 class Engine:
@@ -44,7 +54,7 @@ class Engine:
         self,
         job: Job,
         folder: RunFolder,
-        callbacks: Sequence[Callback],
+        callbacks: Sequence[Recoverable],
         make_data: Callable[[], OfflineData],
         make_learners: Callable[..., LearnerGroup],
     ) -> None:
@@ -85,6 +95,7 @@ class Engine:
         self.rules = StopRules(job, self.progress, len(self.streams[0]))
         self.restarts, self.first_update_at = 0, 0.0
         self.in_step = True  # false while the learners may be ahead of `progress`
+        self._failure: TrainingError | None = None
         self._callbacks, self.stretch = callbacks, 1
         self._clock_zero = started - self.progress.seconds
         self.group = make_learners(
@@ -98,6 +109,8 @@ class Engine:
             seed=job.seed,
             total_updates=self.rules.last_update,
             precision=job.precision,
+            backend=job.backend,
+            trace=job.trace,
             cuda_graph=job.cuda_graph,
             kernels=kernels,
             compile_from=compile_from,
@@ -108,14 +121,39 @@ class Engine:
             start_ray()
         self.recovering(self.take_restore_point, learners_are_up=False)
 
+    def next_stretch(self, asked: Asked, until: int | None = None) -> int:
+        """How many updates to do before looking again; 0 once what was asked is done."""
+        progress, current = self.progress, self.progress.current
+        is_done = current.updates >= asked.updates and current.seconds >= asked.seconds
+        is_over = current.updates and self.rules.reason(progress) and not asked.past_end
+        if is_done or is_over or self._failure or progress.updates == until:
+            return 0
+        ends = (end - progress.updates for end in (until, self.rules.last_update) if end)
+        limits = self.stretch, asked.updates - current.updates, *ends
+        return min(each for each in limits if each > 0)
+
     def advance(self, most: int | None, at_once: bool = False) -> None:
         """Do a stretch of at most `most` updates or, `at_once`, of just that many."""
         count = most if at_once and most else min(self.stretch, most or self.stretch)
-        self.in_step, started = False, time.perf_counter()
-        report = self.group.update_from_iterator(self.streams, count)
-        self.record(report, count, time.perf_counter() - started)
+        do_stretch([self], count, lambda _, count: [self.update_alone(count)])
+        self.raise_failure()
 
-    def record(self, report: Report, count: int, seconds: float) -> None:
+    def update_alone(self, count: int) -> Outcome:
+        try:
+            return self.group.update_from_iterator(self.streams, count)
+        except TrainingError as error:
+            return error
+
+    def raise_failure(self) -> None:
+        """A member's error waits for this call, so that it stops no other member."""
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def record(self, report: Outcome, count: int, seconds: float) -> None:
+        if isinstance(report, TrainingError):
+            self._failure = report
+            return
         progress, self.first_update_at = self.progress, self.first_update_at or time.time()
         progress.current.add(report, count, seconds)
         progress.updates += count
@@ -137,6 +175,10 @@ class Engine:
         checkpoint = self.checkpointer.take(self.group, self.progress)
         self.checkpointer.save(checkpoint)
         self.saved, self._state = checkpoint, checkpoint.learner
+
+    def save_if_changed(self) -> None:
+        if self.in_step and self.saved.state.progress != self.progress:
+            self.save()
 
     def recovering(self, work: Callable[[], Result], learners_are_up: bool = True) -> Result:
         """Do `work`. If a worker is lost, go back to the last checkpoint and do it again."""
@@ -178,16 +220,28 @@ class Engine:
         )
 
 
+def do_stretch(
+    members: Sequence[Engine], count: int, update: Callable[[Sequence[Engine], int], list[Outcome]]
+) -> None:
+    started = time.perf_counter()
+    for member in members:
+        member.in_step = False
+    outcomes = update(members, count)
+    seconds = time.perf_counter() - started
+    for member, outcome in zip(members, outcomes, strict=True):
+        member.record(outcome, count, seconds)
+
+
 def _has_kernels(job: Job) -> bool:
     """Learners on a cluster build their own, so there this machine decides nothing."""
-    if not job.kernels or job.gpus_per_learner:
+    if not job.kernels or job.gpus_per_learner or job.backend == "eager":
         return False
-    return bool(job.learners and job.address) or library.load() is not None
+    return bool(job.learners and job.address) or has_kernels()
 
 
 def _compile_from(job: Job, resumed: Checkpoint | None, kernels: bool) -> int | None:
     """A fixed rule, never a timing. A run keeps its choice, on which its exact weights depend."""
-    setting = job.compile
+    setting = False if job.backend == "eager" else job.compile
     if setting == "auto" and resumed:
         setting = resumed.state.job.get("compile", False)
     elif setting == "auto":

@@ -19,11 +19,12 @@ from offbeat.policy.policy import Policy
 from offbeat.runtime.startup import ray_session
 from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
-from offbeat.training.engine import Engine
+from offbeat.training.engine import Asked, Engine
 from offbeat.training.hooks.measuring import AssessHeldOut, MeasureSystem, WatchValueRange
 from offbeat.training.hooks.profiling import Profile
 from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress, summary
 from offbeat.training.inputs import announce_engine, open_data
+from offbeat.training.loop import Loop
 from offbeat.training.progress import Iteration
 from offbeat.training.saving.run_folder import RunFolder, fresh_run_path
 from offbeat.training.signals import SignalGuard
@@ -68,8 +69,7 @@ class Trainer:
             *([ShowProgress()] if progress else []),
         ]
         self.resources, self._signals = ExitStack(), SignalGuard()
-        self._asked = 0  # updates that the loop has asked for in this iteration
-        self._past_end = False
+        self._asked = Asked()
 
     @property
     def data(self) -> OfflineData:
@@ -106,8 +106,8 @@ class Trainer:
         """Do `dataset_num_iters_per_learner` updates, or what is left of the job."""
         if self.status not in ("new", "running"):
             raise InputError(f"This trainer cannot train: its job has {self.status}.")
-        self._past_end = self.done
-        if self._past_end:
+        self._asked.past_end = self.done
+        if self._asked.past_end:
             logger.warning("Training past the job's end, where its learning-rate schedules ended.")
         with self._closing_on_error():
             return self.engine.recovering(self._iterate)
@@ -134,7 +134,7 @@ class Trainer:
         announce_engine(self.engine.streams[0].on_ray)
 
     def begin_iteration(self) -> None:
-        self._asked = 0
+        self._asked.updates = 0
         for callback in () if self.engine.progress.current.updates else self._callbacks:
             callback.before_iteration(self)
 
@@ -156,20 +156,13 @@ class Trainer:
         updates that were already done count first.
         """
         engine = self.engine
-        progress, rules = engine.progress, engine.rules
-        self._asked += count
-        while progress.current.updates < self._asked or progress.current.seconds < seconds:
-            if progress.current.updates and rules.reason(progress) and not self._past_end:
-                break
-            left = (
-                self._asked - progress.current.updates,
-                (rules.last_update or 0) - progress.updates,
-            )
-            with self._signals.deferred():
-                engine.advance(min((each for each in left if each > 0), default=None))
-        if not progress.current.updates:
+        self._asked.updates += count
+        self._asked.seconds = seconds
+        Loop(self._signals).advance([engine], self._asked)
+        engine.raise_failure()
+        if not engine.progress.current.updates:
             raise InputError("A training loop has to do at least one update in an iteration.")
-        return progress.current.report()
+        return engine.progress.current.report()
 
     def evaluate(self) -> dict[str, float]:
         """Score the current policy in the job's environment, if it has one."""
@@ -239,7 +232,7 @@ class Trainer:
         job, engine = self.job, self.engine
         progress, rules = engine.progress, engine.rules
         self.begin_iteration()
-        self._asked = 0
+        self._asked.updates = 0
         self.training_loop()
         number = progress.iteration + 1
         result = {"iteration": number, "updates": progress.updates, **self.update(0)}
@@ -260,14 +253,11 @@ class Trainer:
 
     def _finish(self, error: BaseException | None) -> None:
         engine = self.engine
-        unsaved = engine.in_step and engine.saved.state.progress != engine.progress
         try:
-            if error is not None and unsaved:
+            if error is not None:
                 engine.group.deadline = _LAST_CHECKPOINT_SECONDS
-                engine.save()
-            elif error is None:
-                if unsaved:
-                    engine.save()
+            engine.save_if_changed()
+            if error is None:
                 self.folder.publish(engine.saved.policy)
                 self.status = "finished"
         except (OffbeatError, OSError) as failure:

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,7 @@ from offbeat.evaluation.candidates import Candidate, Trained, Uniform
 from offbeat.evaluation.estimates import estimate, score
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.verdict import judge
+from offbeat.learners.backend import BackendName
 from offbeat.policy.storage import DESCRIPTION_FILE, load_policy
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
@@ -77,6 +78,7 @@ def select(
     data: Any,
     *,
     env: str | None = None,
+    backend: BackendName = "auto",
     **options: Any,
 ) -> dict[str, Any]:
     """Rank runs, checkpoints or a sweep's members on the log `data`, and judge the best.
@@ -96,7 +98,7 @@ def select(
         log, warnings = _open(data, entries, env, options)
         announce(log)
         candidates = [entry.candidate(log, settings.sample) for entry in entries]
-        evidence = Evidence.of(log, settings.gamma, settings.horizon)
+        evidence = replace(Evidence.of(log, settings.gamma, settings.horizon), backend=backend)
         scores: list[float | None] = [None]
         if len(entries) > 1:
             picking, evidence = evidence.halves()

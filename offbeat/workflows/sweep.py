@@ -225,7 +225,9 @@ class Sweep:
             return {}
         options = {name: getattr(stages.select, name) for name in SelectSettings.model_fields}
         options |= job.data.options | {"engine": job.engine if self._uses_ray else "local"}
-        outcome = select(self.folder.path, logs_of(job), env=job.env, **options)
+        outcome = select(
+            self.folder.path, logs_of(job), env=job.env, backend=job.backend, **options
+        )
         is_refused = stages.select.require_better and outcome["verdict"] != "better"
         exported = None
         if stages.export and not is_refused:

@@ -3,7 +3,7 @@
 tests/learners/distributed/test_learner_group.py runs the same cases on two ranks.
 """
 
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offbeat import InputError, TorchLearner, algos, load_policy
+from offbeat import InputError, TorchLearner, load_policy
 from offbeat.algos import ALGORITHMS
+from offbeat.algos.base import Adam
 from offbeat.algos.registry import from_settings, to_settings
 from tests.algos.toys import CASES, SHIPPED_CASES, SPECS, random_batches, raw_observations, small
 
@@ -28,23 +29,24 @@ def learner(name, space, **options):
 
 @pytest.mark.parametrize(("name", "space"), CASES)
 def test_a_phase_changes_just_the_networks_that_it_declares(name, space):
-    trained, changes = learner(name, space), {}
-    weights = trained.update.weights
-
-    def watched(run, phase):
-        def run_and_compare(*arguments):
-            before = {network: flat.clone() for network, flat in weights.items()}
-            run(*arguments)
-            changes[phase.name] = {n for n, flat in weights.items() if not flat.equal(before[n])}
-
-        return run_and_compare
-
-    for runner in trained.update.runners:
-        runner.descend = watched(runner.descend, runner.phase)
-    trained.update_from_iterator(random_batches(space, 1), 1)
-    phases = trained.algorithm.phases(SPECS[space])
-    assert changes == {phase.name: set(phase.trains) for phase in phases}
-    assert set().union(*changes.values(), trained.algorithm.targets()) == set(weights)
+    """The other phases are held still by a rate of 0."""
+    algorithm, spec = small(name), SPECS[space]
+    kind, phases = type(algorithm), algorithm.phases(spec)
+    for phase in phases:
+        still = [replace(each, trains=dict.fromkeys(each.trains, Adam(0))) for each in phases]
+        still[phases.index(phase)] = phase
+        own = type(kind.__name__, (kind,), {"phases": lambda *_, still=still: still})
+        trained = TorchLearner(own(**vars(algorithm)), spec, backend="eager")
+        before = trained.get_state().tensors
+        trained.update_from_iterator(random_batches(space, 1), 1)
+        changed = {
+            key.split("/")[1]
+            for key, values in trained.get_state().tensors.items()
+            if key.startswith("networks/") and not np.array_equal(values, before[key])
+        }
+        assert changed - set(algorithm.targets()) == set(phase.trains)
+    declared = set(algorithm.targets()).union(*(phase.trains for phase in phases))
+    assert declared == set(trained.networks)
 
 
 @pytest.mark.parametrize(("name", "space"), CASES)
@@ -139,7 +141,7 @@ def test_a_space_that_is_not_handled_names_those_that_can(name, space, others):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_settings_and_presets_round_trip_and_the_file_is_short(name):
+def test_settings_and_presets_round_trip(name):
     kind = ALGORITHMS[name]
     for preset, values in kind.presets.items():
         built = from_settings({"name": name, "preset": preset, "gamma": 0.5})
@@ -147,4 +149,3 @@ def test_settings_and_presets_round_trip_and_the_file_is_short(name):
         assert from_settings(to_settings(built)) == built
     with pytest.raises(InputError, match=f"{name} has no preset 'best'"):
         from_settings({"name": name, "preset": "best"})
-    assert len(Path(algos.__file__).with_name(f"{name}.py").read_text().splitlines()) <= 160

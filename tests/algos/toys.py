@@ -1,12 +1,14 @@
 """Specs, batches and an algorithm for tests of the learner. Needs only torch and NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from offbeat.algos import ALGORITHMS
+from offbeat.algos import ALGORITHMS, IQL
 from offbeat.algos.base import Adam, Algorithm, Loss, Noise, Phase, Target
+from offbeat.algos.nets.encoders import Features
 from offbeat.algos.nets.networks import Actor, Critics
 from offbeat.core.spaces import Continuous, Discrete, Field, MultiDiscrete, ObservationSpace
 from offbeat.core.spec import DataSpec
@@ -59,6 +61,29 @@ class Delayed(Algorithm):
 
     def actor_loss(self, nets, batch, step):
         return Loss(-nets["actor"](batch["obs"]).log_prob(batch["action"]))
+
+
+class Dropping(Features):
+    def forward(self, obs):
+        return torch.nn.functional.dropout(super().forward(obs), 0.2, self.training)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wide(IQL):
+    """Uses the rest of the contract: a sampler, dropout, clipping, a warm-up and timetables."""
+
+    hidden: tuple[int, ...] = (16,)
+    encoder: Any = Dropping
+
+    def sample(self, window, index, rng):
+        batch = window.rows(index)
+        jitter = torch.randn(batch["obs"].shape, generator=rng, device=index.device)
+        return batch | {"obs": batch["obs"] + 0.1 * jitter}
+
+    def phases(self, spec):
+        critic, value, actor = super().phases(spec)
+        late = replace(actor, start=2, trains={"actor": Adam(1e-3, "cosine", warmup=3)})
+        return replace(critic, stop=8), replace(value, clip_norm=0.05), late
 
 
 KINDS = {**ALGORITHMS, "delayed": Delayed}

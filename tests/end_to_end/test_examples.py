@@ -49,6 +49,14 @@ def test_the_custom_prelearner_beats_its_log(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_goal_conditioned_policy_reaches_goals_that_its_log_never_had(tmp_path):
+    output = run_example("goal_conditioned.py", tmp_path / "log.parquet", tmp_path / "run")
+    assert int(re.search(r"(\d+)%", output)[1]) >= 90
+    source = (EXAMPLES / "goal_conditioned.py").read_text()
+    assert not re.search(r"(\.|import |, )_[a-z]", source)  # public names only
+
+
+@pytest.mark.slow
 def test_ray_tune_runs_whole_jobs(tmp_path):
     assert "Best of 2: {'beta':" in run_example("ray_tune.py", tmp_path)
     results = [json.loads(file.read_text()) for file in tmp_path.glob("*/result.json")]

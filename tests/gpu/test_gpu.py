@@ -14,6 +14,7 @@ from tests.algos.toys import (
     CASES,
     PLAIN_SPACES,
     SPECS,
+    Wide,
     assert_states_close,
     random_batches,
     share_of,
@@ -37,6 +38,16 @@ def test_the_graph_is_used_and_matches_the_eager_step(name, space):
     graphed, eager = (trained(name, space, device="cuda", cuda_graph=on) for on in (True, False))
     assert graphed.update.graphs.replays >= 18
     assert_states_close(graphed.get_state(), eager.get_state(), 1e-5)
+
+
+def test_a_graph_keeps_dropout_seeded_and_follows_timetables():
+    def state(backend):
+        learner = TorchLearner(Wide(), SPECS["continuous"], device="cuda", backend=backend)
+        learner.update_from_iterator(random_batches("continuous", 6), 24)
+        assert backend == "eager" or learner.update.graphs.replays > 12
+        return learner.get_state()
+
+    assert_states_close(state("auto"), state("eager"), 1e-5)
 
 
 @pytest.mark.parametrize("space", PLAIN_SPACES)

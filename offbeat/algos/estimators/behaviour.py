@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, setting
 from offbeat.algos.estimators.folds import CLOCK_SIZE, FOLDS, mean_over_other_folds, of_own_fold
-from offbeat.algos.nets.distributions import Categorical, Distribution, Mixture, MultiCategorical
+from offbeat.algos.nets.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from offbeat.algos.nets.layers import MLP
 from offbeat.algos.nets.networks import make_encoder
 from offbeat.algos.nets.observation import Observation
@@ -39,6 +39,29 @@ class Behaviour(Algorithm):
         policies = nets["actor"](batch["obs"], batch["clock"])
         log_prob = policies.log_prob(batch["action"].expand(FOLDS, *batch["action"].shape))
         return Loss(mean_over_other_folds(-log_prob, batch["fold"]))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Of Gaussians, whose parameters are (..., components, actions)."""
+
+    logits: Tensor
+    mean: Tensor
+    log_std: Tensor
+
+    def mode(self) -> Tensor:
+        return self._component(self.logits.argmax(-1)).mean
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        return self._component(Categorical(self.logits).sample(generator)).sample(generator)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        each = Gaussian(self.mean, self.log_std).log_prob(action.unsqueeze(-2))
+        return (self.logits.log_softmax(-1) + each).logsumexp(-1)
+
+    def _component(self, index: Tensor) -> Gaussian:
+        rows = torch.arange(len(index))
+        return Gaussian(self.mean[rows, index], self.log_std[rows, index])
 
 
 class TimedActors(nn.Module):

@@ -2,13 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+
+from offbeat._moved import formerly_here
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-_NEAR_BOUND = 1 - 1e-4
+
+
+__getattr__ = formerly_here("offbeat.algos.nets.actors", "offbeat.algos.estimators.behaviour")
+
+
+@runtime_checkable
+class Distribution(Protocol):
+    def mode(self) -> Tensor: ...
+    def sample(self, generator: torch.Generator) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class Gaussian:
         return self.mean + self.log_std.exp() * noise
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return _normal_log_prob((action - self.mean) * (-self.log_std).exp(), self.log_std)
+        return normal_log_prob((action - self.mean) * (-self.log_std).exp(), self.log_std)
 
     def clipped_log_probs(self, action: Tensor, at_low: Tensor, at_high: Tensor) -> Tensor:
         """For each dimension. On a bound it is the chance of every sample that is clipped to it."""
@@ -72,59 +83,5 @@ class Gaussian:
         return torch.where(at_low | at_high, tail, inside).masked_fill(at_low & at_high, 0)
 
 
-@dataclass(frozen=True)
-class SquashedGaussian:
-    """The tanh of a Gaussian, as in SAC."""
-
-    inner: Gaussian
-
-    def mode(self) -> Tensor:
-        return self.inner.mean.tanh()
-
-    def sample(self, generator: torch.Generator) -> Tensor:
-        return self.inner.sample(generator).tanh()
-
-    def draw(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The action that this standard normal noise gives, and its log-density."""
-        raw = self.inner.draw(noise)
-        return raw.tanh(), _normal_log_prob(noise, self.inner.log_std) - _log_slope(raw)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        """An action on its bound, where the density is 0, counts as one just inside."""
-        raw = action.clamp(-_NEAR_BOUND, _NEAR_BOUND).atanh()
-        return self.inner.log_prob(raw) - _log_slope(raw)
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """Of Gaussians, whose parameters are (..., components, actions)."""
-
-    logits: Tensor
-    mean: Tensor
-    log_std: Tensor
-
-    def mode(self) -> Tensor:
-        return self._component(self.logits.argmax(-1)).mean
-
-    def sample(self, generator: torch.Generator) -> Tensor:
-        return self._component(Categorical(self.logits).sample(generator)).sample(generator)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        each = Gaussian(self.mean, self.log_std).log_prob(action.unsqueeze(-2))
-        return (self.logits.log_softmax(-1) + each).logsumexp(-1)
-
-    def _component(self, index: Tensor) -> Gaussian:
-        rows = torch.arange(len(index))
-        return Gaussian(self.mean[rows, index], self.log_std[rows, index])
-
-
-def _normal_log_prob(deviations: Tensor, log_std: Tensor) -> Tensor:
+def normal_log_prob(deviations: Tensor, log_std: Tensor) -> Tensor:
     return -0.5 * deviations.square().sum(-1) - (log_std + _LOG_SQRT_2PI).sum(-1)
-
-
-def _log_slope(raw: Tensor) -> Tensor:
-    """`log(1 - tanh(raw)^2)`, in a form that stays finite where tanh rounds to 1."""
-    return (2 * (math.log(2) - raw - softplus(-2 * raw))).sum(-1)
-
-
-Distribution = Categorical | MultiCategorical | Gaussian | SquashedGaussian | Mixture

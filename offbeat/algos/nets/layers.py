@@ -1,13 +1,15 @@
 """The layers that every network is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offbeat.learners.fast.kernels import chain
+# A backend may set a quicker way through layers with ReLUs between. It gives None to decline.
+quick_chain: ContextVar[Callable[..., Tensor | None] | None] = ContextVar("chain", default=None)
 
 
 class Dense(nn.Module):
@@ -53,8 +55,7 @@ class MLP(nn.ModuleList):
 
 
 def _layers(x: Tensor, parameters: Sequence[Tensor], relu_last: bool) -> Tensor:
-    if chain.suits(x, parameters):
-        y = chain.dense_chain(x, parameters)
+    if (chain := quick_chain.get()) and (y := chain(x, parameters)) is not None:
         return y.relu() if relu_last else y
     *hidden, (weight, bias) = zip(parameters[::2], parameters[1::2], strict=True)
     for pair in hidden:

@@ -1,19 +1,13 @@
 """Actors, critics and value functions. Each takes its widths and encoder from its algorithm."""
 
-import math
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from offbeat.algos.base import Algorithm
-from offbeat.algos.nets.distributions import (
-    Categorical,
-    Distribution,
-    Gaussian,
-    MultiCategorical,
-    SquashedGaussian,
-)
+from offbeat._moved import formerly_here
+from offbeat.algos.nets.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from offbeat.algos.nets.encoders import Encoder, Features
 from offbeat.algos.nets.layers import MLP
 from offbeat.algos.nets.observation import Observation
@@ -21,10 +15,21 @@ from offbeat.core.spaces import choices_of
 from offbeat.core.spec import DataSpec
 
 LOG_STD_RANGE = (-5.0, 2.0)
-EXPLORATION_STD = 0.1  # TD3's
 
 
-def make_encoder(spec: DataSpec, algorithm: Algorithm) -> Encoder:
+__getattr__ = formerly_here("offbeat.algos.nets.actors")
+
+
+class Architecture(Protocol):
+    """What a network reads of its algorithm."""
+
+    @property
+    def hidden(self) -> tuple[int, ...]: ...
+    @property
+    def encoder(self) -> Any: ...
+
+
+def make_encoder(spec: DataSpec, algorithm: Architecture) -> Encoder:
     encoder: Encoder = (algorithm.encoder or Features)(spec.observations)
     return encoder
 
@@ -32,7 +37,7 @@ def make_encoder(spec: DataSpec, algorithm: Algorithm) -> Encoder:
 class Actor(nn.Module):
     """Logits, or a Gaussian whose mean lies in [-1, 1] and whose spread is the same everywhere."""
 
-    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+    def __init__(self, spec: DataSpec, algorithm: Architecture) -> None:
         super().__init__()
         self.features = make_encoder(spec, algorithm)
         self.choices = [choice.size for choice in choices_of(spec.actions)]
@@ -50,39 +55,10 @@ class Actor(nn.Module):
         return MultiCategorical(tuple(map(Categorical, output.split(self.choices, -1))))
 
 
-class DeterministicActor(nn.Module):
-    """One action in [-1, 1]. The fixed spread counts only when a policy is asked to sample."""
-
-    log_std: Tensor
-
-    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
-        super().__init__()
-        self.features = make_encoder(spec, algorithm)
-        self.body = MLP(self.features.size, algorithm.hidden, spec.actions.size)
-        spread = torch.full((spec.actions.size,), math.log(EXPLORATION_STD))
-        self.register_buffer("log_std", spread, persistent=False)
-
-    def forward(self, obs: Observation) -> Gaussian:
-        return Gaussian(self.body(self.features(obs)).tanh(), self.log_std)
-
-
-class SquashedActor(nn.Module):
-    """SAC's actor, whose spread depends on the observation."""
-
-    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
-        super().__init__()
-        self.features = make_encoder(spec, algorithm)
-        self.body = MLP(self.features.size, algorithm.hidden, 2 * spec.actions.size)
-
-    def forward(self, obs: Observation) -> SquashedGaussian:
-        mean, log_std = self.body(self.features(obs)).chunk(2, -1)
-        return SquashedGaussian(Gaussian(mean, log_std.clamp(*LOG_STD_RANGE)))
-
-
 class Value(nn.Module):
     """V(s), one number a row."""
 
-    def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
+    def __init__(self, spec: DataSpec, algorithm: Architecture) -> None:
         super().__init__()
         self.features = make_encoder(spec, algorithm)
         self.body = MLP(self.features.size, algorithm.hidden, 1)
@@ -95,7 +71,7 @@ class Critics(nn.Module):
     """Several Q(s, a) on one encoder, stacked: results are (copies, rows)."""
 
     def __init__(
-        self, spec: DataSpec, algorithm: Algorithm, copies: int = 2, norm: bool = False
+        self, spec: DataSpec, algorithm: Architecture, copies: int = 2, norm: bool = False
     ) -> None:
         super().__init__()
         self.features = make_encoder(spec, algorithm)
@@ -118,17 +94,6 @@ class Critics(nn.Module):
         """For discrete actions: (copies, rows, actions), the forbidden ones included."""
         values: Tensor = self.body(self.features(obs))
         return values
-
-
-class LogWeight(nn.Module):
-    """A learned positive number, such as a temperature. It gives its logarithm."""
-
-    def __init__(self, initial: float = 1.0) -> None:
-        super().__init__()
-        self.value = nn.Parameter(torch.tensor(math.log(initial)))
-
-    def forward(self) -> Tensor:
-        return self.value
 
 
 def one_hot(action: Tensor, sizes: Sequence[int]) -> Tensor:

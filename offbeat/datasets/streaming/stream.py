@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from offbeat.core.columns import EPISODE_NUMBER
 from offbeat.datasets.streaming.blocks import Block
 from offbeat.errors import InputError, listing
 from offbeat.prelearners.prelearner import OfflinePreLearner
@@ -90,6 +91,8 @@ class Stream:
         whole = [Slice(self.blocks[index], 0, self.blocks[index].transitions) for index in chosen]
         for columns in map_items(partial(_prelearn, self.prelearner), whole, on_ray=False):
             picked = random.permutation(len(next(iter(columns.values()))))[: rows // len(chosen)]
+            if EPISODE_NUMBER in columns:  # an algorithm that samples needs steps in order
+                picked = np.arange(len(picked))
             buffer.append({name: values[picked] for name, values in columns.items()})
         return buffer.columns()
 
@@ -156,6 +159,8 @@ class _Buffer:
             raise InputError(
                 f"The pre-learner makes the column {listing(sorted(odd))} for some blocks only."
             )
+        if EPISODE_NUMBER in block:  # each block counts from 0
+            block = block | {EPISODE_NUMBER: block[EPISODE_NUMBER] + (self._rows << 32)}
         end = self._rows + len(next(iter(block.values())))
         self._capacity = self._capacity if end <= self._capacity else 2 * end
         for name, values in block.items():

@@ -1,19 +1,23 @@
 """Replaying a whole update as one CUDA graph."""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from offbeat.learners.backend import Inputs as Inputs
+from offbeat.learners.fast.checking import Checks, bookmark, relative_gap
+
 logger = logging.getLogger(__name__)
 
-Inputs = Mapping[str, Tensor]
 Action = Callable[[], None]
+Capture = Callable[[Action], Action]
 
 _MOST_GRAPHS = 8  # batches of ever new shapes are left to the eager step
 _WARM_UPS = 3
+_ROUNDING = 1e-4  # some of a GPU's sums are in no fixed order
 
 
 def capture_cuda_graph(action: Action) -> Action:
@@ -37,10 +41,13 @@ def capture_cuda_graph(action: Action) -> Action:
 class _Graph:
     inputs: Inputs
     replay: Action
+    state: list[Tensor]
+    addresses: list[int]
+    checks: Checks = field(default_factory=Checks)
 
 
 class Graphs:
-    """One graph for each kind of update. Each has to reproduce the eager step before it is used.
+    """One graph for each kind of update. Each has to reproduce the eager step, again and again.
 
     `state` lists every tensor that a step changes. `agree` turns this rank's verdict on a graph
     into the group's, so that all ranks fall back together.
@@ -50,7 +57,7 @@ class Graphs:
         self,
         state: Callable[[], list[Tensor]],
         agree: Callable[[bool], bool],
-        capture: Callable[[Action], Action] = capture_cuda_graph,
+        capture: Capture = capture_cuda_graph,
     ) -> None:
         self._state, self._agree, self._capture = state, agree, capture
         self._graphs: dict[Hashable, _Graph] = {}
@@ -61,44 +68,48 @@ class Graphs:
     def run(self, kind: Hashable, step: Callable[[Inputs], None], inputs: Inputs) -> None:
         """Do `step(inputs)`. Steps of one `kind` must launch the same kernels."""
         key = (kind, *((name, values.shape) for name, values in inputs.items()))
-        if graph := self._graphs.get(key):
+        graph = self._graphs.get(key)
+        if graph and graph.addresses != _addresses(graph.state):  # a stack has moved the weights
+            self._graphs.clear()
+            graph = None
+        if graph:
             for name, values in inputs.items():
                 graph.inputs[name].copy_(values)
-            graph.replay()
+            if graph.checks.is_due():
+                self._try(key, step, graph.inputs)
+            else:
+                graph.replay()
             self.replays += 1
         elif self.enabled and key in self._seen and len(self._graphs) < _MOST_GRAPHS:
-            self._record(key, step, {name: values.clone() for name, values in inputs.items()})
+            self._try(key, step, {name: values.clone() for name, values in inputs.items()})
         else:
             self._seen.add(key)  # the first step of a kind creates state, which a graph must not
             step(inputs)
 
-    def _record(self, key: Hashable, step: Callable[[Inputs], None], inputs: Inputs) -> None:
-        """Capture and check a graph, leaving the state as after one eager step."""
+    def _try(self, key: Hashable, step: Callable[[Inputs], None], inputs: Inputs) -> None:
+        """Hold a graph, captured now if need be, to the eager step. Either way one step is done."""
         state = self._state()
-        before = [tensor.clone() for tensor in state]
+        rewind = bookmark(state)
         step(inputs)
-        expected = [tensor.clone() for tensor in state]
+        expected, to_expected = [tensor.clone() for tensor in state], bookmark(state)
         cause = "it failed on another learner"
         try:
-            graph: _Graph | None = _Graph(inputs, self._capture(lambda: step(inputs)))
+            if key not in self._graphs:
+                replay = self._capture(lambda: step(inputs))
+                self._graphs[key] = _Graph(inputs, replay, state, _addresses(state))
         except RuntimeError as error:
-            graph, cause = None, str(error).partition("\n")[0]
-        if self._agree(graph is not None) and graph:
-            _copy(before, state)
-            graph.replay()
-            pairs = zip(state, expected, strict=True)
-            if self._agree(
-                all(torch.allclose(*pair, 1e-4, 1e-6, equal_nan=True) for pair in pairs)
-            ):
-                self._graphs[key] = graph
+            cause = str(error).partition("\n")[0]
+        if self._agree(key in self._graphs):
+            rewind()
+            self._graphs[key].replay()
+            if self._agree(max(map(relative_gap, state, expected)) <= _ROUNDING):
+                return
             cause = "its result differs from the eager step's"
-        _copy(expected, state)
-        if key not in self._graphs:
-            self.enabled = False
-            self._graphs.clear()
-            logger.warning("Training without a CUDA graph, and so more slowly: %s.", cause)
+        to_expected()
+        self.enabled = False
+        self._graphs.clear()
+        logger.warning("Training without a CUDA graph, and so more slowly: %s.", cause)
 
 
-def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target.copy_(source)
+def _addresses(state: list[Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in state]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from offbeat.learners.fast.exact_steps import steps_for
+from offbeat.learners.fast.kernels.calls import in_use
 from offbeat.learners.fast.kernels.chain import BINDERS
-from offbeat.learners.fast.kernels.library import in_use
 from offbeat.learners.fast.kernels.pointwise import Step, Steps
 from offbeat.learners.fast.recording import Kernel, memories, tensors_in
 

@@ -2,27 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from offbeat.learners.fast.kernels.library import in_use
+from offbeat.learners.backend import Backend
+from offbeat.learners.backend import Function as Function
+from offbeat.learners.fast.checking import Checks, bookmark, relative_gap
+from offbeat.learners.fast.kernels.calls import in_use
 from offbeat.learners.fast.program import Program
 from offbeat.learners.fast.recording import recording
 
 logger = logging.getLogger(__name__)
 
-Function = Callable[[dict[str, Tensor]], Sequence[Tensor]]
 Mode = Literal["eager", "traced", "compiled"]
 
 _MOST_PROGRAMS = 4  # batches of ever new shapes stay eager
+_ROUNDING = {"traced": 1e-4, "compiled": 2e-2}  # compiled bfloat16 skips some roundings
 
 
 @dataclass(frozen=True)
-class Execution:
+class Execution(Backend):
     """Tracing begins with the first call and compiling at a fixed update, so resuming stays exact.
 
     Compiled sums round otherwise than eager ones. Traced, only rare gradients do, as `prod`'s.
@@ -30,6 +33,9 @@ class Execution:
 
     trace: bool = True
     compile_from: int | None = None
+
+    def gradient(self, function: Function, state: Sequence[Tensor]) -> "Replay":
+        return Replay(function, state, self)
 
 
 class Replay:
@@ -43,7 +49,8 @@ class Replay:
         self.programs: dict[Hashable, Function] = {}
         self.mode: Mode = "eager"
         self._addresses: list[int] = []
-        self._replays: dict[Hashable, int] = {}
+        self._checks: dict[Hashable, Checks] = {}
+        self._inexact: dict[Hashable, bool] = {}
         self._failed: set[Mode] = set()
 
     def __call__(self, inputs: dict[str, Tensor], update: int) -> Sequence[Tensor]:
@@ -55,13 +62,13 @@ class Replay:
             return self._function(inputs)
         key = (*inputs, *[(values.shape, values.dtype) for values in inputs.values()])
         if key not in self.programs and len(self.programs) < _MOST_PROGRAMS:
+            self._checks[key] = Checks()
+            self._inexact.pop(key, None)
             if mode == "traced":
                 return self._trace(inputs, key)
             self._compile(_copies(inputs), key)
-        if mode == "traced" and key in self.programs:
-            self._replays[key] += 1
-            if self._replays[key].bit_count() == 1:  # the 1st, 2nd, 4th, 8th and so on
-                return self._checked(self.programs[key], inputs)
+        if key in self.programs and self._checks[key].is_due():
+            return self._checked(key, inputs)
         return self.programs.get(key, self._function)(inputs)
 
     def _mode_at(self, update: int) -> Mode:
@@ -71,13 +78,13 @@ class Replay:
         return "traced" if self._execution.trace and "traced" not in self._failed else "eager"
 
     def _trace(self, inputs: dict[str, Tensor], key: Hashable) -> Sequence[Tensor]:
-        rewind, own = self._bookmark(), _copies(inputs)
+        rewind, own = bookmark(self._state), _copies(inputs)
         try:
             with recording() as recorder:
                 results = self._function(own)
             cause = "it changes its batch in place" if recorder.changes(own) else recorder.obstacle
             if not (cause or recorder.is_too_large):
-                self.programs[key], self._replays[key] = Program(recorder.kernels, own, results), 0
+                self.programs[key] = Program(recorder.kernels, own, results)
                 return results
         except Exception as error:  # if the fault is the function's own, it is raised again below
             cause = _first_line(error)
@@ -86,31 +93,23 @@ class Replay:
         self._give_up(cause)
         return results
 
-    def _checked(self, program: Function, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
-        """A function can depend on values in ways that no recorder sees."""
-        rewind = self._bookmark()
+    def _checked(self, key: Hashable, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+        """A function can depend on Python state, and on values in ways that no recorder sees."""
+        rewind = bookmark(self._state)
         expected = self._function(_copies(inputs))
         rewind()
         try:
-            if all(map(_is_close, found := program(inputs), expected)):
+            found = self.programs[key](inputs)
+            gap = max(map(relative_gap, found, expected))
+            # A program that has once had the eager bits has to keep them.
+            may_round = self._inexact.setdefault(key, gap > 0 or self.mode == "compiled")
+            if gap <= (_ROUNDING[self.mode] if may_round else 0):
                 return found
-            self._give_up("its trace gives other results on new rows")
+            self._give_up("it gives other results on new rows, or after a change in Python state")
         except Exception as error:
             self._give_up(_first_line(error))
         rewind()
         return self._function(inputs)
-
-    def _bookmark(self) -> Callable[[], None]:
-        """A way back from a call: an encoder may keep batch statistics, or use dropout."""
-        saved, generator = [each.clone() for each in self._state], torch.get_rng_state()
-
-        def rewind() -> None:
-            torch.set_rng_state(generator)
-            for tensor, before in zip(self._state, saved, strict=True):
-                if not tensor.equal(before):
-                    tensor.copy_(before)
-
-        return rewind
 
     def _compile(self, inputs: dict[str, Tensor], key: Hashable) -> None:
         from torch import _inductor
@@ -119,6 +118,8 @@ class Replay:
         arguments = [*self._state, *inputs.values()]
         # The C++ wrapper crashes on an operator that returns a list of one tensor, as ours may.
         options = {"cpp_wrapper": arguments[0].is_cpu and not in_use.get(), "compile_threads": 1}
+        options["fallback_random"] = True  # so that dropout draws what it draws in eager torch
+        rewind = bookmark(self._state)
         try:
             with warnings.catch_warnings(action="ignore"):
                 module = make_fx(lambda *_: self._function(inputs))(*arguments)
@@ -129,6 +130,7 @@ class Replay:
             self._give_up(_first_line(error))
         else:
             self.programs[key] = lambda given: program(*self._state, *given.values())
+        rewind()
 
     def _give_up(self, cause: str | None) -> None:
         if cause:
@@ -140,11 +142,6 @@ class Replay:
 def _copies(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """A tensor that is given twice would be traced as one input."""
     return {name: values.clone() for name, values in inputs.items()}
-
-
-def _is_close(found: Tensor, expected: Tensor) -> bool:
-    found, expected = (each.detach().double().nan_to_num(0, 0, 0) for each in (found, expected))
-    return bool((found - expected).norm() <= 1e-4 * expected.norm())
 
 
 def _first_line(error: Exception) -> str:

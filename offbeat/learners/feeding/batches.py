@@ -1,7 +1,8 @@
 """Batches and windows, as the tensors that losses expect."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from offbeat.algos.base import Algorithm
+from offbeat.algos.sampling import Window
+from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER, Column
 from offbeat.core.spaces import choices_of, parts_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
@@ -18,6 +21,7 @@ _BYTE_COLUMNS = {
     for name in ("obs", "next_obs", "final_obs")
     for part, dtype in zip(parts_of(name)[1:], (torch.uint8, torch.bool), strict=True)
 }
+_NUMBERS = dict.fromkeys((EPISODE_NUMBER, STEP_NUMBER), Column(dtype="int64"))
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,12 @@ class ToTensors:
     spec: DataSpec
     device: torch.device
 
+    @cached_property
+    def _declared(self) -> Mapping[str, Column]:
+        return self.algorithm.extra_columns(self.spec)
+
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        names = self.algorithm.columns()
+        names = (*self.algorithm.columns(), *self._declared)
         if not isinstance(batch, Mapping):
             raise InputError(
                 f"A batch maps column names to arrays; it is no {type(batch).__name__}."
@@ -37,7 +45,8 @@ class ToTensors:
                 f"The batches lack {listing(missing)}, which {self.algorithm.name} reads. "
                 "OfflinePreLearner.for_algorithm(algorithm, spec) makes every column it needs."
             )
-        wanted = [part for name in (*names, "weight") for part in parts_of(name) if part in batch]
+        optional = ("weight", *(_NUMBERS if self.algorithm.has_sampler else ()))
+        wanted = [part for name in (*names, *optional) for part in parts_of(name) if part in batch]
         tensors = {name: self.move(self._shaped(name, batch[name])) for name in wanted}
         if len(lengths := {len(values) for values in tensors.values()}) > 1 or 0 in lengths:
             raise InputError(f"A batch's columns need one length above 0, not {listing(lengths)}.")
@@ -49,8 +58,13 @@ class ToTensors:
         return values.to(self.device)
 
     def _shaped(self, name: str, values: Any) -> Tensor:
+        column = self._declared.get(name) or _NUMBERS.get(name)
         if not isinstance(values, Tensor):
-            values = torch.from_numpy(np.require(values, requirements=("C", "W")))
+            values = np.require(values, requirements=("C", "W"))
+            values = torch.from_numpy(column.fitted(name, values) if column else values)
+        if column:
+            column.check_shape(name, values)
+            return values.to(getattr(torch, column.dtype))
         is_action = name in ("action", "next_action")
         if is_action and choices_of(self.spec.actions):
             return values.long().flatten(1).squeeze(1) if values.ndim > 1 else values.long()
@@ -60,3 +74,20 @@ class ToTensors:
         if is_action or name.endswith("obs"):
             return values.float().flatten(1) if values.ndim > 1 else values.float().unsqueeze(1)
         return values.float().squeeze(1) if values.ndim == 2 else values.float()
+
+
+def sampled(
+    algorithm: Algorithm, window: Window, index: Tensor, seed: Sequence[int]
+) -> dict[str, Tensor]:
+    """The batch that the algorithm makes of the rows at `index`."""
+    rng = torch.Generator(index.device)
+    rng.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+    batch = dict(algorithm.sample(window, index, rng))
+    if "weight" in window.columns:
+        batch.setdefault("weight", window["weight"][index])
+    if odd := [name for name in {"obs": 0} | batch if len(batch.get(name, ())) != len(index)]:
+        raise InputError(
+            f"In the algorithm {algorithm.name}, sample has to give {listing(odd)} "
+            f"a row for each of the {len(index)} indices."
+        )
+    return batch

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat.algos.sampling import Window
 from offbeat.errors import InputError
-from offbeat.learners.feeding.batches import ToTensors
+from offbeat.learners.feeding.batches import ToTensors, sampled
 
 Columns = dict[str, Tensor]
 
@@ -83,6 +84,11 @@ class Feed(ABC):
         position.taken = 0 if batch is None else position.taken + 1
         return batch
 
+    def _sampled(self, window: Window, index: Tensor, seed: int, rank: int) -> Columns:
+        """Seeded by the place in the data, which a checkpoint holds and a sweep's members share."""
+        place = seed, rank, self.position.pass_index, self.position.taken
+        return sampled(self._to_tensors.algorithm, window, index, place)
+
     @abstractmethod
     def _advance(self) -> Columns | None: ...
 
@@ -96,16 +102,22 @@ class IterableFeed(Feed):
         to_tensors: ToTensors,
         position: Position,
         seed: int,
+        rank: int = 0,
     ) -> None:
         super().__init__(to_tensors, position)
-        self._batches, self._seed = batches, seed
+        self._batches, self._seed, self._rank = batches, seed, rank
         self._iterator: Iterator[Mapping[str, Any]] | None = None
 
     def _advance(self) -> Columns | None:
         if self._iterator is None or not self.position.taken:
             self._iterator = islice(self._pass(self.position.pass_index), self.position.taken, None)
-        batch = next(self._iterator, None)
-        return None if batch is None else self._to_tensors(batch)
+        if (given := next(self._iterator, None)) is None:
+            return None
+        batch = self._to_tensors(given)
+        if not self._to_tensors.algorithm.has_sampler:
+            return batch
+        every_row = torch.arange(len(batch["obs"]), device=self._to_tensors.device)
+        return self._sampled(Window(batch), every_row, self._seed, self._rank)
 
     def _pass(self, index: int) -> Iterable[Mapping[str, Any]]:
         if not index or not isinstance(self._batches, Sequence):
@@ -120,7 +132,7 @@ class WindowFeed(Feed):
     def __init__(self, stream: Windowed, to_tensors: ToTensors, position: Position) -> None:
         super().__init__(to_tensors, position)
         self._stream = stream
-        self._columns: Columns = {}
+        self._window = Window({})
         self._order: Tensor | None = None  # None until the position's window is opened
         self._gathered: list[Columns] = []  # the next batches, last first
         self._cancelled = threading.Event()
@@ -150,7 +162,10 @@ class WindowFeed(Feed):
 
     def _gather(self, order: Tensor) -> list[Columns]:
         """Several batches at once: for small rows, the calls cost more than the copying."""
-        size, columns = order.shape[1], self._columns
+        if self._to_tensors.algorithm.has_sampler:
+            seed, rank = (getattr(self._stream, name, 0) for name in ("seed", "rank"))
+            return [self._sampled(self._window, order[0], seed, rank)]
+        size, columns = order.shape[1], self._window.columns
         count = _GATHERED_BYTES // (size * sum(each[0].nbytes for each in columns.values()))
         rows = order[: min(max(count, 1), _MOST_GATHERED)].flatten()
         # Autograd would refuse a loss that works in place on a piece from `split`.
@@ -159,14 +174,14 @@ class WindowFeed(Feed):
 
     def _open(self) -> Tensor:
         stream, pass_index, window = self._stream, self.position.pass_index, self.position.window
-        if not (stream.resident and self._columns):
-            self._columns = {}  # let go first, so that no more than two windows are ever held
+        if not (stream.resident and self._window.columns):
+            self._window = Window({})  # let go first, so that at most two windows are ever held
             upcoming, self._upcoming = self._upcoming, None
-            self._columns = upcoming.result() if upcoming else self._load(pass_index, window)
+            self._window = Window(upcoming.result() if upcoming else self._load(pass_index, window))
         if not stream.resident:
             passes_ahead, following = divmod(window + 1, stream.windows_per_pass)
             self._upcoming = self._loader.submit(self._load, pass_index + passes_ahead, following)
-        rows = len(next(iter(self._columns.values()), ()))
+        rows = len(next(iter(self._window.columns.values()), ()))
         self._order = self._to_tensors.move(
             torch.from_numpy(stream.order(pass_index, window, rows))
         )

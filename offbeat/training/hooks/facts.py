@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from offbeat import __version__
+from offbeat.algos.acting import decide
 from offbeat.algos.nets.observation import with_observations
 from offbeat.core.spaces import Continuous, choices_of, entry_names
 from offbeat.datasets.inspection import describe_data
@@ -41,10 +42,10 @@ def gather_facts(data: OfflineData) -> Facts:
 def compare_actions(engine: Engine) -> tuple[ActionShares, ...]:
     """The logged actions and the policy's, on a sample of the training rows."""
     policy, sample = engine.saved.policy, engine.streams[0].peek(_SAMPLE_ROWS)
-    if "action" not in sample:
+    if "action" not in sample or policy.algorithm.initial_state(policy.spec):
         return ()
     batch = with_observations(ToTensors(policy.algorithm, policy.spec, torch.device("cpu"))(sample))
-    chosen = policy.algorithm.act(policy.networks, batch["obs"]).mode()
+    chosen = decide(policy.algorithm, policy.spec, policy.networks, batch["obs"])[0].mode()
     both = np.stack([each.numpy().reshape(len(each), -1) for each in (batch["action"], chosen)])
     space, parts = policy.spec.actions, []
     if policy.scalers.action:

@@ -3,17 +3,13 @@
 import logging
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
 import torch
 
 from offbeat.errors import InputError
-from offbeat.training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from offbeat.training.trainer import Trainer
+from offbeat.training.callbacks import Callback, TrainerView
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +23,7 @@ class AssessHeldOut(Callback):
     def __init__(self) -> None:
         self._sample: dict[str, np.ndarray] = {}
 
-    def after_setup(self, trainer: "Trainer") -> None:
+    def after_setup(self, trainer: TrainerView) -> None:
         if trainer.data.held_out_transitions:
             with suppress(InputError):  # a transform may leave none of them
                 [stream] = trainer.data.sample(
@@ -35,7 +31,7 @@ class AssessHeldOut(Callback):
                 )
                 self._sample = stream.peek(_HELD_OUT_ROWS)
 
-    def after_updates(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_updates(self, trainer: TrainerView, result: dict[str, float]) -> None:
         if self._sample:
             result |= {f"held_out/{k}": v for k, v in trainer.group.assess(self._sample).items()}
 
@@ -46,7 +42,7 @@ class MeasureSystem(Callback):
     def __init__(self) -> None:
         self._busy, self._at = _busy_seconds(), time.monotonic()
 
-    def after_updates(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_updates(self, trainer: TrainerView, result: dict[str, float]) -> None:
         busy, now = _busy_seconds(), time.monotonic()
         capacity = max(now - self._at, 1e-9) * (psutil.cpu_count() or 1)
         result["system/cpu_utilization_percentage"] = min(
@@ -64,9 +60,6 @@ def _busy_seconds() -> float:
     return float(times.user + times.system + times.nice)
 
 
-if TYPE_CHECKING:
-    from offbeat.training.trainer import Trainer
-
 _SLACK = 0.1  # of the range
 _UNTRAINED_OUTPUT = 0.5
 
@@ -77,7 +70,7 @@ class WatchValueRange(Callback):
     def __init__(self) -> None:
         self._has_warned = False
 
-    def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         settings = trainer.job.prelearner
         if settings.transforms or settings.subclass or settings.module_use == "reward":
             return  # the rewards may no longer be the logged ones

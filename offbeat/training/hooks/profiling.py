@@ -2,12 +2,9 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from offbeat.training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from offbeat.training.trainer import Trainer
+from offbeat.training.callbacks import Callback, TrainerView
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +17,7 @@ class Profile(Callback):
         self._has_traced = False
         self._seconds = self._waited = self._rows = 0.0
 
-    def before_iteration(self, trainer: "Trainer") -> None:
+    def before_iteration(self, trainer: TrainerView) -> None:
         """The updates done here count towards the iteration, so the weights are as without."""
         if self._has_traced:
             return
@@ -35,7 +32,7 @@ class Profile(Callback):
         trainer.engine.advance(traced, at_once=True)
         (trainer.folder.path / "trace.json").write_bytes(trainer.group.take_trace())
 
-    def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         if result["iteration"] == 2:  # the first was slowed by the trace
             self._seconds = self._waited = self._rows = 0.0
         rows = result["num_rows_trained"]
@@ -45,7 +42,7 @@ class Profile(Callback):
         self._seconds, self._rows = self._seconds + seconds, self._rows + rows
         self._waited += seconds * result["data_wait_share"]
 
-    def on_close(self, trainer: "Trainer") -> None:
+    def on_close(self, trainer: TrainerView) -> None:
         if trainer.status != "finished" or not self._rows:
             return
         found = self._findings(trainer)
@@ -59,7 +56,7 @@ class Profile(Callback):
             trainer.folder.path / "trace.json",
         )
 
-    def _findings(self, trainer: "Trainer") -> dict[str, Any]:
+    def _findings(self, trainer: TrainerView) -> dict[str, Any]:
         stream = trainer.engine.streams[0]
         block, started = stream.blocks[0], time.perf_counter()
         episodes, read = block.load(), time.perf_counter()

@@ -1,12 +1,7 @@
 """Ending a private Ray that a job has no more use for."""
 
-from typing import TYPE_CHECKING
-
 from offbeat.runtime.startup import stop_ray
-from offbeat.training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from offbeat.training.trainer import Trainer
+from offbeat.training.callbacks import Callback, TrainerView
 
 
 class ReleaseRay(Callback):
@@ -15,7 +10,7 @@ class ReleaseRay(Callback):
     It is for the command line, where nothing else in the process can be using Ray.
     """
 
-    def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         job = trainer.job
         if trainer.engine.streams[0].resident and not (job.learners or job.callbacks):
             stop_ray(only_private=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offbeat.tracking.console import ProgressDisplay
 from offbeat.tracking.html.report import write_report
@@ -13,13 +13,10 @@ from offbeat.tracking.progress_file import ProgressFile
 from offbeat.tracking.run_files import Link, RunFiles
 from offbeat.tracking.tracker import Tracker
 from offbeat.tracking.ui import mlflow_ui, tensorboard_ui
-from offbeat.training.callbacks import Callback
+from offbeat.training.callbacks import Callback, TrainerView
 from offbeat.training.hooks.facts import compare_actions, gather_facts
 from offbeat.training.progress import Progress
 from offbeat.training.signals import Stopped
-
-if TYPE_CHECKING:
-    from offbeat.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +24,7 @@ STOPPED_FLUSH_SECONDS = 9
 
 
 class WriteProgress(Callback):
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: TrainerView) -> None:
         self._progress = ProgressFile(trainer.folder.progress_file)
         self._scalars = ProgressFile(trainer.folder.scalars_file)
 
@@ -37,7 +34,7 @@ class WriteProgress(Callback):
 
     after_recovery = rewind
 
-    def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         self._progress.append({**result, "timestamp": int(time.time())})
 
     def add_scalar(self, updates: int, step: int, tag: str, value: float) -> None:
@@ -50,14 +47,14 @@ class ShowProgress(Callback):
     def __init__(self) -> None:
         self._display: ProgressDisplay | None = None
 
-    def after_setup(self, trainer: "Trainer") -> None:
+    def after_setup(self, trainer: TrainerView) -> None:
         self._display = ProgressDisplay(trainer.engine.rules.last_update, trainer.updates)
 
-    def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         if self._display:
             self._display.show(result)
 
-    def on_close(self, trainer: "Trainer") -> None:
+    def on_close(self, trainer: TrainerView) -> None:
         if self._display:
             self._display.close()
 
@@ -65,7 +62,7 @@ class ShowProgress(Callback):
 class Track(Callback):
     """Writes the facts and the report, and has the folder sent to MLflow and TensorBoard."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: TrainerView) -> None:
         self._tracker = Tracker(trainer.folder, trainer.job.mlflow, trainer.job.tensorboard)
         self._folder = trainer.folder
 
@@ -77,19 +74,19 @@ class Track(Callback):
         if not self._folder.link().run_id:
             self._folder.write_link(Link(run_id=state))
 
-    def before_setup(self, trainer: "Trainer") -> None:
+    def before_setup(self, trainer: TrainerView) -> None:
         trainer.resources.enter_context(self._tracker.started())
 
-    def after_setup(self, trainer: "Trainer") -> None:
+    def after_setup(self, trainer: TrainerView) -> None:
         self._facts = gather_facts(trainer.data)
         self._folder.write_facts(self._facts)
         self._tracker.begin()
         open_ui(trainer.job.ui, self._folder, self._tracker, trainer.resources)
 
-    def after_result(self, trainer: "Trainer", result: dict[str, float]) -> None:
+    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
         self._tracker.post()
 
-    def on_close(self, trainer: "Trainer") -> None:
+    def on_close(self, trainer: TrainerView) -> None:
         folder = self._folder
         with never_fatal("The report cannot be written"):
             if trainer.status == "finished":
@@ -120,7 +117,7 @@ def never_fatal(what: str) -> Iterator[None]:
         logger.warning("%s: %s", what, error)
 
 
-def summary(trainer: "Trainer", error: BaseException | None) -> dict[str, Any]:
+def summary(trainer: TrainerView, error: BaseException | None) -> dict[str, Any]:
     """What result.json holds. It describes the last checkpoint, which a finished job ends on."""
     engine = trainer.engine
     progress = engine.saved.state.progress

@@ -4,18 +4,26 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from typing import Any, Protocol
 
 from offbeat.learners.group import LearnerGroup
-from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
 from offbeat.training.progress import Best, Progress
 from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder, JobState
 from offbeat.training.stopping import improves, reading
 
 
+class Recoverable(Protocol):
+    """The part of a callback that checkpoints concern."""
+
+    def get_state(self) -> Any: ...
+    def set_state(self, state: Any) -> None: ...
+    def after_recovery(self, progress: Progress) -> None: ...
+
+
 class Checkpointer:
     def __init__(
-        self, job: Job, folder: CheckpointFolder, data_digest: str, callbacks: Sequence[Callback]
+        self, job: Job, folder: CheckpointFolder, data_digest: str, callbacks: Sequence[Recoverable]
     ) -> None:
         self.folder, self._job, self._data_digest = folder, job, data_digest
         self._saved_at = time.monotonic()

@@ -7,10 +7,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from offbeat import TorchLearner
-from offbeat.learners.fast.graphs import Graphs
+from offbeat.learners.fast.backends import Fast
 from offbeat.learners.feeding.batches import ToTensors
 from offbeat.learners.precision import matmul_precision
 from tests.algos.toys import CASES, SPECS, random_batches, small
+from tests.learners.fast.stand_in import capture_on_cpu
 
 
 @pytest.mark.parametrize(("name", "space"), CASES)
@@ -23,7 +24,6 @@ def test_every_tensor_of_an_update_is_on_the_learners_device(name, space, monkey
     monkeypatch.setattr(torch, "_fused_adamw_", fused_adam)
     # A CPU-only torch cannot run autograd on fake CUDA tensors, so "meta" plays the GPU.
     learner = TorchLearner(small(name), SPECS[space], device="meta", total_updates=4)
-    learner.update._generator = torch.Generator()
     batch = ToTensors(learner.algorithm, learner.spec, learner.device)(random_batches(space, 1)[0])
     with FakeTensorMode(allow_non_fake_inputs=True):
         for _ in range(4):
@@ -31,11 +31,6 @@ def test_every_tensor_of_an_update_is_on_the_learners_device(name, space, monkey
         with pytest.raises(RuntimeError, match="device"):
             learner.update(batch | {"obs": torch.zeros(8, 4)})
     assert {tensor.device.type for tensor in learner.update.changed_tensors()} == {"meta"}
-
-
-def faithful(action):
-    action()  # as a real capture's warm-up does, this changes the state
-    return action
 
 
 def does_nothing(action):
@@ -49,14 +44,20 @@ def fails(action):
 
 @pytest.mark.parametrize(
     ("capture", "replays", "warning"),
-    [(faithful, 6, None), (does_nothing, 0, "differs from the eager"), (fails, 0, "not permitted")],
+    [
+        (capture_on_cpu, 6, None),
+        (does_nothing, 0, "differs from the eager"),
+        (fails, 0, "not permitted"),
+    ],
 )
 def test_graphs_give_the_eager_result_or_fall_back_with_a_warning(
     caplog, capture, replays, warning
 ):
-    eager, graphed = (TorchLearner(small("delayed"), SPECS["continuous"]) for _ in "ab")
+    eager, graphed = (
+        TorchLearner(small("delayed"), SPECS["continuous"], backend=backend)
+        for backend in ("eager", Fast(trace=False, capture=capture))
+    )
     update, batches = graphed.update, random_batches("continuous", 5)
-    update.graphs = Graphs(update.changed_tensors, update.all_agree, capture)
     reports = [learner.update_from_iterator(batches, 12) for learner in (eager, graphed)]
     assert graphed.weights_sha256() == eager.weights_sha256()
     assert reports[0]["critic_loss"] == reports[1]["critic_loss"]

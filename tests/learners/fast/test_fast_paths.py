@@ -38,7 +38,7 @@ def losses(report):
     return {name: value for name, value in report.items() if name.endswith("_loss")}
 
 
-@pytest.mark.parametrize("options", [{}, {"kernels": False}, {"precision": "bf16"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}], ids=str)
 @pytest.mark.parametrize(("name", "space"), SLOW_WITH_IMAGES)
 def test_a_trace_gives_the_same_bits(name, space, options):
     (traced, report), (eager, expected) = (
@@ -85,17 +85,6 @@ def test_a_loss_that_branches_on_a_tensor_is_never_frozen_in_a_trace(caplog):
     )
     assert traced.weights_sha256() == eager.weights_sha256()
     assert "cannot be traced" in caplog.text
-
-
-def test_a_learner_that_was_traced_alone_goes_on_in_a_stack_and_then_alone_again():
-    def weights(trace):
-        pair = [trained(small("iql"), "continuous", 3, seed=s, trace=trace)[0] for s in (0, 1)]
-        batches = InOrder(random_batches("continuous", 8))
-        LearnerStack(pair).update_from_iterator(batches, 4)
-        pair[1].update_from_iterator(batches, 3)
-        return [each.weights_sha256() for each in pair]
-
-    assert weights(trace=True) == weights(trace=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from offbeat.learners.backend import one_call
 from offbeat.learners.fast import recording
 from offbeat.learners.fast.tracing import Execution, Replay
 
@@ -76,8 +77,9 @@ def outputs(make, trace):
     torch.manual_seed(0)
     function = make()
     replay = Replay(lambda inputs: [function(inputs["x"])], [], Execution(trace))
-    calls = range(8)
-    return replay, [replay({"x": torch.randn(6, 4)}, call)[0].detach().clone() for call in calls]
+    with one_call():
+        found = [replay({"x": torch.randn(6, 4)}, call)[0].detach().clone() for call in range(8)]
+    return replay, found
 
 
 @pytest.mark.usefixtures("kernels_or_none")
@@ -95,10 +97,10 @@ def test_a_function_that_reads_values_stays_eager(name, caplog):
     assert caplog.text.count("cannot be traced") == 1
 
 
-def test_a_read_that_no_recorder_sees_is_found_by_a_later_check(caplog):
+def test_a_read_that_no_recorder_sees_is_found_by_the_next_calls_check(caplog):
     replay = Replay(lambda inputs: [torch.Tensor([inputs["count"] >= 6]) * 2], [], Execution())
     found = [replay({"count": torch.tensor(count)}, count)[0].item() for count in range(12)]
-    assert found[8:] == [2] * 4
+    assert found == [0] * 6 + [2] * 6
     assert "other results on new rows" in caplog.text
 
 
@@ -123,10 +125,11 @@ def test_checking_a_trace_leaves_batch_statistics_as_one_call_would():
 
 def test_a_kernel_that_only_checks_still_raises():
     replay = Replay(lambda inputs: [torch.linalg.cholesky(inputs["x"])], [], Execution())
-    for call in range(5):
-        replay({"x": torch.eye(2)}, call)
-    with pytest.raises(torch.linalg.LinAlgError):
-        replay({"x": -torch.eye(2)}, 5)
+    with one_call():
+        for call in range(5):
+            replay({"x": torch.eye(2)}, call)
+        with pytest.raises(torch.linalg.LinAlgError):
+            replay({"x": -torch.eye(2)}, 5)
 
 
 def test_buffers_beyond_the_limit_are_not_held(monkeypatch, caplog):

@@ -5,11 +5,12 @@ A bound call holds the addresses of its tensors, and may be run any number of ti
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
-from offbeat.learners.fast.kernels.library import in_use
+in_use: ContextVar[ctypes.CDLL | None] = ContextVar("kernels", default=None)
 
 Call = Callable[[], None]
 

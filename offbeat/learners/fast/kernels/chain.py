@@ -14,9 +14,13 @@ from torch._C._functorch import (
 from torch.autograd import forward_ad
 
 from offbeat.learners.fast.kernels import calls
-from offbeat.learners.fast.kernels.library import in_use
+from offbeat.learners.fast.kernels.calls import in_use
 
 Binder = Callable[..., calls.Call]
+
+
+def if_it_suits(x: Tensor, parameters: Sequence[Tensor]) -> Tensor | None:
+    return dense_chain(x, parameters) if suits(x, parameters) else None
 
 
 def suits(x: Tensor, parameters: Sequence[Tensor]) -> bool:

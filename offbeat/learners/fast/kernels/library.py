@@ -10,11 +10,14 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
 import torch
+
+from offbeat.algos.nets.layers import quick_chain
+from offbeat.learners.fast.kernels.calls import in_use as in_use
+from offbeat.learners.fast.kernels.chain import if_it_suits
 
 logger = logging.getLogger(__name__)
 
@@ -22,16 +25,15 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 _INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mavx512dq", "-mfma")}
 
-in_use: ContextVar[ctypes.CDLL | None] = ContextVar("kernels", default=None)
-
 
 @contextmanager
 def using(library: ctypes.CDLL | None) -> Iterator[None]:
-    token = in_use.set(library)
+    token, layers_token = in_use.set(library), quick_chain.set(if_it_suits if library else None)
     try:
         yield
     finally:
         in_use.reset(token)
+        quick_chain.reset(layers_token)
 
 
 def load() -> ctypes.CDLL | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from offbeat.learners.fast.kernels.library import in_use
+from offbeat.learners.fast.kernels.calls import in_use
 
 AXES = 4
 # How many operands each takes, in the order of pointwise.c.

@@ -1,0 +1,48 @@
+"""The rows that an algorithm's `sample` draws a batch from."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER
+from offbeat.errors import InputError
+
+
+class Window:
+    """Pre-learned rows on the learner's device, with each episode's steps in order.
+
+    An episode that the window's edge or a filter has cut counts as several.
+    """
+
+    def __init__(self, columns: Mapping[str, Tensor]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns["obs"])
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name]
+
+    def rows(self, index: Tensor) -> dict[str, Tensor]:
+        return {name: values[index] for name, values in self.columns.items()}
+
+    @cached_property
+    def first(self) -> Tensor:
+        """For each row, the index of its episode's first row."""
+        if not {EPISODE_NUMBER, STEP_NUMBER} <= self.columns.keys():
+            raise InputError(
+                f"To tell where episodes end, the batches need {EPISODE_NUMBER} and {STEP_NUMBER}. "
+                "OfflinePreLearner.for_algorithm(algorithm, spec) makes them."
+            )
+        episode, step = self[EPISODE_NUMBER], self[STEP_NUMBER]
+        follows = (episode.diff() == 0) & (step.diff() == 1)
+        index = torch.arange(len(self), device=step.device)
+        index[1:] *= ~follows
+        return index.cummax(0).values
+
+    @cached_property
+    def last(self) -> Tensor:
+        """For each row, the index of its episode's last row."""
+        return torch.searchsorted(self.first, self.first, right=True) - 1

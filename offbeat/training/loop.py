@@ -1,0 +1,54 @@
+"""The training loop, for the members of a sweep and for a single job, which is one member."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from offbeat.errors import OffbeatError
+from offbeat.learners.backend import one_call
+from offbeat.learners.stack import LearnerStack
+from offbeat.training.engine import Asked, Engine, Outcome, do_stretch
+from offbeat.training.signals import SignalGuard
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    """`check` is called between stretches of updates, and may raise to stop them."""
+
+    def __init__(self, signals: SignalGuard, check: Callable[[], None] = lambda: None) -> None:
+        self._signals, self._check = signals, check
+        self._stack: LearnerStack | None = None
+        self._can_stack, self._has_stacked = True, False
+
+    def advance(self, members: Sequence[Engine], asked: Asked, until: int | None = None) -> None:
+        """Train members that are level, up to the update `until` or till one has done its part."""
+        with one_call():
+            while count := min(member.next_stretch(asked, until) for member in members):
+                self._check()
+                with self._signals.deferred():
+                    do_stretch(members, count, self._update)
+
+    def _update(self, members: Sequence[Engine], count: int) -> list[Outcome]:
+        if len(members) > 1 and self._can_stack and (outcomes := self._stacked(members, count)):
+            return outcomes
+        return [member.update_alone(count) for member in members]
+
+    def _stacked(self, members: Sequence[Engine], count: int) -> list[Outcome]:
+        """Nothing, if the members turn out not to run as one batched model."""
+        learners = [member.group.local for member in members if member.group.local]
+        before = [] if self._has_stacked else [each.get_state() for each in learners]
+        try:
+            if self._stack is None or self._stack.learners != learners:
+                self._stack = LearnerStack(learners)
+            outcomes = self._stack.update_from_iterator(members[0].streams[0], count)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if self._has_stacked or isinstance(error, OffbeatError):
+                raise
+            cause = str(error).partition("\n")[0]
+            logger.warning("These members cannot be batched, and train in turn: %s", cause)
+            self._can_stack = False
+            for learner, state in zip(learners, before, strict=True):
+                learner.set_state(state)
+            return []
+        self._has_stacked = True
+        return outcomes
