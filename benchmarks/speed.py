@@ -23,6 +23,7 @@ from benchmarks.support import arithmetic, synthetic
 from benchmarks.support.jobs import offbeat, scratch, steady_rates
 from benchmarks.support.publishing import publish
 from benchmarks.support.reporting import (
+    ROOT,
     WORK,
     Result,
     Target,
@@ -47,7 +48,7 @@ CASES = [  # we run next to the closest peers, since a shared machine's speed dr
 ]
 
 
-def ours(folder: Path, algo: str, kernels: bool, seed: int) -> Result:
+def ours(folder: Path, algo: str, kernels: bool, seed: int, checkout: Path = ROOT) -> Result:
     """With nothing prepared. The rate is the wall clock's, from the second iteration on."""
     is_sweep, updates = algo == "sweep", UPDATES[algo]
     each = {"cql": 30, "sweep": 50}.get(algo, 500)
@@ -70,6 +71,7 @@ def ours(folder: Path, algo: str, kernels: bool, seed: int) -> Result:
             *("--updates", updates, "--updates-per-iteration", each, "--seed", seed),
             *("--out", own / "run"),
             watch_memory=True,
+            checkout=checkout,
         )
         # The last member's clock would also hold the others' closing.
         run = RunFiles(own / "run").members()[0].path if is_sweep else own / "run"

@@ -30,16 +30,18 @@ def public_data() -> Path:
     return folder.absolute()
 
 
-def offbeat(folder: Path, *arguments: object, watch_memory: bool = False) -> Measured:
+def offbeat(
+    folder: Path, *arguments: object, watch_memory: bool = False, checkout: Path = ROOT
+) -> Measured:
     """Its cache and MLflow store are in `folder`, and it starts a private Ray."""
     click.echo(f"offbeat {' '.join(map(str, arguments))}", err=True)
     env = os.environ | {
         "OFFBEAT_CACHE": str(folder / "cache"),
         "MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": str(checkout),
         "RAY_ADDRESS": "local",
     }
-    return measure([sys.executable, "-m", "offbeat", *arguments, "--json"], env, watch_memory)
+    return measure([sys.executable, "-P", "-m", "offbeat", *arguments, "--json"], env, watch_memory)
 
 
 def steady_rates(run: Path, after: int = 0) -> Result:
