@@ -1,12 +1,29 @@
-"""The geometry of the report's charts. The template draws it as SVG."""
+"""The report's charts, drawn by matplotlib as SVG that stands inside the page."""
 
+import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+from markupsafe import Markup
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 WIDTH, HEIGHT = 440, 210
+COLOURS = (
+    *("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2"),
+    *("#a16207", "#db2777", "#4d7c0f", "#475569", "#7dd3fc", "#fbbf24"),
+)
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 424, 10, 180
 _MOST_POINTS = 300
+_DARK, _PALE = "#475569", "#e2e8f0"
+# The drawing, without the file's prologue, its metadata and the definitions of its clip paths.
+_DRAWING = re.compile(r'(viewBox="[^"]*").*?(<g id="figure_1">.*</g>)', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -31,11 +48,12 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        rough = (self.high - self.low) / 5
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-        counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self(count * step), figure(count * step, 6)) for count in counts]
+        from matplotlib.ticker import MaxNLocator
+
+        values = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+        return [
+            (self(at), figure(at, 6)) for at in map(float, values) if self.low <= at <= self.high
+        ]
 
 
 @dataclass(frozen=True)
@@ -43,8 +61,10 @@ class Curves:
     title: str
     x: Axis
     y: Axis
-    lines: dict[str, list[tuple[float, float]]]
-    baseline: float | None
+    lines: dict[str, list[tuple[float, float]]]  # `series`, as positions on `x` and `y`
+    baseline: float | None  # `logged`, as a position on `y`
+    series: Mapping[str, Sequence[tuple[float, float]]] = field(default_factory=dict)  # last first
+    logged: float | None = None
 
     @classmethod
     def of(
@@ -65,8 +85,70 @@ class Curves:
         x = Axis.over([0, *xs], _LEFT, _RIGHT, margin=0)
         y = Axis.over([*ys, *([] if baseline is None else [baseline])], _BOTTOM, _TOP)
         lines = {name: [(x(a), y(b)) for a, b in each] for name, each in kept.items()}
-        return cls(title, x, y, lines, None if baseline is None else y(baseline))
+        return cls(title, x, y, lines, None if baseline is None else y(baseline), kept, baseline)
 
 
 def figure(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def draw_curves(charts: Iterable[Curves]) -> Iterator[Markup]:
+    with _axes(HEIGHT, box=(0.14, 0.14, 0.78, 0.81)) as axes:
+        axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+        axes.tick_params(bottom=False, left=False, labelsize=13)
+        axes.grid(axis="y", color=_PALE)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(lambda value, _: figure(value, 6))
+            axis.set_label_coords(0, 0)  # placing the empty label would lay out the ticks again
+        for chart in charts:
+            axes.set(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high))
+            if chart.logged is not None:
+                axes.axhline(chart.logged, color=_DARK, linestyle="--", linewidth=1)
+            for index, (points, colour) in enumerate(zip(chart.series.values(), cycle(COLOURS))):
+                if points:
+                    axes.plot(*zip(*points, strict=True), color=colour, gid=f"series-{index}")
+                    _dot(axes, *points[0], colour)
+            yield _taken_as_svg(axes, chart.title, list(chart.series))
+
+
+def draw_intervals(estimates: Mapping[str, Mapping[str, float]]) -> Iterator[Markup]:
+    """A strip for each estimate, all on one scale, over the band of the logged policy's."""
+    ends = [each[end] for each in estimates.values() for end in ("low", "high")]
+    scale, logged = Axis.over(ends, 0, WIDTH), estimates["logged"]
+    with _axes(24, box=(0, 0, 1, 1)) as axes:
+        axes.set(xlim=(scale.low, scale.high), ylim=(-1, 1))
+        axes.set_axis_off()
+        for label, each in estimates.items():
+            colour = _DARK if each is logged else COLOURS[0]
+            axes.axvspan(logged["low"], logged["high"], color=_PALE)
+            axes.plot([each["low"], each["high"]], [0, 0], color=colour)
+            _dot(axes, each["value"], 0, colour)
+            yield _taken_as_svg(axes, label)
+
+
+@contextmanager
+def _axes(height: int, box: tuple[float, float, float, float]) -> Iterator["Axes"]:
+    """Charts of a kind share their axes, since making those takes longer than drawing."""
+    from matplotlib import style  # slow to import, so only once there is something to draw
+    from matplotlib.figure import Figure
+
+    ours = {"svg.fonttype": "none", "lines.linewidth": 2, "lines.solid_capstyle": "round"}
+    with style.context(["default", ours]):  # the user's settings neither count nor change
+        yield Figure((WIDTH / 72, height / 72), frameon=False).add_axes(box, frameon=False)
+
+
+def _dot(axes: "Axes", x: float, y: float, colour: str) -> None:
+    axes.plot([x, x], [y, y], color=colour, linewidth=8)  # a marker would need an id in the page
+
+
+def _taken_as_svg(axes: "Axes", title: str, names: Sequence[str] = ()) -> Markup:
+    """Empties the axes. The title and the series' names are escaped here: matplotlib sees none."""
+    document = io.StringIO()
+    axes.figure.canvas.print_figure(document, format="svg")
+    for artist in [*axes.lines, *axes.patches]:
+        artist.remove()
+    [(box, drawing)] = _DRAWING.findall(document.getvalue())
+    drawing = re.sub(r'<g id="series-(\d+)">', r"<g><title>{\1}</title>", drawing)
+    drawing = re.sub(r' (id|clip-path)="[^"]*"|font-family: [^;"]*;?', "", drawing)
+    svg = Markup(f'<svg {box} role="img" aria-label="{{title}}">{drawing}</svg>')
+    return svg.format(*names, title=title)

@@ -1,6 +1,7 @@
 """A run or a sweep as one page that needs nothing else."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import jinja2
 
 from offbeat.core.settings import flattened
 from offbeat.tracking.html import charts
-from offbeat.tracking.html.charts import Axis, Curves
+from offbeat.tracking.html.charts import Curves
 from offbeat.tracking.run_files import RunFiles, write_whole
 
 _VERDICTS = {
@@ -23,7 +24,6 @@ def write_report(files: RunFiles) -> None:
     facts, evaluation = files.facts(), files.evaluation()
     logged = facts.logged_return_mean if facts else None
     intervals = {"logged": evaluation["logged"], **evaluation["estimates"]} if evaluation else {}
-    ends = [each[end] for each in intervals.values() for end in ("low", "high")]
     ranking = zip(evaluation.get("ranking", ()), evaluation.get("scores", ()), strict=True)
     page = _template().render(
         name=files.path.absolute().name,
@@ -32,17 +32,17 @@ def write_report(files: RunFiles) -> None:
         evaluation=evaluation,
         headline=_VERDICTS.get(evaluation.get("verdict", "")),
         intervals=intervals,
-        axis=Axis.over(ends, 10, 390) if ends else None,
         ranking=[(_short(path, files), score) for path, score in ranking],
         policy=_short(evaluation.get("policy", ""), files),
         curves=list(filter(None, (_of_sweep if files.is_sweep else _of_run)(files, logged))),
         facts=facts,
         settings=flattened(files.settings()),
-        size=(charts.WIDTH, charts.HEIGHT),
+        charts=charts,
     )
     write_whole(files.report_file, page.encode(errors="replace"))
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["figure"] = charts.figure
