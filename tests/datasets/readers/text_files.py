@@ -36,6 +36,5 @@ def packed(value):
 
 
 def use_small_blocks(patch, length):
-    for module in ("text", "csv"):
-        patch.setattr(f"offbeat.datasets.readers.{module}.BLOCK_LENGTH", length)
+    patch.setattr("offbeat.datasets.readers.textual.text.BLOCK_LENGTH", length)
     patch.setattr("offbeat.datasets.readers.textual.json_rows._CHUNK_LENGTH", length)

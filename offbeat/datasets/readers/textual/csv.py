@@ -1,11 +1,9 @@
 """CSV and TSV files, as people and spreadsheets save them. Every column is delivered as text."""
 
-import csv
 import re
-from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import reduce
-from itertools import chain
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +12,11 @@ import pyarrow.csv as pacsv
 from offbeat.datasets import limits
 from offbeat.datasets.readers.textual.csv_layout import SEPARATORS, CsvLayout, find_layout
 from offbeat.datasets.readers.textual.decimal_marks import DecimalMarks
-from offbeat.datasets.readers.textual.text import BLOCK_LENGTH, Block, Text, TextReader
+from offbeat.datasets.readers.textual.text import Block, Text, TextReader
 from offbeat.errors import InputError
+
+_QUOTED = r'"[^"]*(?:""[^"]*)*"'
+_STAND_IN = "\x1f"  # for a separator that is not ASCII, which Arrow does not take
 
 
 class CsvReader(TextReader):
@@ -34,14 +35,11 @@ class CsvReader(TextReader):
         if not layout.has_header:
             raise text.error(layout.header_line, "expected column names, but found values.")
         body = Block(layout.header_line + 1, sample.split("\n", layout.header_line)[-1])
-        blocks = chain([body], blocks)
         wanted = [name for name in layout.names if columns is None or name in columns]
         marks = DecimalMarks(text.name, layout.separator)
-        for block in blocks:
-            quick = _parsed_by_arrow(block.text, layout)
-            tables = _parsed_by_row(text, block, blocks, layout) if quick is None else [quick]
-            for table in tables:
-                yield marks.normalised(_tidied(table), wanted or layout.names)
+        parser = _Parser(text, layout)
+        for block in parser.whole_rows(chain([body], blocks)):
+            yield marks.normalised(_tidied(parser.table(block)), wanted or layout.names)
 
 
 def _sample(text: Text, blocks: Iterator[Block]) -> str:
@@ -59,68 +57,85 @@ def _check_width(text: Text, width: int) -> None:
         raise InputError(f"{text.name}: more than the limit of {limits.COLUMNS:,} columns.")
 
 
-def _parsed_by_arrow(lines: str, layout: CsvLayout) -> pa.Table | None:
-    """The block's rows, or None when it needs the slower parser, which knows line numbers."""
-    # Arrow lets a stray quote swallow rows, and a block may end inside a quoted cell.
-    separator = re.escape(layout.separator)
-    well_quoted = rf'^(("([^"]|"")*"|[^"{separator}\n]*)[{separator}\n])*$'
-    if '"' in lines and not pc.match_substring_regex(lines, well_quoted).as_py():
-        return None
-    data = lines.encode()
-    positions = [str(position) for position in range(layout.width)]
-    try:
+class _Parser:
+    """Arrow's parser, given only text that it cannot misread."""
+
+    def __init__(self, text: Text, layout: CsvLayout) -> None:
+        self._text, self._layout = text, layout
+        self._separator = separator = re.escape(layout.separator)
+        self._padding = padding = "" if layout.separator == " " else " *"
+        bare = rf'(?:[^" {separator}\n][^{separator}\n]*)?'
+        self._cell = f"{padding}(?:{_QUOTED}{padding}|{bare})"
+        self._row = rf"(?:{self._cell}{separator})*{self._cell}\n"
+
+    def whole_rows(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        """The blocks, cut between rows. Arrow would let a stray quote swallow later rows."""
+        line, rest = self._layout.header_line + 1, ""
+        for block in blocks:
+            lines = rest + block.text
+            if '"' in lines:
+                rest = pc.replace_substring_regex(lines, f"^(?:{self._row})*", "").as_py()
+            yield Block(line, whole := lines.removesuffix(rest))
+            line += whole.count("\n")
+            if len(rest) > limits.LINE_LENGTH:
+                break
+        if rest:
+            raise self._text.error(line, "a quoted cell is not closed properly.")
+
+    def table(self, block: Block) -> pa.Table:
+        """Blank rows may be left out. Any other with too many or too few cells is refused."""
+        names, count = self._layout.names, len(self._layout.names)
+        lines = self._unpadded(block.text or "\n")
+        table, misfits = self._read(lines, self._layout.width)
+        spare = table.columns[count:]  # after separators at the rows' ends
+        if spare and (misfits or any(pc.any(pc.not_equal(cells, "")).as_py() for cells in spare)):
+            # Some rows differ from the rest, so drop the spare cells wherever they are blank.
+            named = f"(?:{self._cell}{self._separator}){{{count - 1}}}{self._cell}"
+            blanks = rf'(?:{self._separator}(?:""|[^\S{self._separator}\n]*)){{{len(spare)}}}'
+            lines = re.sub(rf"({named}){blanks}(\n)|({self._row})", r"\1\2\3", lines)
+            table, misfits = self._read(lines, count)
+        if misfits:
+            # Arrow counts rows, and a row may take several lines.
+            earlier = islice(re.finditer(self._row, lines), misfits[0].number - 1)
+            line = block.first_line + sum(row[0].count("\n") for row in earlier)
+            problem = f"expected {count} cells, but found {misfits[0].actual_columns}."
+            raise self._text.error(line, problem)
+        return pa.table(table.columns[:count], names)
+
+    def _unpadded(self, lines: str) -> str:
+        """Arrow takes a quote only as the very first character of a cell."""
+        separator, padding = self._separator, self._padding
+        tight = rf'^(?:(?:{_QUOTED}|[^"{separator}\n]*)[{separator}\n])*$'
+        if '"' not in lines or pc.match_substring_regex(lines, tight).as_py():
+            return lines
+        return re.sub(rf"(?<![^{separator}\n]){padding}({_QUOTED}){padding}", r"\1", lines)
+
+    def _read(self, lines: str, width: int) -> tuple[pa.Table, list[pacsv.InvalidRow]]:
+        misfits = []
+
+        def note(row: pacsv.InvalidRow) -> str:
+            if not re.fullmatch(rf'([\s{self._separator}]|"\s*"(?!"))*', row.text):
+                misfits.append(row)
+            return "skip"
+
+        delimiter, positions = self._layout.separator, list(map(str, range(width)))
+        if not delimiter.isascii():
+            delimiter, ended = _STAND_IN, rf"({self._cell}\n)|({self._cell}){self._separator}"
+            lines = re.sub(ended, lambda cell: cell[1] or cell[2] + _STAND_IN, lines)
+        data = lines.encode()
         table = pacsv.read_csv(
             pa.BufferReader(data),
             pacsv.ReadOptions(column_names=positions, block_size=len(data) + 1, use_threads=False),
-            pacsv.ParseOptions(delimiter=layout.separator, newlines_in_values=True),
+            # Empty lines are kept, or they would not be counted.
+            pacsv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=note,
+            ),
             pacsv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
         )
-    except ValueError:
-        return None
-    named, trailing = table.columns[: len(layout.names)], table.columns[len(layout.names) :]
-    if any(pc.any(pc.not_equal(cells, "")).as_py() for cells in trailing):
-        return None
-    return pa.table(named, layout.names)
-
-
-def _parsed_by_row(
-    text: Text, block: Block, following: Iterator[Block], layout: CsvLayout
-) -> Iterator[pa.Table]:
-    """The block's rows, and those of following blocks until one ends outside a quoted cell."""
-    padded_quote = re.compile(rf'" +(?=[{re.escape(layout.separator)}\n])')
-    pending: deque[str] = deque()
-
-    def lines() -> Iterator[str]:
-        for current in chain([block], following):
-            pending.extend(padded_quote.sub('"', current.text).split("\n")[:-1])
-            while pending:
-                yield pending.popleft() + "\n"
-
-    reader = csv.reader(lines(), delimiter=layout.separator, skipinitialspace=True, strict=True)
-    count = len(layout.names)
-    rows: list[list[str]] = []
-    line, length = block.first_line, 0
-    try:
-        for row in reader if block.text else ():
-            if filled := len("".join(row).strip()):
-                if len(row) not in (count, layout.width) or "".join(row[count:]).strip():
-                    raise text.error(line, f"expected {count} cells, but found {len(row)}.")
-                rows.append(row)
-                length += filled + count
-            line = block.first_line + reader.line_num
-            if not pending:
-                break
-            if length > BLOCK_LENGTH:
-                yield _table(rows, layout.names)
-                rows, length = [], 0
-    except csv.Error as error:
-        raise text.error(line, f"a quoted cell is not closed properly ({error}).") from error
-    yield _table(rows, layout.names)
-
-
-def _table(rows: list[list[str]], names: list[str]) -> pa.Table:
-    columns = [pa.array([row[index] for row in rows], pa.string()) for index in range(len(names))]
-    return pa.table(columns, names)
+        return table, misfits
 
 
 def _tidied(table: pa.Table) -> pa.Table:

@@ -23,6 +23,7 @@ SAVED = {
     "semicolons": "obs;action;reward\n[1,2];left;0,5\n[3,4];;-1\n",
     "quoted decimal commas": CLEAN.replace("0.5", '"0,5"'),
     "sep line": "sep=:\nobs:action:reward\n[1,2]:left:0.5\n[3,4]::-1\n",
+    "sep line beyond ASCII": 'sep=§\nobs§action§reward\n"[1,2]"§left§0.5\n[3,4]§§-1\n',
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,\n,\n"),
     "title": "Line 4, March\n\n" + CLEAN,
     "padded titles": "Export,,\nRows,2,\n,,\n" + CLEAN,
@@ -33,6 +34,7 @@ SAVED = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing in the header": "obs,action,reward,\n" + BODY,
     "trailing in the rows": "obs,action,reward\n" + BODY.replace("\n", ",\n"),
+    "trailing in some rows": "obs,action,reward\n" + BODY.replace("\n", ",\n", 1),
 }
 
 
@@ -69,6 +71,7 @@ def test_missing_value_words_are_left_to_the_checks(tmp_path):
     [
         (["1,234", "0,5", "-2,5E-3"], "1", ["1.234", "0.5", "-2.5E-3"]),
         (["1,234"], "0,5", ["1.234"]),
+        (["1,0", "1,10", "1,1"], "1", ["1.0", "1.10", "1.1"]),
         (["1.234"], "1", ["1.234"]),
         (["1.234,5", "2.000", "1\u00a0000,25"], "1", ["1234.5", "2000", "1000.25"]),
         (["1,234.5", "2,000", "1.125"], "1", ["1234.5", "2000", "1.125"]),
@@ -97,6 +100,7 @@ def test_an_ambiguous_number_is_refused(tmp_path, row):
         ("[5],left", "line 4: expected 3 cells, but found 2"),
         ("\n[5],left,1,2\n", "line 5: .*found 4"),
         ('"[5\n6]",left,1\nx\n', "line 6: .*found 1"),
+        ('\n \n,\n "[5\n6]" ,left,1\n","\n', "line 9: .*found 1"),
         ('[5],left,"1', "line 4: a quoted cell is not closed"),
         ('[5],"left,1\n[6],"right",1\n', "line 4: a quoted cell is not closed"),
     ],
@@ -104,6 +108,20 @@ def test_an_ambiguous_number_is_refused(tmp_path, row):
 def test_a_broken_row_is_named(tmp_path, ending, message):
     with pytest.raises(InputError, match=f"log, {message}"):
         rows(tmp_path, CLEAN + ending)
+
+
+def test_a_late_value_after_the_last_column_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 303: expected 2 cells, but found 3"):
+        rows(tmp_path, "a,b\n\n" + "1,2,\n" * 300 + "1,2,3\n")
+
+
+def test_a_row_of_many_tabs_and_one_value_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 302: expected 2 cells, but found 101"):
+        rows(tmp_path, "a\tb\n" + "1\t2\n" * 300 + "\t" * 100 + "3\n")
+
+
+def test_quotes_and_spaces_within_cells_are_kept(tmp_path):
+    assert rows(tmp_path, 'a,b\n5" disk, "x"" ,y" \n') == [{"a": '5" disk', "b": 'x" ,y'}]
 
 
 def test_line_numbers_run_across_blocks(tmp_path, monkeypatch):
