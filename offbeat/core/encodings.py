@@ -1,21 +1,17 @@
 """Telling a text's encoding from its first bytes."""
 
 import codecs
+import json
 
-_MARKS = {  # UTF-32 first: its little-endian mark begins with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
 _WINDOWS_1252 = "offbeat.windows-1252"
 
 
 def codec_of(head: bytes) -> tuple[str, str]:
     """The encoding and the error handler to decode with."""
-    for encoding, marks in _MARKS.items():
-        if head.startswith(marks):
-            return encoding, "strict"
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked, "strict"
     # Without a mark, UTF-16 shows in the zero byte that each digit and separator carries.
+    # charset_normalizer looks for prose, so in a table it can take the wrong byte order.
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
         return "utf-16-be" if even > odd else "utf-16-le", "strict"

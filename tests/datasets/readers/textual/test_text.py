@@ -88,6 +88,12 @@ def test_encodings_and_line_ends(tmp_path, text, encoding, line_end):
     assert rows(tmp_path, text.replace("\n", line_end).encode(encoding)) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8", "cp1252"])
+def test_a_table_of_symbols_is_decoded_although_it_is_no_prose(tmp_path, encoding):
+    text = "A|B|ÉTÉ\n" + "±|°µ|€\n" * 50
+    assert rows(tmp_path, text.encode(encoding)) == [{"A": "±", "B": "°µ", "ÉTÉ": "€"}] * 50
+
+
 def test_windows_1252_that_shows_late(tmp_path):
     assert rows(tmp_path, LONG + b"1,caf\xe9\n")[-1] == {"obs": "1", "action": "café"}
 
