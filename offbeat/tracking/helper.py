@@ -64,7 +64,7 @@ class _Sender(threading.Thread):
 
     def _module(self) -> Any:
         with _importing:
-            return import_module(f"offbeat.tracking.{_SINKS[self._name_of_sink]}")
+            return import_module(f"offbeat.tracking.sinks.{_SINKS[self._name_of_sink]}")
 
     def _send(self, message: dict[str, Any]) -> None:
         folder = message["folder"]

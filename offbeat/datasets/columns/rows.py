@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from offbeat.datasets.readers.tensors import to_arrow as to_arrow
+
 # Bits of the `flags` column.
 TERMINATED, TRUNCATED, DONE, START, NO_ACTION, NO_NEXT_OBS, BAD = (1 << bit for bit in range(7))
 UNPLACED = 1 << 7  # a bad row that was sorted last for want of a step or time
@@ -61,13 +63,6 @@ def hashed(values: np.ndarray) -> np.ndarray:
     from pandas.util import hash_array
 
     return hash_array(values, categorize=False)
-
-
-def to_arrow(values: np.ndarray) -> pa.Array:
-    """A vector as it is, a matrix as one fixed-size list a row."""
-    if values.ndim == 1:
-        return pa.array(values)
-    return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -1,10 +1,10 @@
 """What a file format has to provide, and how its reader reports errors and sizes its tables."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -14,6 +14,7 @@ from offbeat.errors import InputError, printable
 TABLE_BYTES = 16 << 20  # readers aim for tables of this size, which bounds their memory
 PART_BYTES = 64 << 20
 HEAD_BYTES = 4096
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,13 @@ class Reader(ABC):
         return []
 
 
+def decoding(source: str, format_name: str) -> AbstractContextManager[None]:
+    return reported_as(f"{source}: cannot be read as {format_name}")
+
+
 @contextmanager
-def decoding(source: str, format_name: str) -> Iterator[None]:
-    """Reports any failure inside as bad input that names its source."""
+def reported_as(problem: str) -> Iterator[None]:
+    """Reports any failure inside as bad input. `problem` names the source."""
     try:
         yield
     except InputError:
@@ -92,7 +97,7 @@ def decoding(source: str, format_name: str) -> Iterator[None]:
     except Exception as error:  # on damaged bytes, decoders raise nearly every kind there is
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         reason = printable(" ".join(reason.split()) or type(error).__name__, most=300)
-        raise InputError(f"{source}: cannot be read as {format_name}: {reason}") from error
+        raise InputError(f"{problem}: {reason}") from error
 
 
 def table_spans(rows: range, row_bytes: int) -> Iterator[range]:
@@ -106,19 +111,33 @@ def even_parts(file: SourceFile, count: int, item_bytes: int) -> list[Part]:
     return [Part(file, len(span) * item_bytes, span) for span in spans]
 
 
-def merged(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Small neighbouring tables joined, since every table has a fixed cost downstream."""
+def merged(tables: Iterable[pa.Table], most: int | None = None) -> Iterator[pa.Table]:
+    """Small neighbouring tables joined, `most` at a time, since each has a fixed cost later."""
     pending: list[pa.Table] = []
     size = 0
     for table in tables:
         table_bytes = table.nbytes
-        if pending and (size + table_bytes > TABLE_BYTES or table.schema != pending[0].schema):
+        is_full = size + table_bytes > TABLE_BYTES or len(pending) == most
+        if pending and (is_full or table.schema != pending[0].schema):
             yield pa.concat_tables(pending).combine_chunks()
             pending, size = [], 0
         pending.append(table)
         size += table_bytes
     if pending:
         yield pa.concat_tables(pending).combine_chunks()
+
+
+def runs(items: Iterable[_Item], size: Callable[[_Item], int], full: int) -> Iterator[list[_Item]]:
+    """The items in order, in lists that each end as soon as their sizes add up to `full`."""
+    run, total = [], 0
+    for item in items:
+        run.append(item)
+        total += size(item)
+        if total >= full:
+            yield run
+            run, total = [], 0
+    if run:
+        yield run
 
 
 def _spans(items: range, most: int) -> Iterator[range]:

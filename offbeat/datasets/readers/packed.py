@@ -10,14 +10,16 @@ import math
 import pickle
 import pickletools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from offbeat.datasets import limits
-from offbeat.errors import printable
+from offbeat.datasets.readers.base import TABLE_BYTES, runs
+from offbeat.datasets.readers.tensors import cells_to_arrow
+from offbeat.errors import InputError, printable
 
 PACKED_PREFIX = "BCJNG"  # the LZ4 frame's magic number, in base64
 _CHUNK_BYTES = 1 << 16
@@ -42,6 +44,34 @@ def unpack(cell: str | bytes) -> np.ndarray:
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"not a packed numeric array: {error}") from error
     return result.values
+
+
+def unpacked(
+    table: pa.Table, names: Sequence[str], where: Callable[[int, str], str]
+) -> Iterator[pa.Table]:
+    """The table with the named columns decoded, cut up because images can grow a thousandfold.
+
+    `where` begins the message for a damaged cell, given its row and column.
+    """
+
+    def decoded(row: int, name: str) -> np.ndarray | None:
+        cell = table[name][row].as_py()
+        try:
+            return None if cell is None else unpack(cell)
+        except ValueError as error:
+            raise InputError(f"{where(row, printable(name))} {error}.") from error
+
+    if not names:
+        yield table
+        return
+    rows = ([decoded(row, name) for name in names] for row in range(len(table)))
+    start = 0
+    for run in runs(rows, lambda row: sum(c.nbytes for c in row if c is not None), TABLE_BYTES):
+        piece = table.slice(start, len(run))
+        for name, cells in zip(names, zip(*run, strict=True), strict=True):
+            piece = piece.set_column(piece.column_names.index(name), name, cells_to_arrow(cells))
+        yield piece
+        start += len(run)
 
 
 def _decompressed(frame: bytes) -> bytes:

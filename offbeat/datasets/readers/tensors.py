@@ -51,7 +51,7 @@ def checked_width(shape: Sequence[int]) -> int:
     return width
 
 
-def read_rows(column: Column, start: int, stop: int) -> pa.Array:
+def read_rows(column: Column, start: int, stop: int | None) -> pa.Array:
     """A run of rows: scalars, nested fixed-size lists, or structs of those."""
     if isinstance(column, Mapping):
         return struct({name: read_rows(field, start, stop) for name, field in column.items()})

@@ -5,15 +5,8 @@ from collections.abc import Container, Iterator, Sequence
 
 import pyarrow as pa
 
-from offbeat.datasets.readers.base import (
-    Part,
-    Reader,
-    SourceFile,
-    decoding,
-    even_parts,
-    merged,
-    table_spans,
-)
+from offbeat.datasets.readers import base
+from offbeat.datasets.readers.base import Part, Reader, SourceFile, decoding
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _MESSAGE_MARK = b"\xff\xff\xff\xff"
@@ -35,7 +28,7 @@ class ArrowReader(Reader):
             if not (count := reader.num_record_batches):
                 return []
             first_bytes = reader.get_batch(0).get_total_buffer_size()  # after decompression
-            return even_parts(file, count, max(first_bytes, file.size // count))
+            return base.even_parts(file, count, max(first_bytes, file.size // count))
 
     def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with decoding(part.file.name, self.name), part.file.open() as source:
@@ -43,7 +36,7 @@ class ArrowReader(Reader):
                 batches = _stream_batches(source)
             else:
                 batches = map(pa.ipc.open_file(source).get_batch, part.selector)
-            yield from merged(table for batch in batches for table in _tables(batch))
+            yield from base.merged(table for batch in batches for table in _tables(batch))
 
     def sidecars(self, files: Sequence[SourceFile]) -> list[SourceFile]:
         folders = {posixpath.dirname(file.path) for file in files if file.path.endswith(".arrow")}
@@ -64,5 +57,5 @@ def _stream_batches(source: pa.NativeFile) -> Iterator[pa.RecordBatch]:
 
 def _tables(batch: pa.RecordBatch) -> Iterator[pa.Table]:
     batch.validate(full=True)  # IPC buffers are used as stored, and a bad offset would crash
-    for span in table_spans(range(len(batch)), batch.nbytes // max(len(batch), 1)):
+    for span in base.table_spans(range(len(batch)), batch.nbytes // max(len(batch), 1)):
         yield pa.Table.from_batches([batch.slice(span.start, len(span))])

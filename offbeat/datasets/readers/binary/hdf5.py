@@ -3,15 +3,13 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offbeat.datasets.limits import NESTING
 from offbeat.datasets.readers.base import SourceFile, decoding
 from offbeat.datasets.readers.tensors import Column
 
-if TYPE_CHECKING:
-    import h5py
-
+Group = Any  # an h5py.Group, or a whole h5py.File
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _MAGIC_OFFSETS = (0, 512, 1024, 2048)  # a user block may come first
 _BUFFER_BYTES = 64 << 10  # HDF5 makes many tiny reads, each a request to an object store
@@ -30,7 +28,7 @@ def has_members(file: SourceFile, head: bytes, *names: str) -> bool:
 
 
 @contextmanager
-def opened(file: SourceFile, format_name: str) -> Iterator["h5py.File"]:
+def opened(file: SourceFile, format_name: str) -> Iterator[Group]:
     import h5py
 
     with (
@@ -41,7 +39,7 @@ def opened(file: SourceFile, format_name: str) -> Iterator["h5py.File"]:
         yield root
 
 
-def member(group: "h5py.Group", name: str) -> Any:
+def member(group: Group, name: str) -> Any:
     """A dataset or group that is stored in this very file."""
     import h5py
 
@@ -56,7 +54,7 @@ def member(group: "h5py.Group", name: str) -> Any:
     return node
 
 
-def column(group: "h5py.Group", name: str, depth: int = 0) -> Column:
+def column(group: Group, name: str, depth: int = 0) -> Column:
     """A dataset, or a group as the mapping of what it holds."""
     import h5py
 

@@ -9,14 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from offbeat.datasets.readers.base import (
-    PART_BYTES,
-    TABLE_BYTES,
-    Part,
-    Reader,
-    SourceFile,
-    decoding,
-)
+from offbeat.datasets.readers import base
+from offbeat.datasets.readers.base import TABLE_BYTES, Part, Reader, SourceFile, decoding
 
 
 class ParquetReader(Reader):
@@ -30,14 +24,8 @@ class ParquetReader(Reader):
             stored = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
             _check_count(sum(group.num_rows for group in stored), parquet.metadata.num_rows)
             sizes = list(map(_decoded_bytes, stored))
-        parts, groups, size = [], [], 0
-        for index, group_size in enumerate(sizes):
-            groups.append(index)
-            size += group_size
-            if size >= PART_BYTES or index == len(sizes) - 1:
-                parts.append(Part(file, size, tuple(groups)))
-                groups, size = [], 0
-        return parts
+        runs = base.runs(range(len(sizes)), sizes.__getitem__, base.PART_BYTES)
+        return [Part(file, sum(sizes[group] for group in run), tuple(run)) for run in runs]
 
     def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with _opened(part.file) as parquet:
@@ -68,9 +56,9 @@ def _decoded_bytes(group: pq.RowGroupMetaData) -> int:
 
 
 @contextmanager
-def _opened(file: SourceFile) -> Iterator[pq.ParquetFile]:
+def _opened(file: SourceFile, buffer_size: int = 1 << 20) -> Iterator[pq.ParquetFile]:
     with decoding(file.name, "Parquet"), file.open() as source:
-        yield open_parquet(source)
+        yield open_parquet(source, buffer_size)
 
 
 _MAGIC = b"PAR1"
@@ -107,8 +95,7 @@ def _without_ray_types(found: re.Match[bytes]) -> bytes:
 
 def first_row(file: SourceFile, choose: Callable[[pa.Schema], Collection[str]]) -> dict[str, Any]:
     """The first cell of the chosen columns. Only the footer is read if none is chosen."""
-    with decoding(file.name, "Parquet"), file.open() as source:
-        parquet = open_parquet(source, buffer_size=1 << 16)
+    with _opened(file, buffer_size=1 << 16) as parquet:
         if names := list(choose(parquet.schema_arrow)):
             for batch in parquet.iter_batches(1, columns=names, use_threads=False):
                 return batch.to_pylist()[0]

@@ -2,25 +2,14 @@
 
 from collections.abc import Container, Iterator
 from itertools import count, takewhile
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from offbeat.datasets.readers.base import (
-    Declared,
-    Part,
-    Reader,
-    SourceFile,
-    even_parts,
-    merged,
-    table_spans,
-)
+from offbeat.datasets.readers import base
+from offbeat.datasets.readers.base import Declared, Part, Reader, SourceFile
 from offbeat.datasets.readers.binary import hdf5
 from offbeat.datasets.readers.episodes import checked_steps, end_flag, episode_id, episode_table
 from offbeat.datasets.readers.tensors import Column, as_scalars, read_rows, row_bytes
-
-if TYPE_CHECKING:
-    import h5py
 
 _STORED_AS = {"obs": "observations", "action": "actions", "reward": "rewards"}
 
@@ -35,12 +24,12 @@ class D3rlpyV1Reader(Reader):
     def parts(self, file: SourceFile) -> list[Part]:
         with hdf5.opened(file, self.name) as root:
             arrays = _flat_arrays(root)
-            return even_parts(file, checked_steps("the file", arrays), row_bytes(arrays))
+            return base.even_parts(file, checked_steps("the file", arrays), row_bytes(arrays))
 
     def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
             arrays = _flat_arrays(root)
-            for span in table_spans(part.selector, row_bytes(arrays)):
+            for span in base.table_spans(part.selector, row_bytes(arrays)):
                 rows = {name: read_rows(a, span.start, span.stop) for name, a in arrays.items()}
                 # `terminals` can be set a row early as well, so it counts only at an episode's end.
                 terminal, ends = (
@@ -69,34 +58,34 @@ class D3rlpyV2Reader(Reader):
             episodes = int(hdf5.member(root, "num_episodes")[()])
             if not 0 <= episodes <= len(root) or f"rewards_{episodes}" in root:
                 raise ValueError(f"it does not hold the {episodes:,} episodes that it states")
-            return even_parts(file, episodes, file.size // max(episodes, 1))
+            return base.even_parts(file, episodes, file.size // max(episodes, 1))
 
     def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
-            yield from merged(
+            yield from base.merged(
                 table for number in part.selector for table in _episode(root, number, part.file)
             )
 
 
-def _flat_arrays(root: "h5py.File") -> dict[str, Column]:
+def _flat_arrays(root: hdf5.Group) -> dict[str, Column]:
     ends = "episode_terminals" if "episode_terminals" in root else "terminals"
     stored_as = _STORED_AS | {"terminals": "terminals", "episode_terminals": ends}
     return {name: hdf5.column(root, stored) for name, stored in stored_as.items()}
 
 
-def _episode(root: "h5py.File", number: int, file: SourceFile) -> Iterator[pa.Table]:
+def _episode(root: hdf5.Group, number: int, file: SourceFile) -> Iterator[pa.Table]:
     arrays = {name: _series(root, f"{stored}_{number}") for name, stored in _STORED_AS.items()}
     steps = checked_steps(f"episode {number}", arrays)
     terminated = bool(hdf5.member(root, f"terminated_{number}")[()])
     episode = episode_id(file.label, number)
-    for span in table_spans(range(steps), row_bytes(arrays) + len(episode)):
+    for span in base.table_spans(range(steps), row_bytes(arrays) + len(episode)):
         rows = {name: read_rows(array, span.start, span.stop) for name, array in arrays.items()}
         rows["terminated"] = end_flag(terminated, span, steps)
         rows["truncated"] = end_flag(not terminated, span, steps)
         yield episode_table(episode, span, rows)
 
 
-def _series(root: "h5py.File", name: str) -> Column:
+def _series(root: hdf5.Group, name: str) -> Column:
     """One array, or the members of a tuple, which are stored as `name_0`, `name_1`..."""
     members = takewhile(lambda index: f"{name}_{index}" in root, count())
     fields = {str(index): hdf5.column(root, f"{name}_{index}") for index in members}

@@ -1,7 +1,6 @@
 """HDF5 files of flat arrays, one entry a step, as D4RL writes them."""
 
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -10,9 +9,6 @@ from offbeat.datasets.readers.binary import hdf5
 from offbeat.datasets.readers.binary.array_layout import find_layout
 from offbeat.datasets.readers.binary.arrays import NOTES, tables_from_arrays
 from offbeat.datasets.readers.tensors import Column, row_bytes
-
-if TYPE_CHECKING:
-    import h5py
 
 
 class D4rlReader(Reader):
@@ -36,5 +32,5 @@ class D4rlReader(Reader):
             )
 
 
-def _arrays(root: "h5py.File") -> dict[str, Column]:
+def _arrays(root: hdf5.Group) -> dict[str, Column]:
     return {name: hdf5.column(root, name) for name in root if name not in NOTES}

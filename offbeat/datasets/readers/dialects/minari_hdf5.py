@@ -3,29 +3,18 @@
 import posixpath
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-from offbeat.datasets.readers.base import (
-    Declared,
-    Part,
-    Reader,
-    SourceFile,
-    even_parts,
-    merged,
-    table_spans,
-)
+from offbeat.datasets.readers import base
+from offbeat.datasets.readers.base import Declared, Part, Reader, SourceFile
 from offbeat.datasets.readers.binary import hdf5
 from offbeat.datasets.readers.binary.arrays import NOTES
 from offbeat.datasets.readers.binary.jpeg import JpegFrames
 from offbeat.datasets.readers.dialects import minari
 from offbeat.datasets.readers.episodes import checked_steps, episode_id, episode_table
 from offbeat.datasets.readers.tensors import Column, read_rows, row_bytes
-
-if TYPE_CHECKING:
-    import h5py
 
 _EPISODE_GROUP = re.compile(r"episode_(0|[1-9]\d*)")
 
@@ -46,12 +35,12 @@ class MinariHdf5Reader(Reader):
             size = max(steps * row_bytes(arrays), file.size // len(numbers))
         return [
             Part(file, part.size, tuple(numbers[index] for index in part.selector))
-            for part in even_parts(file, len(numbers), size)
+            for part in base.even_parts(file, len(numbers), size)
         ]
 
     def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
         with hdf5.opened(part.file, self.name) as root:
-            yield from merged(_tables(root, part))
+            yield from base.merged(_tables(root, part))
 
     def declared(self, file: SourceFile) -> Declared:
         with hdf5.opened(file, self.name) as root:
@@ -68,17 +57,17 @@ def _episode_number(name: str) -> int:
     return int(match[1])
 
 
-def _metadata(file: SourceFile, root: "h5py.File") -> minari.Metadata:
+def _metadata(file: SourceFile, root: hdf5.Group) -> minari.Metadata:
     beside = minari.load_metadata(file.filesystem, posixpath.dirname(file.path))
     return beside or minari.Metadata.parse(root.attrs)
 
 
-def _tables(root: "h5py.File", part: Part) -> Iterator[pa.Table]:
+def _tables(root: hdf5.Group, part: Part) -> Iterator[pa.Table]:
     metadata = _metadata(part.file, root)
     for number in part.selector:
         steps, arrays = _episode(root, number, metadata)
         episode = episode_id(part.file.label, number)
-        for span in table_spans(range(steps), 2 * row_bytes(arrays) + len(episode)):
+        for span in base.table_spans(range(steps), 2 * row_bytes(arrays) + len(episode)):
             rows = {
                 name: read_rows(array, span.start, span.stop + (name == "obs"))
                 for name, array in arrays.items()
@@ -87,7 +76,7 @@ def _tables(root: "h5py.File", part: Part) -> Iterator[pa.Table]:
 
 
 def _episode(
-    root: "h5py.File", number: int, metadata: minari.Metadata
+    root: hdf5.Group, number: int, metadata: minari.Metadata
 ) -> tuple[int, dict[str, Column]]:
     group = hdf5.member(root, f"episode_{number}")
     arrays = {

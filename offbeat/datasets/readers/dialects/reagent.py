@@ -3,6 +3,7 @@
 import json
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -90,9 +91,7 @@ def _null_if_empty(actions: Any) -> Any:
         actions = _maps_restored(pc.if_else(pc.equal(actions, ""), None, actions))
     if not pa.types.is_struct(actions.type):
         return actions
-    empty = pa.repeat(True, len(actions))
-    for field in actions.flatten():
-        empty = pc.and_(empty, pc.is_null(field))
+    empty = reduce(pc.and_, map(pc.is_null, actions.flatten()), pa.repeat(True, len(actions)))
     return pc.if_else(empty, pa.scalar(None, actions.type), actions)
 
 

@@ -13,7 +13,7 @@ from offbeat.datasets.limits import NESTING, ROW_WIDTH
 from offbeat.datasets.readers.base import Declared, Part, SourceFile, decoding, merged
 from offbeat.datasets.readers.binary.parquet import ParquetReader, first_row
 from offbeat.datasets.readers.episodes import agreed_steps, end_flag, episode_table, finite_bounds
-from offbeat.datasets.readers.tensors import cells_to_arrow, struct, to_arrow
+from offbeat.datasets.readers.tensors import cells_to_arrow, read_rows
 
 _BOUND_BYTES = 8 * ROW_WIDTH + 4096  # the widest bounds of a Box, and their header
 
@@ -73,36 +73,20 @@ def _table(state: Mapping[str, Any]) -> pa.Table:
 
 def _series(series: Mapping[str, Any]) -> pa.Array:
     data = _with_arrays(series["data"])
-    cells = _stacked(data) if series["finalized"] else cells_to_arrow(list(map(_cell, data)))
+    cells = read_rows(data, 0, None) if series["finalized"] else cells_to_arrow([*data.values()])
     return cells[series["lookback"] :]  # those repeat the end of the previous chunk
 
 
-def _stacked(data: Any) -> pa.Array:
-    if isinstance(data, np.ndarray):
-        return to_arrow(data)
-    return struct({str(name): _stacked(field) for name, field in _fields(data)})
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, dict | tuple):
-        return {name: _cell(field) for name, field in _fields(value)}
-    return value
-
-
-def _fields(value: dict | tuple) -> Iterator[tuple[Any, Any]]:
-    return iter(value.items()) if isinstance(value, dict) else enumerate(value)
-
-
 def _with_arrays(value: Any, depth: int = 0) -> Any:
-    """Decoded msgpack with msgpack-numpy's maps turned into arrays and scalars."""
+    """Decoded msgpack with msgpack-numpy's maps as arrays and scalars, and tuples as maps."""
     if depth > NESTING:
         raise ValueError(f"values are nested more than {NESTING} deep")
     if isinstance(value, tuple):
-        return tuple(_with_arrays(item, depth + 1) for item in value)
+        value = dict(enumerate(value))
     if not isinstance(value, dict):
         return value
     if b"nd" not in value:
-        return {key: _with_arrays(item, depth + 1) for key, item in value.items()}
+        return {str(key): _with_arrays(item, depth + 1) for key, item in value.items()}
     if value.get(b"kind") in (b"O", b"V") or np.dtype(value[b"type"]).kind in "OV":
         raise ValueError("an array holds pickled objects or records instead of plain values")
     array = np.frombuffer(value[b"data"], np.dtype(value[b"type"]))

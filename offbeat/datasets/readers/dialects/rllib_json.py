@@ -1,12 +1,12 @@
 """The JSON output of RLlib's old stack: a batch of steps on each line, stored by column."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from offbeat.datasets import limits
-from offbeat.datasets.readers.base import TABLE_BYTES, Declared, SourceFile
+from offbeat.datasets.readers.base import Declared, SourceFile, merged
 from offbeat.datasets.readers.packed import is_packed, unpack
 from offbeat.datasets.readers.textual.json_columns import column_of, column_of_array
 from offbeat.datasets.readers.textual.json_rows import first_row, rows
@@ -41,7 +41,7 @@ class SampleBatchReader(TextReader):
         return row.get("type") in _TYPES and not is_step
 
     def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
-        return _joined(_batches(text, columns))
+        return merged(_batches(text, columns), _MOST_BATCHES)
 
     def declared(self, file: SourceFile) -> Declared:
         names = self.first_table(file).column_names
@@ -116,18 +116,3 @@ def _column(value: Any, depth: int = 0) -> pa.Array:
         fields = [_column(field, depth + 1) for field in value.values()]
         return pa.StructArray.from_arrays(fields, list(value))
     raise ValueError("expected a list or a packed array, with a value for each step")
-
-
-def _joined(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Neighbouring batches with the same column types, as one table."""
-    run: list[pa.Table] = []
-    size = 0
-    for batch in batches:
-        is_full = size >= TABLE_BYTES or len(run) >= _MOST_BATCHES
-        if run and (is_full or batch.schema != run[0].schema):
-            yield pa.concat_tables(run).combine_chunks()
-            run, size = [], 0
-        run.append(batch)
-        size += batch.get_total_buffer_size()
-    if run:
-        yield pa.concat_tables(run).combine_chunks()

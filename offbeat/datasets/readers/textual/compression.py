@@ -1,19 +1,16 @@
 """The bytes inside a file that may be compressed or a zip archive."""
 
 import io
-import lzma
 import re
 import zipfile
-import zlib
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 
 from offbeat.datasets import limits
-from offbeat.datasets.readers.base import SourceFile
+from offbeat.datasets.readers.base import SourceFile, reported_as
 from offbeat.datasets.roles import natural
 from offbeat.errors import InputError, printable
 
@@ -25,9 +22,7 @@ _MAGIC = {
     "zip": rb"PK\x03\x04",
 }
 _NOT_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|(README|LICEN[CS]E)(\.\w+)?", re.IGNORECASE)
-# zipfile raises RuntimeError for encrypted members and for methods it lacks.
-_DAMAGE = (OSError, EOFError, RuntimeError, UnicodeError, pa.ArrowException)
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_DAMAGED = "cannot be read, perhaps cut short or damaged"
 
 
 def compression_of(head: bytes) -> str | None:
@@ -36,7 +31,7 @@ def compression_of(head: bytes) -> str | None:
 
 def contents(file: SourceFile) -> Generator[tuple[str, io.BufferedReader]]:
     """A name for messages and a stream of plain bytes, for the file or each member of a zip."""
-    with _reporting(file.name), file.open() as raw:
+    with reported_as(f"{file.name}: {_DAMAGED}"), file.open() as raw:
         budget = _ExpansionBudget(raw)
         for name, member in _members(file.name, raw):
             codec = compression_of(member.read(_MAGIC_BYTES))
@@ -57,16 +52,6 @@ def _members(name: str, raw: pa.NativeFile) -> Iterator[tuple[str, Any]]:
             if entry.file_size and not any(map(_NOT_DATA.fullmatch, path.parts)):
                 with archive.open(entry) as member:
                     yield f"{name}/{printable(entry.filename)}", member
-
-
-@contextmanager
-def _reporting(name: str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE + _ZIP_DAMAGE as error:
-        raise InputError(
-            f"{name}: cannot be read, perhaps cut short or damaged: {error}"
-        ) from error
 
 
 class _ExpansionBudget:
@@ -95,7 +80,7 @@ class _CheckedStream(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _reporting(self._name):
+        with reported_as(f"{self._name}: {_DAMAGED}"):
             data = self._source.read(len(buffer))
         self._budget.spend(self._name, len(data))
         buffer[: len(data)] = data

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.datasets import limits
+from offbeat.datasets.readers.tensors import to_arrow
 
 _MOST_CELLS = 1 << 25  # objects keyed by ids would otherwise take rows x rows cells
 
@@ -40,12 +41,7 @@ def column_of(cells: Sequence[Any], depth: int = 0) -> pa.Array:
 
 def column_of_array(values: np.ndarray) -> pa.Array:
     """A cell for each index of the first axis."""
-    if 0 in values.shape[1:]:
-        return pa.nulls(len(values))
-    column = pa.array(values.ravel())
-    for side in reversed(values.shape[1:]):
-        column = pa.FixedSizeListArray.from_arrays(column, side)
-    return column
+    return pa.nulls(len(values)) if 0 in values.shape[1:] else to_arrow(values)
 
 
 def _typed(cells: Sequence[Any], depth: int) -> pa.Array | None:

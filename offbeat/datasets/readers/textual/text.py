@@ -4,14 +4,14 @@ import io
 import re
 from abc import abstractmethod
 from collections.abc import Container, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from offbeat.core.encodings import codec_of
 from offbeat.datasets import limits
-from offbeat.datasets.readers.base import HEAD_BYTES, Part, Reader, SourceFile
+from offbeat.datasets.readers.base import HEAD_BYTES, Part, Reader, SourceFile, reported_as
 from offbeat.datasets.readers.textual.compression import compression_of, contents
 from offbeat.errors import InputError
 
@@ -39,16 +39,17 @@ class Text:
         # Random bytes are one tenth control characters; fixed-width exports leave a few.
         controls = len(_CONTROL.findall(self.start))
         self.is_binary = controls > 1 + len(self.start) // 50 or head.startswith(_NPY_MAGIC)
+        self._undecodable = f"{name}: damaged, or not in UTF-8, UTF-16 or Windows-1252"
         self._stream = io.TextIOWrapper(stream, encoding, errors)
 
     def read(self, length: int) -> str:
-        with self._decoding():
+        with reported_as(self._undecodable):
             return self._stream.read(length)
 
     def blocks(self) -> Iterator[Block]:
         line = 1
         while text := self.read(BLOCK_LENGTH):
-            with self._decoding():
+            with reported_as(self._undecodable):
                 text += self._stream.readline(limits.LINE_LENGTH)
             last_line_start = text.rfind("\n", 0, -1) + 1
             if len(text) - last_line_start > limits.LINE_LENGTH:
@@ -61,15 +62,6 @@ class Text:
 
     def too_long(self, line: int) -> InputError:
         return self.error(line, f"longer than the limit of {limits.LINE_LENGTH:,} characters.")
-
-    @contextmanager
-    def _decoding(self) -> Iterator[None]:
-        try:
-            yield
-        except UnicodeError as error:
-            raise InputError(
-                f"{self.name}: damaged, or not in UTF-8, UTF-16 or Windows-1252 ({error})."
-            ) from error
 
 
 class TextReader(Reader):
