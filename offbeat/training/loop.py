@@ -18,6 +18,7 @@ class Loop:
     def __init__(self, signals: SignalGuard, check: Callable[[], None] = lambda: None) -> None:
         self._signals, self._check = signals, check
         self._stack: LearnerStack | None = None
+        self._settings: dict[Engine, str] = {}  # as they were when each member was first stacked
         self._can_stack, self._has_stacked = True, False
 
     def advance(self, members: Sequence[Engine], asked: Asked, until: int | None = None) -> None:
@@ -35,6 +36,9 @@ class Loop:
 
     def _stacked(self, members: Sequence[Engine], count: int) -> list[Outcome]:
         """Nothing, if the members turn out not to run as one batched model."""
+        for member in members:
+            if self._settings.setdefault(member, repr(member.job.algo)) != repr(member.job.algo):
+                return self._stop_stacking("a callback changes their settings")
         learners = [member.group.local for member in members if member.group.local]
         before = [] if self._has_stacked else [each.get_state() for each in learners]
         try:
@@ -44,11 +48,13 @@ class Loop:
         except (RuntimeError, TypeError, ValueError) as error:
             if self._has_stacked or isinstance(error, OffbeatError):
                 raise
-            cause = str(error).partition("\n")[0]
-            logger.warning("These members cannot be batched, and train in turn: %s", cause)
-            self._can_stack = False
             for learner, state in zip(learners, before, strict=True):
                 learner.set_state(state)
-            return []
+            return self._stop_stacking(str(error).partition("\n")[0])
         self._has_stacked = True
         return outcomes
+
+    def _stop_stacking(self, cause: str) -> list[Outcome]:
+        logger.warning("These members cannot be batched, and train in turn: %s", cause)
+        self._can_stack = False
+        return []

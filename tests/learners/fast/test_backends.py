@@ -9,13 +9,14 @@ from functools import cache
 
 import pytest
 
-from offbeat import Callback, InputError, TorchLearner, Trainer
+from offbeat import Callback, InputError, Sweep, TorchLearner, Trainer
 from offbeat.algos import BC
 from offbeat.algos.base import Loss
 from offbeat.learners.fast.backends import Fast
 from offbeat.learners.fast.checking import CHECK_PERIOD
 from offbeat.learners.fast.kernels import library
 from offbeat.learners.stack import LearnerStack
+from offbeat.tracking.run_files import RunFiles
 from tests.algos.toys import CASES, SPECS, InOrder, Wide, assert_states_close, random_batches, small
 from tests.learners.fast.stand_in import capture_on_cpu
 from tests.support import ROOT, child_environment, random_log, write_log
@@ -121,6 +122,18 @@ def test_a_job_follows_a_coefficient_that_a_callback_changes_ever_so_little(make
     assert weights("auto") == weights("eager", backend="eager") == weights("untraced", trace=False)
 
 
+class SilenceSeedOne(Callback):
+    def after_result(self, trainer, result):
+        object.__setattr__(trainer.job.algo, "scale", [float(trainer.job.seed != 1)])
+
+
+def test_a_sweep_follows_a_change_to_one_members_settings(make_job, tmp_path):
+    settings = make_job(algo=Annealed(), callbacks=[SilenceSeedOne]).to_dict()
+    Sweep(**settings | {"grid": {"seed": [0, 1]}}).run()
+    last = [files.progress()[-1]["actor_loss"] for files in RunFiles(tmp_path / "run").members()]
+    assert last[0] != 0 == last[1]
+
+
 def test_an_unknown_backend_is_refused():
     with pytest.raises(InputError, match="backend: it should be 'auto' or 'eager'"):
         build("fast", BC())
@@ -151,6 +164,7 @@ def test_a_fast_path_that_cannot_be_imported_costs_a_warning(tmp_path):
     script = """
 import torch._C._functorch as private
 del private.is_legacy_batchedtensor
+from offbeat.tracking.run_files import RunFiles
 from tests.algos.toys import SPECS, random_batches, small
 from offbeat import TorchLearner
 for backend in ("auto", "eager"):
