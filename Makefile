@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: install demo lint test test-full gpu
 
@@ -9,7 +10,9 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "offbeat needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# pip would compile on one core. Some packages ship files that are no valid Python.
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib)/' .venv/lib offbeat || true
 	touch $@
 
 demo: $(INSTALLED)
@@ -22,10 +25,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow'
 
 test-full: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # For a GPU machine's own Python: torch, numpy, pydantic, safetensors, psutil and pytest suffice.
 gpu:

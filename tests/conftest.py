@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from offbeat.runtime.startup import start_ray
 from tests.training.jobs import log, make_job  # noqa: F401
 
+# Two processes run the tests, and torch's idle threads would spin on each other's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile(
     "quick",
     derandomize=True,
