@@ -150,7 +150,7 @@ def _check_actions(layout: ColumnLayout, file: str) -> None:
     if text and layout.action_size > 1 and not layout.may_be_choices:
         raise InputError(
             f"{file}: the action has several columns, and {printable(text[0].name)} holds text "
-            "where others hold amounts. Name those to use with --column action=NAME."
+            "where others are continuous. Name those to use with --column action=NAME."
         )
     if layout.mask and (text or layout.action_size > 1 or layout.mask_size < 2):
         raise InputError(

@@ -18,7 +18,7 @@ from offbeat.errors import InputError, listing
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The log's observation space, and the choices of its actions, unless those are amounts."""
+    """The log's observation space, and the choices of its actions, unless they are continuous."""
 
     observations: ObservationSpace
     choices: tuple[Discrete, ...]
@@ -92,7 +92,7 @@ def settle(
             raise InputError(
                 f"{source}: a discrete action is at most {limits.CHOICES} choices among at most "
                 f"{limits.CATEGORIES:,} values, which the actions in {names} are not. "
-                "If they are amounts, pass --action-space continuous."
+                "If they are continuous, pass --action-space continuous."
             )
         label_type = int if all(value.is_integer() for value in values) else float
         return tuple(map(bool if field.boolean else label_type, values))
