@@ -3,19 +3,20 @@
 import codecs
 import json
 
+from charset_normalizer import from_bytes
+
+_UNMARKED = ("utf_16_le", "utf_16_be")
 _WINDOWS_1252 = "offbeat.windows-1252"
 
 
 def codec_of(head: bytes) -> tuple[str, str]:
     """The encoding and the error handler to decode with."""
-    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked, "strict"
-    # Without a mark, UTF-16 shows in the zero byte that each digit and separator carries.
-    # charset_normalizer looks for prose, so in a table it can take the wrong byte order.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
-        return "utf-16-be" if even > odd else "utf-16-le", "strict"
-    return "utf-8", _WINDOWS_1252
+    encoding = json.detect_encoding(head)  # by a byte-order mark, or by a Latin first character
+    if encoding == "utf-8" and b"\0" in head:
+        # It looks for prose, so it is not asked whether a table is in UTF-8 or in Windows-1252.
+        found = from_bytes(head, cp_isolation=["utf_8", "cp1252", *_UNMARKED]).best()
+        encoding = found.encoding if found and found.encoding in _UNMARKED else encoding
+    return encoding, _WINDOWS_1252 if encoding == "utf-8" else "strict"
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:

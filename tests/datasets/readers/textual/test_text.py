@@ -94,6 +94,15 @@ def test_a_table_of_symbols_is_decoded_although_it_is_no_prose(tmp_path, encodin
     assert rows(tmp_path, text.encode(encoding)) == [{"A": "±", "B": "°µ", "ÉTÉ": "€"}] * 50
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("name", "cell"), [("状态", "1.5"), ("наблюдение", "2"), ("obs", "向左转弯")]
+)
+def test_utf_16_without_a_mark_in_other_scripts(tmp_path, encoding, name, cell):
+    text = f"{name},action\n" + f"{cell},{cell}\n" * 50
+    assert rows(tmp_path, text.encode(encoding)) == [{name: cell, "action": cell}] * 50
+
+
 def test_windows_1252_that_shows_late(tmp_path):
     assert rows(tmp_path, LONG + b"1,caf\xe9\n")[-1] == {"obs": "1", "action": "café"}
 
