@@ -123,7 +123,7 @@ def _started(command, folder, environment, log):
         stdout=log,
         stderr=log,
         text=True,
-        start_new_session=True,
+        process_group=0,
     )
     try:
         yield process
