@@ -78,6 +78,10 @@ def blocks_of(text):
     ]
 
 
+def prose_of(page):
+    return FENCED.sub("", page.read_text())
+
+
 def run_examples(page, scratch):
     """Fail at the first block that fails. Returns the folder in which the examples ran."""
     folder, output = scratch / "folder", scratch / "output.txt"

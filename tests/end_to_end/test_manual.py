@@ -13,7 +13,10 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.end_to_end.manual import run_examples
+from offbeat import Job
+from offbeat.core.settings import Settings
+from offbeat.datasets.options import DataOptions
+from tests.end_to_end.manual import prose_of, run_examples
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,6 +43,21 @@ def test_the_examples_run(page, tmp_path):
         check_the_tutorials_results(folder)
 
 
+def job_keys(settings, prefix=""):
+    for name, field in settings.model_fields.items():
+        if isinstance(field.default, Settings):
+            yield from job_keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+@pytest.mark.parametrize(("page", "settings"), [("training.md", Job), ("data.md", DataOptions)])
+def test_every_setting_is_in_a_table(page, settings):
+    lines = (ROOT / "docs" / page).read_text().splitlines()
+    tables = "".join(line for line in lines if line.startswith("|"))
+    assert [key for key in job_keys(settings) if f"`{key}`" not in tables] == []
+
+
 def test_blocks_run_in_order_and_share_their_variables(tmp_path):
     page = tmp_path / "page.md"
     page.write_text(
@@ -64,10 +82,10 @@ def test_a_failed_block_is_named_and_its_server_ended(tmp_path, failing):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]+))?\)", page.read_text()):
+    for file, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]+))?\)", prose_of(page)):
         target = page.parent / file if file else page
         assert target.exists()
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        headings = re.findall(r"^#+ (.*)", prose_of(target), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
         ]
