@@ -24,7 +24,7 @@ _HOMES = {
     "TrainingError": "errors",
     "build_trainer": "training.building",
     "export_policy": "policy.export",
-    "load_policy": "policy.storage",
+    "load_policy": "policy.policy",
     "select": "workflows.selection",
 }
 __all__ = list(_HOMES)

@@ -6,7 +6,7 @@ from offbeat.learners.group import LearnerGroup as LearnerGroup
 from offbeat.learners.learner import TorchLearner as TorchLearner
 from offbeat.policy.export import export_policy as export_policy
 from offbeat.policy.policy import Policy as Policy
-from offbeat.policy.storage import load_policy as load_policy
+from offbeat.policy.policy import load_policy as load_policy
 from offbeat.prelearners.prelearner import OfflinePreLearner as OfflinePreLearner
 from offbeat.training.building import build_trainer as build_trainer
 from offbeat.training.callbacks import Callback as Callback

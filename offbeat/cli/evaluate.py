@@ -74,7 +74,7 @@ def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **
         raise InputError("--engine, data options and --fqe-updates go with --data.")
 
     from offbeat.evaluation.rollouts import evaluate_in_env
-    from offbeat.policy.storage import load_policy
+    from offbeat.policy.policy import load_policy
 
     scores = evaluate_in_env(load_policy(run), str(env), **settings)
     if as_json:

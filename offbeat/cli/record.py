@@ -24,8 +24,7 @@ def record(
     from offbeat.core.environments import EnvFacts
     from offbeat.evaluation import recording
     from offbeat.evaluation.rollouts import policy_controller
-    from offbeat.policy.policy import NO_DENSITY
-    from offbeat.policy.storage import load_policy
+    from offbeat.policy.policy import NO_DENSITY, load_policy
 
     facts = EnvFacts.read(env)
     if policy is None:

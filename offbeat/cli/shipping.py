@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import offbeat
 from offbeat.cli.options import COUNT, PORT, json_option, print_json
 
 
@@ -16,23 +17,16 @@ from offbeat.cli.options import COUNT, PORT, json_option, print_json
 @json_option
 def export(run: str, kind: Any, out: str, as_json: bool) -> None:
     """Write the policy of RUN as a file that runs without offbeat."""
-    from offbeat.policy.export import export_policy
-    from offbeat.policy.storage import load_policy
-
     kind = kind or ("pt2" if out.endswith(".pt2") else "onnx")
-    metadata = export_policy(load_policy(run), kind, out)
+    metadata = offbeat.export_policy(offbeat.load_policy(run), kind, out)
     if as_json:
         print_json(metadata | {"out": out})
         return
-    inputs = (
-        f"{name} {each['dtype']}{['batch', *each['shape'][1:]]}"
+    inputs = ", ".join(
+        f"{name} {each['dtype']}[{', '.join(map(str, ['batch', *each['shape'][1:]]))}]"
         for name, each in metadata["inputs"].items()
     )
-    click.echo(
-        f"Wrote {out}, which acts as the policy does. It takes {', '.join(inputs)}.".replace(
-            "'", ""
-        )
-    )
+    click.echo(f"Wrote {out}, which acts as the policy does. It takes {inputs}.")
 
 
 @click.command()
@@ -43,9 +37,8 @@ def export(run: str, kind: Any, out: str, as_json: bool) -> None:
 def predict(run: str, data: tuple[str, ...], out: str, as_json: bool) -> None:
     """Add the action of RUN's policy to every row of the table DATA."""
     from offbeat.deployment import predicting
-    from offbeat.policy.storage import load_policy
 
-    result = predicting.predict(load_policy(run), data, out)
+    result = predicting.predict(offbeat.load_policy(run), data, out)
     if as_json:
         print_json(result)
     else:
@@ -63,9 +56,7 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool) -> None:
 )
 def serve(run: str, **options: Any) -> None:
     """Answer POST /act with the actions of RUN's policy, until stopped."""
-    from offbeat.policy.storage import load_policy
-
-    policy = load_policy(run)
+    policy = offbeat.load_policy(run)
 
     from offbeat.deployment.serving import serving
 

@@ -27,7 +27,7 @@ from offbeat.datasets.readers.tensors import to_arrow
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import list_files
 from offbeat.errors import InputError, listing, printable, suggestion
-from offbeat.policy.observations import Rows, category_codes
+from offbeat.policy.observations import category_codes, in_parts
 from offbeat.policy.policy import Policy
 from offbeat.runtime.engines import IN_PROCESS_BYTES
 from offbeat.runtime.pipelines import map_items
@@ -36,7 +36,6 @@ from offbeat.runtime.startup import ray_session
 logger = logging.getLogger(__name__)
 
 ACTION_COLUMN = "predicted_action"
-_ROWS_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
@@ -169,20 +168,16 @@ class _Scorer:
                     if source.faults:
                         row, column, cause = min(source.faults)
                         return _Scored([*files, (name, row)], set(), (column, cause))
-                    with (
-                        self.folder / f"part-{number:05d}-{len(files):05d}.parquet"
-                    ).writer() as file:
-                        pq.write_table(
-                            table.append_column(ACTION_COLUMN, self._act(*observed)), file
-                        )
+                    scored = table.append_column(ACTION_COLUMN, self._act(*observed))
+                    part = self.folder / f"part-{number:05d}-{len(files):05d}.parquet"
+                    with part.writer() as file:
+                        pq.write_table(scored, file)
                     files.append((name, len(table)))
-        return _Scored(
-            files, {str(each.message) for each in caught if each.category is UserWarning}
-        )
+        said = {str(each.message) for each in caught if each.category is UserWarning}
+        return _Scored(files, said)
 
     def _read(self, table: pa.Table, file: str) -> tuple[CheckedTable, tuple[Any, Any, Any]]:
-        spec = self.policy.spec
-        space = spec.observations
+        spec, space = self.policy.spec, self.policy.spec.observations
         fields = space.fields + space.images + spec.mask_fields
         for name in dict.fromkeys(field.column for field in fields):
             if find_column(table, name) is None:
@@ -195,28 +190,19 @@ class _Scorer:
         source = CheckedTable(table, file, fields)
         numbers = _values(source, space.fields, space.history)
         pixels = _values(source, space.images, space.history)
-        cause = "a pixel is no whole number from 0 to 255"
         if space.images:
-            source.reject(
-                (pixels != pixels.clip(0, 255).round()).any((1, 2)), space.images[0].name, cause
-            )
+            is_bad = (pixels != pixels.clip(0, 255).round()).any((1, 2))
+            source.reject(is_bad, space.images[0].name, "a pixel is no whole number from 0 to 255")
         mask = None
         if spec.mask_fields:
             mask = _values(source, spec.mask_fields, 1, are_flags=True)[:, 0] != 0
             source.reject(~mask.any(1), spec.mask_fields[0].name, "the mask allows no action")
-        return source, (
-            numbers if space.fields else np.zeros((*numbers.shape[:2], 1)),
-            pixels,
-            mask,
-        )
+        numbers = numbers if space.fields else np.zeros((*numbers.shape[:2], 1))
+        return source, (numbers, pixels, mask)
 
     def _act(self, numbers: np.ndarray, pixels: np.ndarray, mask: np.ndarray | None) -> pa.Array:
-        found = []
-        for first in range(0, len(numbers), _ROWS_AT_ONCE):
-            part = slice(first, first + _ROWS_AT_ONCE)
-            rows = Rows.of_windows(numbers[part], pixels[part])
-            found.append(self.policy.act(rows, None if mask is None else mask[part]))
-        actions = np.concatenate(found)
+        parts = in_parts(numbers, pixels, mask)
+        actions = np.concatenate([self.policy.act(rows, allowed) for _, rows, allowed in parts])
         if actions.dtype.kind in "OU":
             return pa.array(actions.astype(str).tolist())
         return to_arrow(actions)

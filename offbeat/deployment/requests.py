@@ -15,13 +15,14 @@ import numpy as np
 from offbeat.core.spaces import MASK_KEY, Field, field_offsets
 from offbeat.errors import InputError, suggestion
 from offbeat.policy.entries import checked_entries
-from offbeat.policy.observations import Rows, mask_inside, observation_rows
-from offbeat.policy.policy import NO_DENSITY, Policy, windows
+from offbeat.policy.observations import Rows, mask_inside, observation_rows, windows
+from offbeat.policy.policy import NO_DENSITY, Policy
 
 logger = logging.getLogger(__name__)
 
 MOST_ROWS = 10_000
-_KEYS = ("obs", "mask", "state", "episode_id", "step")
+_LABELS = ("episode_id", "step")
+_KEYS = ("obs", "mask", "state", *_LABELS)
 _Lists = dict[str, list[Any]]  # each with an entry for every row
 
 
@@ -62,19 +63,13 @@ class Responder:
             raise InputError(f"The request cannot be read: {error}") from None
 
     def answer(self, queries: Sequence[Query]) -> list[dict[str, Any]]:
-        numbers, pixels = (
-            np.concatenate([getattr(q, n) for q in queries]) for n in ("numbers", "pixels")
-        )
-        count, rows = len(numbers), Rows.of_windows(numbers, pixels)
+        numbers = np.concatenate([query.numbers for query in queries])
+        rows = Rows.of_windows(numbers, np.concatenate([query.pixels for query in queries]))
         mask = None
         if any(query.mask is not None for query in queries):
-            every = self._policy.spec.actions.size
-            mask = np.concatenate(
-                [
-                    np.ones((len(q.numbers), every), bool) if q.mask is None else q.mask
-                    for q in queries
-                ]
-            )
+            every = np.ones((len(numbers), self._policy.spec.actions.size), bool)
+            masks = [every[: len(q.numbers)] if q.mask is None else q.mask for q in queries]
+            mask = np.concatenate(masks)
         state = {
             name: np.concatenate([query.state[name] for query in queries])
             for name in self._policy.initial_state
@@ -85,7 +80,7 @@ class Responder:
             chances = self._policy.log_propensity(rows, actions, mask, state=state)
             columns["log_propensity"] = chances.tolist()
         if self._log:
-            columns["decision_id"] = [uuid.uuid4().hex for _ in range(count)]
+            columns["decision_id"] = [uuid.uuid4().hex for _ in numbers]
         answers, first = [], 0
         for query in queries:
             own = slice(first, first := first + len(query.numbers))
@@ -113,15 +108,13 @@ class Responder:
         spec = self._policy.spec
         space = spec.observations
         rows = observation_rows(space, request["obs"])
-        axes = rows.axes[:-1] if space.history > 1 else rows.axes
+        frames = rows.axes if space.history > 1 else (*rows.axes, 1)
+        axes = frames[:-1]
         if len(axes) > 1 or not 0 < prod(axes) <= MOST_ROWS:
             raise InputError(f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}.")
-        parts = rows.numbers, rows.pixels
-        if space.history > 1:
-            parts = tuple(windows(each, rows.axes, space.history) for each in parts)  # type: ignore[assignment]
         numbers, pixels = (
-            each.reshape(prod(axes), space.history, each.shape[1] // space.history)
-            for each in parts
+            windows(each, frames, space.history).reshape(prod(axes), space.history, each.shape[1])
+            for each in (rows.numbers, rows.pixels)
         )
         mask = request.get("mask")
         if mask is None and spec.has_masks:
@@ -130,13 +123,9 @@ class Responder:
             mask = mask[..., -1, :] if space.history > 1 else mask
         if mask is not None:
             mask = self._policy.allowed(mask, axes).expand(prod(axes), -1).numpy()
-        labels: dict[str, Any] = {
-            key: request[key] for key in ("episode_id", "step") if key in request
-        }
-        if (
-            not isinstance(labels.get("episode_id", ""), str | int)
-            or type(labels.get("step", 0)) is not int
-        ):
+        labels = {key: request[key] for key in _LABELS if key in request}
+        episode, step = request.get("episode_id", ""), request.get("step", 0)
+        if not isinstance(episode, str | int) or type(step) is not int:
             raise InputError('"episode_id" is text or an integer, and "step" an integer.')
         if labels and axes:
             raise InputError('"episode_id" and "step" go with a single observation.')

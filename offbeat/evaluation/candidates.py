@@ -1,23 +1,22 @@
 """The policies that are judged, as they would act on a log's rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from offbeat._moved import formerly_here
 from offbeat.core.scalers import unit_actions
-from offbeat.core.spaces import Continuous, Discrete, Label, choices_of, field_offsets
+from offbeat.core.spaces import Continuous, Discrete, choices_of, field_offsets
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
-from offbeat.policy.observations import Rows
+from offbeat.policy.observations import Rows, in_parts, positions
 from offbeat.policy.policy import NO_DENSITY, Policy
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
 
 __getattr__ = formerly_here("offbeat.policy.policy")
-
-_ROWS_AT_ONCE = 8192
 
 
 class Candidate(ABC):
@@ -93,17 +92,13 @@ class Trained(Candidate):
         self._columns, self._vocabularies = _matching_columns(policy.spec, spec, name)
 
     def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
-        space = self.spec.actions
-        actions = np.concatenate(
-            [
-                self._policy.act(rows, mask, not self.is_random, random)
-                for _, rows, mask in self._seen(episodes, prefix)
-            ]
-        ).reshape(len(episodes), -1)
-        if isinstance(space, Continuous):
+        parts, greedy = self._seen(episodes, prefix), not self.is_random
+        found = [self._policy.act(rows, mask, greedy, random) for _, rows, mask in parts]
+        actions = np.concatenate(found).reshape(len(episodes), -1)
+        if isinstance(self.spec.actions, Continuous):
             return self._to_unit.apply(actions)
         codes = [
-            _positions(column.tolist(), logged.labels)
+            positions(column.tolist(), logged.labels)
             for column, (_, logged) in zip(actions.T, self._choices, strict=True)
         ]
         return np.stack(codes, axis=1).reshape(episodes["action"].shape)
@@ -122,7 +117,7 @@ class Trained(Candidate):
         ]
         return np.concatenate(found) + shift
 
-    def _seen(self, episodes: Episodes, prefix: str) -> list[tuple[slice, Rows, np.ndarray | None]]:
+    def _seen(self, episodes: Episodes, prefix: str) -> Iterator[tuple[slice, Rows, Any]]:
         changed = {name: episodes[name][:, self._columns] for name in ("obs", "next_obs")}
         for values in changed.values():
             for position, lookup in self._vocabularies.items():
@@ -132,20 +127,13 @@ class Trained(Candidate):
         pixels = seen.columns.get(f"{prefix}pixels", np.zeros((len(seen), 0), np.uint8))
         if mask is not None:
             mine, logged = self._choices[0]
-            mask = np.pad(mask, ((0, 0), (0, 1)))[:, _positions(mine.labels, logged.labels)]
+            mask = np.pad(mask, ((0, 0), (0, 1)))[:, positions(mine.labels, logged.labels)]
             mask |= ~mask.any(axis=1, keepdims=True)
         numbers, pixels = (
             each.reshape(len(seen), self.history, each.shape[1] // self.history)
             for each in (numbers, pixels)
         )
-        return [
-            (
-                part,
-                Rows.of_windows(numbers[part], pixels[part]),
-                None if mask is None else mask[part],
-            )
-            for part in (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(seen), _ROWS_AT_ONCE))
-        ]
+        return in_parts(numbers, pixels, mask)
 
 
 def log_unit_size(space: Continuous) -> float:
@@ -155,11 +143,6 @@ def log_unit_size(space: Continuous) -> float:
 
 def _is_unit(space: Continuous) -> bool:
     return max(map(abs, space.low + space.high)) <= 1 + 1e-6
-
-
-def _positions(labels: Sequence[Label], among: Sequence[Label]) -> np.ndarray:
-    position = {label: index for index, label in enumerate(among)}
-    return np.array([position.get(label, -1) for label in labels], np.int64)
 
 
 def _matching_columns(
@@ -182,5 +165,5 @@ def _matching_columns(
             f"({mine}), but the log has {listing(places)} ({theirs}). "
             "Give the data options that it was trained with."
         )
-    lookups = {n: _positions(words[n], own) for n, own in mine.vocabularies.items()}
+    lookups = {n: positions(words[n], own) for n, own in mine.vocabularies.items()}
     return np.array(columns or [0]), lookups

@@ -16,6 +16,7 @@ from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, choices_of
 from offbeat.datasets.readers.tensors import struct, to_arrow
 from offbeat.errors import InputError
 from offbeat.evaluation.rollouts import Controller, Rollout, roll_out
+from offbeat.policy.storage import drafting
 
 _EPISODES_A_ROW_GROUP = 64
 _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".npz", ".h5", ".hdf5", ".arrow"}
@@ -64,21 +65,15 @@ def record(
     if out.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"{out}: logs are recorded as Parquet. Name a .parquet file or a folder.")
     file = out if out.suffix.lower() in (".parquet", ".pq") else out / "part-00000.parquet"
-    draft = file.with_name(f".{file.name}.partial")
     tables = (_table(*each) for each in enumerate(roll_out(env, controller, episodes, seed), seed))
     rows, reward, writer = 0, 0.0, None
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            stack.callback(draft.unlink, missing_ok=True)
+        with drafting(file) as draft, ExitStack() as stack:
             while group := list(islice(tables, _EPISODES_A_ROW_GROUP)):
                 table = pa.concat_tables(group)
                 writer = writer or stack.enter_context(pq.ParquetWriter(draft, table.schema))
                 writer.write_table(table)
                 rows, reward = rows + len(table), reward + table["reward"].to_numpy().sum()
-            if writer:
-                writer.close()
-                draft.rename(file)
     except OSError as error:
         raise InputError(f"{out}: cannot be written: {error}") from error
     return {"out": str(out), "episodes": episodes, "rows": rows, "return_mean": reward / episodes}

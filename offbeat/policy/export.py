@@ -19,6 +19,7 @@ from offbeat.errors import InputError, TrainingError, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.observations import Rows
 from offbeat.policy.policy import Policy, torch_generator
+from offbeat.policy.storage import drafting
 
 Format = Literal["onnx", "pt2"]
 Inputs = dict[str, np.ndarray]
@@ -39,25 +40,16 @@ def check_exportable(kind: str) -> None:
 def export_policy(policy: Policy, kind: Format, out: str | os.PathLike[str]) -> dict[str, Any]:
     """Write the greedy policy, once the file has acted as it does. Returns the file's metadata."""
     check_exportable(kind)
-    target = Path(out).expanduser()
-    if target.exists():
-        raise InputError(f"{out}: it already exists, and is never overwritten.")
-    graph = PolicyGraph(policy)
-    example = random_inputs(graph, 2)
-    metadata = _metadata(graph, example)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.{kind}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings(action="ignore"):
-            program = _traced(graph, example)
+        with drafting(Path(out).expanduser(), f".{kind}") as draft:
+            graph = PolicyGraph(policy)
+            example = random_inputs(graph, 2)
+            metadata = _metadata(graph, example)
             write = _write_onnx if kind == "onnx" else _write_pt2
-            _check(graph, write(program, metadata, draft))
-        draft.rename(target)
+            with warnings.catch_warnings(action="ignore"):
+                _check(graph, write(_traced(graph, example), metadata, draft))
     except OSError as error:
         raise InputError(f"{out}: cannot be written: {error.strerror or error}.") from None
-    finally:
-        if target.parent.is_dir():
-            draft.unlink(missing_ok=True)
     return metadata
 
 
@@ -150,11 +142,8 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
             agrees = distribution.log_prob(codes).numpy() >= best - TOLERANCE
         else:
             # Scaled by the range, since float32 has no more digits for an action near 0 in it.
-            span = (
-                np.reshape(policy.scalers.action.scale, found.shape[1:])
-                if policy.scalers.action
-                else 1
-            )
+            scaler = policy.scalers.action
+            span = np.reshape(scaler.scale, found.shape[1:]) if scaler else 1
             agrees = np.isclose(found, expected, TOLERANCE, TOLERANCE * np.maximum(span, 1))
         carries = all(map(_is_same_state, found_state, (later[name] for name in state)))
         if found.shape != expected.shape or not agrees.all() or not carries:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -14,6 +14,7 @@ from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
 from offbeat.errors import InputError, listing, printable
 
 WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
+_ROWS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,26 @@ def joined(several: list[Rows]) -> Rows:
     return Rows(np.concatenate(numbers), np.concatenate(pixels), (len(several), *several[0].axes))
 
 
+def windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarray:
+    """A row for each window. A short one is an episode's start, and repeats its first entry."""
+    if len(axes) not in (1, 2) or not 0 < axes[-1] <= history:
+        raise InputError(
+            f"The policy takes a window of the last {history} observations, oldest first, or a "
+            "batch of windows. policy.episode() keeps the window for you."
+        )
+    frames = np.arange(axes[-1] - history, axes[-1]).clip(0)
+    count, width = len(values) // axes[-1], values.shape[1]
+    return values.reshape(count, axes[-1], width)[:, frames].reshape(count, history * width)
+
+
+def in_parts(numbers: Any, pixels: Any, mask: Any) -> Iterator[tuple[slice, Rows, Any]]:
+    """Arrays of (rows, history, width) and their masks, a bounded number of rows at a time."""
+    for first in range(0, len(numbers), _ROWS_AT_ONCE):
+        part = slice(first, first + _ROWS_AT_ONCE)
+        rows = Rows.of_windows(numbers[part], pixels[part])
+        yield part, rows, None if mask is None else mask[part]
+
+
 def has_fields(space: ObservationSpace, obs: Any) -> bool:
     """Whether `obs` names each of the space's fields."""
     return all(_look_up(obs, field) is not None for field in space.fields + space.images)
@@ -96,19 +117,14 @@ def _parsed(space: ObservationSpace, obs: Any) -> Rows:
     else:
         pieces, axes = _by_position(space, obs)
     count, split = prod(axes), len(space.fields)
-    numbers = list(map(_numbers, space.fields, pieces[:split])) or [
-        np.zeros((count, 1), np.float32)
-    ]
+    numbers = list(map(_numbers, space.fields, pieces)) or [np.zeros((count, 1), np.float32)]
     pixels = list(map(_pixels, space.images, pieces[split:])) or [np.zeros((count, 0), np.uint8)]
     return Rows(np.hstack(numbers), np.hstack(pixels), axes)
 
 
 def _by_position(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
-    values, size = (
-        np.asarray(obs, object if space.vocabularies else None),
-        space.size + space.pixels,
-    )
-    most_axes = 1 + (space.history > 1)
+    values = np.asarray(obs, object if space.vocabularies else None)
+    size, most_axes = space.size + space.pixels, 1 + (space.history > 1)
     for form in (space.shape, (size,), *([()] if size == 1 else [])):
         count = values.ndim - len(form)
         if 0 <= count <= most_axes and values.shape[count:] == form:
@@ -129,10 +145,8 @@ def _by_name(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple
                 f"The observation lacks {printable(field.name)}. The policy takes {names}."
             )
         piece = np.asarray(value)
-        is_ragged = (
-            piece.dtype == object and piece.ndim == 1 and field.shape
-        )  # a frame's list column
-        pieces.append(np.stack(piece.tolist()) if is_ragged else piece)
+        is_list_column = piece.dtype == object and piece.ndim == 1 and field.shape  # of a frame
+        pieces.append(np.stack(piece.tolist()) if is_list_column else piece)
     axes = pieces[0].shape[: max(pieces[0].ndim - len(fields[0].shape), 0)]
     for field, piece in zip(fields, pieces, strict=True):
         is_turned = len(field.shape) > 1 and piece.shape[len(axes) :] != field.shape
@@ -176,15 +190,20 @@ def _numbers(field: Field, values: np.ndarray) -> np.ndarray:
 
 
 def category_codes(field: Field, values: Iterable[object]) -> np.ndarray:
-    codes = {word: code for code, word in enumerate(field.categories or ())}
-    words = list(map(category_text, values))
-    if unknown := sorted(set(words) - codes.keys()):
+    words, known = list(map(category_text, values)), field.categories or ()
+    if unknown := sorted(set(words) - set(known)):
         warnings.warn(
             f"{printable(field.name)} was never {listing(unknown, 3)} in the log; "
             "the policy treats that as none of its categories.",
             stacklevel=2,
         )
-    return np.array([codes.get(word, -1) for word in words], np.float32)
+    return positions(words, known).astype(np.float32)
+
+
+def positions(labels: Iterable[object], among: Sequence[object]) -> np.ndarray:
+    """-1 for a label that is not among them."""
+    position = {label: index for index, label in enumerate(among)}
+    return np.array([position.get(label, -1) for label in labels], np.int64)
 
 
 def category_text(value: object) -> str:

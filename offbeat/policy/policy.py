@@ -1,10 +1,13 @@
 """A trained policy: raw observations in, raw actions out."""
 
+import logging
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,16 +18,29 @@ from offbeat.algos.acting import centred, decide, drawn
 from offbeat.algos.base import Algorithm, State
 from offbeat.algos.nets.distributions import Distribution, Gaussian
 from offbeat.algos.nets.observation import Observation
-from offbeat.core.frozen import FrozenModule
+from offbeat.algos.registry import from_settings, to_settings
+from offbeat.core import plugins
+from offbeat.core.frozen import FrozenModule, widened
 from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import Continuous, Discrete, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
+from offbeat.policy import storage
 from offbeat.policy.entries import Entries, checked_entries
-from offbeat.policy.observations import Rows, joined, mask_inside, observation_rows
+from offbeat.policy.observations import (
+    Rows,
+    joined,
+    mask_inside,
+    observation_rows,
+    positions,
+    windows,
+)
+
+logger = logging.getLogger(__name__)
 
 Seed = int | np.random.Generator | None
 
+_EMBEDDER = "(embedder)."  # before its weights' names
 _ON_BOUND = 1e-6  # of the range
 _NO_MASK = "This policy was trained with action masks. Given none, it may choose any action."
 NO_DENSITY = "the policy acts on noise, so the chance of an action over all draws is not known"
@@ -118,44 +134,43 @@ class Policy:
 
         The density is that of the sample before it is clipped to the bounds.
         """
+        return self._log_chance(obs, action, mask, state, clipped=False)
+
+    def log_propensity(
+        self, obs: Any, action: Any, mask: Any = None, *, state: Entries = None
+    ) -> Any:
+        """As `log_prob`, but an action on its bound has the chance of all samples clipped to it."""
+        return self._log_chance(obs, action, mask, state, clipped=True)
+
+    def _log_chance(self, obs: Any, action: Any, mask: Any, state: Entries, clipped: bool) -> Any:
         if self.noise:
             raise InputError(f"There is no log-probability: {NO_DENSITY}.")
-        distribution, single = self.distribution(obs, mask, state=state)
+        distribution, _, single = self._decide(obs, mask, None, state, None)
         space, rows = self.spec.actions, len(distribution.mode())
         if np.size(action) != rows * (len(choices_of(space)) or space.size):
             raise InputError(f"Actions of shape {np.shape(action)} do not fit {rows} observations.")
-        if isinstance(space, Continuous):
-            values = np.asarray(action, np.float32).reshape(rows, space.size)
-            scaler = self.scalers.action
-            scores = distribution.log_prob(torch.tensor(scaler.apply(values) if scaler else values))
-            result = scores.numpy() - (np.log(scaler.scale).sum() if scaler else 0)
-        else:
+        if not isinstance(space, Continuous):
             codes = self.codes(action)
             scores = distribution.log_prob(torch.tensor(codes.clip(0)).squeeze(1))
             result = np.where((codes < 0).any(axis=1), -np.inf, scores.numpy())
+            return result[0] if single else result
+        raw, scaler = np.asarray(action, np.float32).reshape(rows, space.size), self.scalers.action
+        scaled = torch.tensor(scaler.apply(raw) if scaler else raw)
+        log_scale = np.log(scaler.scale) if scaler else 0
+        if clipped and isinstance(distribution, Gaussian):
+            margin = _ON_BOUND * np.subtract(space.high, space.low)
+            ends = raw <= np.float32(space.low + margin), raw >= np.float32(space.high - margin)
+            parts = distribution.clipped_log_probs(scaled, *map(torch.tensor, ends)).numpy()
+            result = (parts - ~(ends[0] | ends[1]) * log_scale).sum(1)
+        else:
+            result = distribution.log_prob(scaled).numpy() - np.sum(log_scale)
         return result[0] if single else result
 
     def codes(self, action: Any) -> np.ndarray:
         """Discrete actions as (rows, parts) of positions among the labels, or -1."""
         choices = choices_of(self.spec.actions)
         given = np.array(action, object).reshape(-1, len(choices)).T
-        return np.stack(list(map(_codes, choices, given)), axis=1)
-
-    def log_propensity(
-        self, obs: Any, action: Any, mask: Any = None, *, state: Entries = None
-    ) -> Any:
-        """As `log_prob`, but an action on its bound has the chance of all samples clipped to it."""
-        distribution, single = self.distribution(obs, mask, state=state)
-        space, scaler = self.spec.actions, self.scalers.action
-        if self.noise or not (isinstance(distribution, Gaussian) and isinstance(space, Continuous)):
-            return self.log_prob(obs, action, mask, state=state)
-        raw = np.asarray(action, np.float32).reshape(-1, space.size)
-        margin = _ON_BOUND * np.subtract(space.high, space.low)
-        ends = raw <= np.float32(space.low + margin), raw >= np.float32(space.high - margin)
-        scaled = scaler.apply(raw) if scaler else raw
-        parts = distribution.clipped_log_probs(*map(torch.tensor, (scaled, *ends))).numpy()
-        result = (parts - ~(ends[0] | ends[1]) * (np.log(scaler.scale) if scaler else 0)).sum(1)
-        return result[0] if single else result
+        return np.stack(list(map(positions, given, (each.labels for each in choices))), axis=1)
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -168,8 +183,6 @@ class Policy:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the policy as a new folder, which `load_policy` reads."""
-        from offbeat.policy.storage import save_policy
-
         save_policy(self, folder)
 
     def distribution(
@@ -250,18 +263,40 @@ def torch_generator(random: np.random.Generator) -> torch.Generator:
     return torch.Generator().manual_seed(int(random.integers(2**62)))
 
 
-def windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarray:
-    """A row for each window. A short one is an episode's start, and repeats its first entry."""
-    if len(axes) not in (1, 2) or not 0 < axes[-1] <= history:
-        raise InputError(
-            f"The policy takes a window of the last {history} observations, oldest first, or a "
-            "batch of windows. policy.episode() keeps the window for you."
-        )
-    frames = np.arange(axes[-1] - history, axes[-1]).clip(0)
-    count, width = len(values) // axes[-1], values.shape[1]
-    return values.reshape(count, axes[-1], width)[:, frames].reshape(count, history * width)
+def policy_files(policy: Policy) -> dict[str, bytes]:
+    arrays, embedder = policy.weights(), None
+    if policy.embedder:
+        own = policy.embedder.module.state_dict(prefix=_EMBEDDER)
+        arrays |= {name: widened(tensor).numpy().copy() for name, tensor in own.items()}
+        embedder = plugins.name_of(policy.embedder.spec)
+    settings = to_settings(policy.algorithm)
+    return storage.to_files(settings, policy.spec, policy.scalers, embedder, arrays)
 
 
-def _codes(choice: Discrete, labels: np.ndarray) -> list[int]:
-    position = {label: index for index, label in enumerate(choice.labels)}
-    return [position.get(label, -1) for label in labels.tolist()]
+def policy_from_files(files: Mapping[str, bytes], folder: str) -> Policy:
+    with storage.opened(files, folder) as (stored, arrays):
+        algorithm, embedder = from_settings(stored.algorithm), None
+        if stored.embedder:
+            names = [name for name in arrays if name.startswith(_EMBEDDER)]
+            own = {name.removeprefix(_EMBEDDER): arrays.pop(name) for name in names}
+            embedder = FrozenModule(plugins.load(stored.embedder, nn.Module), own)
+        return Policy.from_weights(algorithm, stored.spec, arrays, stored.scalers, embedder)
+
+
+def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
+    with storage.drafting(Path(folder).absolute()) as draft:
+        draft.mkdir()
+        for name, content in policy_files(policy).items():
+            (draft / name).write_bytes(content)
+    for name in map(plugins.name_of, filter(None, policy.parts)):
+        if re.search("^__main__:|<locals>", name):
+            logger.warning(
+                "The policy names %s, which no other program can import. "
+                "Define it at the top level of a module.",
+                name,
+            )
+
+
+def load_policy(run: str | os.PathLike[str]) -> Policy:
+    """The policy of a run folder or a checkpoint, or one that `Policy.save` wrote."""
+    return policy_from_files(*storage.read_files(run))

@@ -21,7 +21,8 @@ from offbeat.evaluation.estimates import estimate, score
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.verdict import judge
 from offbeat.learners.backend import BackendName
-from offbeat.policy.storage import DESCRIPTION_FILE, load_policy
+from offbeat.policy.policy import load_policy
+from offbeat.policy.storage import DESCRIPTION_FILE
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles

@@ -16,7 +16,7 @@ from offbeat.datasets.options import DataOptions
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, SettingError, TrainingError
 from offbeat.policy.export import check_exportable, export_policy
-from offbeat.policy.storage import load_policy
+from offbeat.policy.policy import load_policy
 from offbeat.runtime.engines import Placement
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report

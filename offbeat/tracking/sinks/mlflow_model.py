@@ -1,24 +1,24 @@
 """A stored policy as an MLflow model. It is made from the files alone, without torch."""
 
-import json
-import shutil
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
+from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, Schema, TensorSpec
 from mlflow.types.schema import Array
-from pydantic import TypeAdapter
 
 from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, field_offsets
 from offbeat.core.spec import DataSpec
+from offbeat.policy.storage import DESCRIPTION_FILE, FORMAT
 
 _PACKAGE = Path(__file__).parents[2]
 _NEEDED = ("mlflow", "numpy", "pydantic", "safetensors", "torch")
@@ -26,24 +26,19 @@ _NEEDED = ("mlflow", "numpy", "pydantic", "safetensors", "torch")
 
 def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
     """Returns the model's URI. It carries the code that acts, for hosts without offbeat."""
-    from mlflow.entities import LoggedModelOutput
-
-    description = json.loads((policy / "policy.json").read_bytes())
-    signature, example = _interface(TypeAdapter(DataSpec).validate_python(description["spec"]))
+    description = FORMAT.loads((policy / DESCRIPTION_FILE).read_bytes(), str(policy))
+    signature, example = _interface(description.spec)
     run_id = run.info.run_id
     logged = client.create_logged_model(run.info.experiment_id, "policy", run_id)
     with TemporaryDirectory() as scratch:
-        for file in (each for pattern in ("**/*",) for each in _sources(pattern)):
-            copy = Path(scratch, "code", "offbeat", file.relative_to(_PACKAGE))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, copy)
+        code = f"{scratch}/code.zip"
+        with ZipFile(code, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
+            for file in _PACKAGE.rglob("*.py"):
+                archive.write(file, file.relative_to(_PACKAGE.parent))
         mlflow.pyfunc.save_model(
             f"{scratch}/model",
             python_model=str(Path(__file__).with_name("mlflow_model_script.py")),
-            artifacts={
-                "policy": str(policy),
-                "code": shutil.make_archive(f"{scratch}/code", "zip", f"{scratch}/code"),
-            },
+            artifacts={"policy": str(policy), "code": code},
             signature=signature,
             input_example=example,
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _NEEDED],
@@ -61,10 +56,6 @@ def register(client: Any, name: str, model_uri: str, run_id: str) -> str:
     model_id = model_uri.removeprefix("models:/")
     source = client.get_logged_model(model_id).artifact_location
     return str(client.create_model_version(name, source, run_id, model_id=model_id).version)
-
-
-def _sources(pattern: str) -> list[Path]:
-    return list(_PACKAGE.glob(f"{pattern}.py"))
 
 
 def _interface(spec: DataSpec) -> tuple[ModelSignature, Any]:

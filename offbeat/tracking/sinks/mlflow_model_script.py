@@ -13,7 +13,7 @@ class PolicyModel(PythonModel):
 
     def load_context(self, context: Any) -> None:
         sys.path.append(context.artifacts["code"])  # last, so that an installed offbeat wins
-        from offbeat.policy.storage import load_policy
+        from offbeat import load_policy
 
         self._policy = load_policy(context.artifacts["policy"])
 

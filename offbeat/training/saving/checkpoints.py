@@ -16,8 +16,7 @@ from offbeat.core.documents import DocumentFormat
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, TrainingError
 from offbeat.learners.state import Counters, LearnerState
-from offbeat.policy.policy import Policy
-from offbeat.policy.storage import policy_files, policy_from_files
+from offbeat.policy.policy import Policy, policy_files, policy_from_files
 from offbeat.training.progress import Progress
 
 logger = logging.getLogger(__name__)

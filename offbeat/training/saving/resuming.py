@@ -12,8 +12,7 @@ from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, listing
 from offbeat.learners.feeding.feeds import Position
 from offbeat.learners.state import LearnerState
-from offbeat.policy.policy import Policy
-from offbeat.policy.storage import load_policy
+from offbeat.policy.policy import Policy, load_policy
 from offbeat.training.config.job import Job
 from offbeat.training.saving.checkpoints import (
     STATE_FILE,
