@@ -20,9 +20,9 @@ from benchmarks.support.reporting import WORK, Result, Target, benchmark_command
 from benchmarks.support.tasks import TASKS as LEARNING_TASKS
 from benchmarks.support.tasks import UNSTEADY_CARTPOLE
 from offbeat import export_policy, load_policy
+from offbeat.evaluation.evidence import ReturnDefinition
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.evaluation.values import default_updates
-from offbeat.evaluation.yardstick import Yardstick
 
 GAMMA, EPISODES = 0.99, 100
 # On d3rlpy's CartPole log, all twelve policies last the whole horizon and so have no order.
@@ -59,9 +59,9 @@ def trained_sweep(name: str):
 
 def ranked(name: str, peer: bool) -> tuple[list[Result], Result]:
     sweep, task, horizon = trained_sweep(name), TASKS[name], SWEEPS[name][-1]
-    yardstick = "--gamma", GAMMA, "--horizon", horizon
+    definition = "--gamma", GAMMA, "--horizon", horizon
     outcome = json.loads(
-        offbeat(sweep.parent, "select", sweep, "--data", task.log(), *yardstick).output
+        offbeat(sweep.parent, "select", sweep, "--data", task.log(), *definition).output
     )
     rows = []
     for run, score in zip(outcome["ranking"], outcome["scores"], strict=True):
@@ -74,7 +74,7 @@ def ranked(name: str, peer: bool) -> tuple[list[Result], Result]:
         for row, file in zip(rows, files, strict=True):
             file.unlink(missing_ok=True)
             export_policy(load_policy(row["run"]), "pt2", file)
-        updates = default_updates(Yardstick(GAMMA, horizon))
+        updates = default_updates(ReturnDefinition(GAMMA, horizon))
         job = {"data": task.log(), "policies": files, "gamma": GAMMA, "updates": updates}
         for row, score in zip(rows, run_peer("d3rlpy", job, "fqe")[0]["scores"], strict=True):
             row["peer"] = score

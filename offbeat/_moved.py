@@ -29,6 +29,7 @@ _MOVES = {
     "parquet_peek:parquet arrow arrays array_layout npz hdf5 jpeg",
     (".datasets.readers.", ".datasets.readers.dialects."): "d4rl d3rlpy reagent minari "
     "minari_arrow minari_hdf5 rllib_columns rllib_episodes rllib_json",
+    (".evaluation.", ".evaluation."): "yardstick:evidence",
     (".learners.", ".learners.feeding."): "feeds batches",
     (".learners.", ".learners.collectives."): "peers rendezvous shared_memory",
     (".learners.", ".learners.distributed."): "actors worker resources",

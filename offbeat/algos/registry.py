@@ -51,7 +51,7 @@ def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
         raise InputError(
             f"{algorithm.name} takes {' or '.join(algorithm.handles)} actions, and these are "
             f"{spec.actions}. The algorithms that take them are {others}."
-            + " If these are amounts, pass --action-space continuous."
+            + " If these are continuous actions, pass --action-space continuous."
             * (algorithm.handles == ("continuous",))
         )
 

@@ -60,7 +60,7 @@ def inspection_lines(data: OfflineData) -> Iterator[str]:
         noun = "action" if len(choices) == 1 else f"value of {printable(name)}"
         yield from _choices(noun, choice, list(islice(counts, choice.size)), all_of)
     if not choices:
-        yield from _amounts(manifest)
+        yield from _continuous_coverage(manifest)
     yield ""
     yield from (f"Warning: {warning}" for warning in data.warnings)
     if not data.warnings:
@@ -106,7 +106,7 @@ def _choices(
         yield f"  never taken: {listing(sorted(unseen))}"
 
 
-def _amounts(manifest: Manifest) -> Iterator[str]:
+def _continuous_coverage(manifest: Manifest) -> Iterator[str]:
     yield labelled("Coverage", "each action as logged, from its lowest value to its highest")
     histograms = manifest.profile.action_histograms[:_ROWS_SHOWN]
     names = [printable(name, 30) for name in entry_names(manifest.action_fields)]

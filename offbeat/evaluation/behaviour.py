@@ -18,7 +18,7 @@ from offbeat.prelearners.episodes import Episodes
 
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
 _RARE = 0.03  # of a discrete action's chance under a uniform policy
-_RAREST_LOGGED = 0.01  # an amount is unsupported if less likely than all but this share of the log
+_RAREST_LOGGED = 0.01  # a continuous action is unsupported if rarer than all but this share
 
 
 class BehaviourModel:

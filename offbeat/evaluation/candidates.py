@@ -20,7 +20,7 @@ __getattr__ = formerly_here("offbeat.policy.policy")
 
 
 class Candidate(ABC):
-    """It gets raw episodes. Its actions are the log's codes, or amounts scaled to [-1, 1].
+    """It gets raw episodes. Its actions are the log's codes or, if continuous, scaled to [-1, 1].
 
     A label that the log lacks has the code -1. A density is in the log's own units.
     """
@@ -41,7 +41,7 @@ class Candidate(ABC):
 
 
 class Uniform(Candidate):
-    """Each of the log's actions that is allowed, or each amount within its bounds, alike."""
+    """Each of the log's allowed actions alike, or each continuous one within its bounds."""
 
     def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
         shape, choices = episodes["action"].shape, choices_of(self.spec.actions)

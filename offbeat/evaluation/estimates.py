@@ -9,12 +9,11 @@ from offbeat.core.spaces import Continuous
 from offbeat.errors import InputError
 from offbeat.evaluation.behaviour import BehaviourModel, ImitatedRows
 from offbeat.evaluation.candidates import Candidate
-from offbeat.evaluation.evidence import Evidence
+from offbeat.evaluation.evidence import Evidence, ReturnDefinition
 from offbeat.evaluation.findings import Findings
 from offbeat.evaluation.fitting import ModelRows
 from offbeat.evaluation.importance import ESTIMATORS
 from offbeat.evaluation.sums import Interval, interval
-from offbeat.evaluation.yardstick import Yardstick
 
 MOST_UNSUPPORTED = 0.1
 _FEWEST_EPISODES = 2
@@ -25,7 +24,7 @@ _SLACK = 0.25  # of the scale of returns, for FQE's diagnostics
 
 @dataclass
 class Estimates:
-    yardstick: Yardstick
+    yardstick: ReturnDefinition
     episodes: int
     logged: Interval
     values: dict[str, Interval] = field(default_factory=dict)
@@ -106,7 +105,7 @@ def count_episodes(evidence: Evidence) -> tuple[int, int]:
 
 def _add_importance(result: Estimates, found: Findings, logged: bool) -> None:
     if not (sums := found.importance):
-        reason = "a greedy policy almost never repeats a logged amount exactly."
+        reason = "a greedy policy almost never repeats a logged continuous action exactly."
         result.withheld |= dict.fromkeys(ESTIMATORS, reason)
         return
     size = sums.effective_size

@@ -28,10 +28,10 @@ class Findings:
         weigh: bool = False,
         logged: bool = True,
     ) -> None:
-        yardstick = self._yardstick = evidence.yardstick
+        definition = self._definition = evidence.yardstick
         self._behaviour, self._logged = behaviour, logged
-        groups = int(np.clip(_MOST_CELLS // yardstick.horizon, _FEWEST_GROUPS, _MOST_GROUPS))
-        self.importance = ImportanceSums(groups, yardstick) if weigh else None
+        groups = int(np.clip(_MOST_CELLS // definition.horizon, _FEWEST_GROUPS, _MOST_GROUPS))
+        self.importance = ImportanceSums(groups, definition) if weigh else None
         self._sums = np.zeros((4, groups))  # episodes, returns, start values and Bellman errors
         self._copies, self._squared_returns = np.zeros(FOLDS), 0.0
         self._unsupported, self.episodes, self.rows = np.zeros(2), 0, 0
@@ -86,7 +86,7 @@ class Findings:
         starts, step, groups = rows["starts"], rows["step"], self._sums.shape[1]
         episode = np.cumsum(starts) - 1
         group = (self.episodes + episode) % groups
-        discounted = self._yardstick.gamma**step * rows["raw_reward"]
+        discounted = self._definition.gamma**step * rows["raw_reward"]
         q = v = errors = np.zeros(len(step))
         if self.values:
             values = self.values(rows)

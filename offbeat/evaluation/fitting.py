@@ -41,12 +41,12 @@ class ModelRows(OfflinePreLearner):
         self.unit = unit_rewards(spec).scale[0] * self.yardstick.span
 
     def transform(self, episodes: Episodes) -> Episodes:
-        step, yardstick = episodes.step, self.yardstick
-        is_last = step == yardstick.horizon - 1
+        step, definition = episodes.step, self.yardstick
+        is_last = step == definition.horizon - 1
         timed = episodes.with_columns(
             step=step,
-            clock=yardstick.clock(step),
-            next_clock=yardstick.clock(step + 1),
+            clock=definition.clock(step),
+            next_clock=definition.clock(step + 1),
             raw_reward=episodes["reward"],
             reward=episodes["reward"] / self.unit,
             discount=episodes["discount"] * ~is_last,
@@ -55,7 +55,7 @@ class ModelRows(OfflinePreLearner):
         if self.candidate:
             scaled = scaled.with_columns(**self.of_candidate(self.candidate, timed, scaled))
         usable = episodes.transition | (is_last & episodes.has_action)
-        keep = usable & ~episodes.overlap & (step < yardstick.horizon)
+        keep = usable & ~episodes.overlap & (step < definition.horizon)
         columns = {name: values for name, values in scaled.columns.items() if name != "weight"}
         return replace(scaled, columns=columns, keep=keep)
 

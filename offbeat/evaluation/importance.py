@@ -5,14 +5,14 @@ An episode that has terminated keeps its last weight, and earns nothing more.
 
 import numpy as np
 
+from offbeat.evaluation.evidence import ReturnDefinition
 from offbeat.evaluation.sums import LogSums, leaving_out
-from offbeat.evaluation.yardstick import Yardstick
 
 ESTIMATORS = ("is", "wis", "pdis", "wpdis", "dr", "wdr")
 
 
 class ImportanceSums:
-    def __init__(self, groups: int, yardstick: Yardstick) -> None:
+    def __init__(self, groups: int, yardstick: ReturnDefinition) -> None:
         self._discounts = yardstick.gamma ** np.arange(yardstick.horizon)
         self._weights, self._ended, self._rewards, self._q, self._v = (
             LogSums(groups, yardstick.horizon) for _ in range(5)

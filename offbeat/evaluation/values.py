@@ -17,9 +17,8 @@ from torch import Tensor
 
 from offbeat.algos.estimators.folds import FOLDS, is_other_fold, of_own_fold
 from offbeat.algos.estimators.fqe import FQE
-from offbeat.evaluation.evidence import Columns, Evidence
+from offbeat.evaluation.evidence import Columns, Evidence, ReturnDefinition
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
-from offbeat.evaluation.yardstick import Yardstick
 
 _TIME_KNOTS = 12
 _FEATURE_RIDGE = 1e-3  # of the features' mean square
@@ -27,7 +26,7 @@ _DAMPING = 0.3  # over the horizon's span: the least singular value that the sol
 _COLUMNS = (*FQE().columns(), "own_action", "starts")
 
 
-def default_updates(yardstick: Yardstick) -> int:
+def default_updates(yardstick: ReturnDefinition) -> int:
     return min(500 + round(15 * yardstick.span), 10_000)
 
 
@@ -54,7 +53,7 @@ class _Terms(NamedTuple):
 
 class FittedValues:
     def __init__(self, evidence: Evidence, rows: ModelRows, updates: int | None, seed: int) -> None:
-        self._yardstick, self._unit = evidence.yardstick, rows.unit
+        self._definition, self._unit = evidence.yardstick, rows.unit
         updates = updates or default_updates(evidence.yardstick)
         algorithm = FQE(gamma=evidence.yardstick.gamma)
         learner, stream = learner_and_stream(algorithm, evidence, rows, updates, seed)
@@ -90,7 +89,7 @@ class FittedValues:
         ridge = _FEATURE_RIDGE * spread.mean(1, keepdim=True) + 1e-12
         whitening = axes * (spread.clamp(min=0) + ridge).rsqrt().unsqueeze(1)
         left, singular, right = torch.linalg.svd(whitening.mT @ system @ whitening)
-        damped = singular / (singular.square() + (_DAMPING / self._yardstick.span) ** 2)
+        damped = singular / (singular.square() + (_DAMPING / self._definition.span) ** 2)
         inverse = whitening @ left @ (damped.unsqueeze(-1) * right) @ whitening.mT
         influence: Tensor = inverse @ at_starts
         return influence.float()
@@ -113,7 +112,7 @@ class FittedValues:
         self, obs: Tensor, action: Tensor, clock: Tensor
     ) -> tuple[Tensor, Tensor]:
         values, hidden = self._network(obs, action, clock)
-        left, knots = clock[:, :1], min(_TIME_KNOTS, self._yardstick.horizon)
+        left, knots = clock[:, :1], min(_TIME_KNOTS, self._definition.horizon)
         hats = (1 - (left * (knots - 1) - torch.arange(knots)).abs()).clamp(min=0)
         features = torch.cat([hidden, hidden * left, hats.expand(FOLDS, -1, -1)], -1)
         return values, features

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offbeat import InputError
+from offbeat.evaluation.evidence import ReturnDefinition, settle_horizon
 from offbeat.evaluation.importance import ImportanceSums
 from offbeat.evaluation.sums import interval, leaving_out
-from offbeat.evaluation.yardstick import Yardstick, settle_horizon
 
 
 def by_loops(episodes, gamma, horizon):
@@ -31,7 +31,7 @@ def by_loops(episodes, gamma, horizon):
 
 
 def summed(episodes, gamma, horizon):
-    sums = ImportanceSums(200, Yardstick(gamma, horizon))
+    sums = ImportanceSums(200, ReturnDefinition(gamma, horizon))
     for part in np.array_split(np.arange(len(episodes)), 2):
         group = np.concatenate([np.full(len(episodes[n]), n) for n in part])
         step = np.concatenate([np.arange(len(episodes[n])) for n in part])

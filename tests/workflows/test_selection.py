@@ -89,7 +89,7 @@ def test_training_episodes_get_a_warning_and_the_verdict_reaches_mlflow(log, cap
 
 
 @pytest.mark.slow
-def test_amounts_are_judged_by_fqe_and_sampled_ones_by_their_densities_too(tmp_path):
+def test_continuous_actions_are_judged_by_fqe_and_sampled_ones_by_their_densities_too(tmp_path):
     random = np.random.default_rng(0)
     obs, action = random.normal(size=4000), random.uniform(10, 30, 4000)
     teacher = {"obs": obs, "action": np.clip(random.normal(27, 4, 4000), 10, 30)}

@@ -73,7 +73,7 @@ def column_warnings(
             yield (
                 f"Column {printable(name)} begins mostly with text, so its values are taken as "
                 f"categories, but {numbers:,} of the {len(words):,} are numbers. If it holds "
-                "amounts, mend the cells that do not."
+                "numbers, mend the cells that do not."
             )
 
 
