@@ -11,7 +11,7 @@ from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
-from offbeat.learners.distributed.resources import Share, after_a_loss, plan_share
+from offbeat.learners.distributed.resources import Share, Strategy, after_a_loss, plan_share
 from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.learner import Batches, TorchLearner
 from offbeat.learners.report import Report, of_group
@@ -50,12 +50,13 @@ class LearnerGroup:
         *,
         gpus_per_learner: float = 0,
         cpus_per_learner: int | None = None,
+        placement_strategy: Strategy = "pack",
         deadline: float = 600,
         start: bool = True,
         **options: Any,
     ) -> None:
         check_handles(algorithm, spec)
-        self.size, self.deadline = max(learners, 1), deadline
+        self.size, self.deadline, self._strategy = max(learners, 1), deadline, placement_strategy
         self.share = check_resources(learners, cpus_per_learner, gpus_per_learner)
         device = "cuda" if gpus_per_learner else "cpu"
         self._arguments = {"algorithm": algorithm, "spec": spec, "device": device, **options}
@@ -84,7 +85,7 @@ class LearnerGroup:
         if self._has_run:
             share = after_a_loss(share, self.size, live_nodes().values())
         self._has_run = True
-        self.actors = actors = Actors(self.size, share, self.deadline)
+        self.actors = actors = Actors(self.size, share, self.deadline, self._strategy)
         try:
             actors.locate()
             if self.share.gpus:

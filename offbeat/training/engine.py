@@ -104,6 +104,7 @@ class Engine:
             job.learners,
             gpus_per_learner=job.gpus_per_learner,
             cpus_per_learner=job.cpus_per_learner,
+            placement_strategy=job.placement_strategy,
             deadline=job.faults.deadline,
             start=False,
             seed=job.seed,

@@ -11,7 +11,7 @@ from typing import Any
 
 from offbeat.core import plugins
 from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
-from offbeat.learners.distributed.resources import place_ranks
+from offbeat.learners.distributed.resources import room_for, threads_for
 from offbeat.runtime.startup import live_nodes
 from offbeat.training.config.job import Job
 from offbeat.training.signals import SignalGuard, Stopped
@@ -24,15 +24,12 @@ _STOP_SECONDS = 9
 
 def plan_slots(job: Job, cohorts: int) -> tuple[int, int]:
     """How many cohorts run at once, and the threads of each."""
-    nodes = live_nodes().values()
-    cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
-    room = sum(count // (job.cpus_per_learner or 1) for count in cores)
-    if job.gpus_per_learner:
-        room = sum(int(node.get("GPU", 0)) for node in nodes) * int(1 / job.gpus_per_learner)
+    nodes, cpus, gpus = live_nodes().values(), job.cpus_per_learner, job.gpus_per_learner
+    room = room_for(None if gpus else cpus or 1, gpus, nodes)
     if not room:
         raise InputError("The sweep cannot run: Ray lacks the CPUs or GPUs for even one member.")
     slots = min(room, cohorts)
-    return slots, job.cpus_per_learner or max(1, min(cores) // -(-slots // len(cores)))
+    return slots, cpus or threads_for(slots, gpus, nodes)
 
 
 def run_here(cohorts: Sequence[list[Job]], signals: SignalGuard, watch: Callable[[], None]) -> None:
@@ -50,29 +47,29 @@ def run_here(cohorts: Sequence[list[Job]], signals: SignalGuard, watch: Callable
 def run_on_ray(cohorts: Sequence[list[Job]], slots: int, watch: Callable[[], None]) -> None:
     """One actor a slot. They reserve no CPU, or the readers would have none."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from offbeat.learners.distributed.actors import START_SECONDS
+    from offbeat.learners.distributed.reservation import Reservation
 
     first = cohorts[0][0]
     for job in (jobs[0] for jobs in cohorts):
         parts = [each.target for each in (*job.callbacks, *job.prelearner.transforms)]
         named = job.algo.encoder, job.prelearner.subclass, job.prelearner.module_spec
         plugins.send_with_tasks(type(job.algo), *named, *parts)
-    options: dict[str, Any] = {"max_concurrency": 2, "num_cpus": 0, "memory": 1}
-    kind: Any = ray.remote(**options)(_Slot)
+    kind: Any = ray.remote(_Slot)
+    room = Reservation(slots, 0, first.gpus_per_learner, first.placement_strategy)
 
-    def start(node: str) -> Any:
-        near = NodeAffinitySchedulingStrategy(node, soft=True)
-        place = "SPREAD" if first.gpus_per_learner else near
-        placed = kind.options(num_gpus=first.gpus_per_learner, scheduling_strategy=place)
+    def start(slot: int) -> Any:
+        placed = kind.options(max_concurrency=2, **room.actor_options(slot))
         return placed.remote(Path.cwd(), _own_variables())
 
-    nodes = place_ranks(slots, live_nodes())
-    actors = list(map(start, nodes))
+    actors = list(map(start, range(slots)))
     waiting, idle, restarts = list(cohorts), list(range(slots)), 0
     running: dict[Any, tuple[int, list[Job]]] = {}
     try:
         while waiting or running:
             while waiting and idle:
+                room.wait(max(first.faults.deadline, START_SECONDS))  # again, if a node was lost
                 slot, jobs = idle.pop(), waiting.pop(0)
                 running[actors[slot].run.remote(jobs)] = slot, jobs
             for ready in ray.wait(list(running), timeout=0.2)[0]:
@@ -86,7 +83,7 @@ def run_on_ray(cohorts: Sequence[list[Job]], slots: int, watch: Callable[[], Non
                     raise TrainingError(f"{error} No restarts are left; --resume carries on.")
                 logger.warning("%s Going back to the last checkpoints.", error)
                 ray.kill(actors[slot])
-                actors[slot] = start(nodes[slot])
+                actors[slot] = start(slot)
                 waiting.insert(0, jobs)
             watch()
     finally:
@@ -96,6 +93,7 @@ def run_on_ray(cohorts: Sequence[list[Job]], slots: int, watch: Callable[[], Non
             ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
         for actor in actors:
             ray.kill(actor)
+        room.close()
 
 
 def _outcome(ready: Any) -> OffbeatError | None:

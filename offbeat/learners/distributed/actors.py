@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offbeat.errors import TrainingError, WorkerLost
-from offbeat.learners.distributed.resources import Share, place_ranks
+from offbeat.learners.distributed.reservation import Reservation
+from offbeat.learners.distributed.resources import Share, Strategy
 from offbeat.learners.distributed.worker import LearnerWorker, Pulse, Reply, Whereabouts
-from offbeat.runtime.startup import live_nodes
 
 logger = logging.getLogger(__name__)
 
@@ -23,28 +22,21 @@ _PULSE_SECONDS = 2
 class Actors:
     """Every call ends: with the answers, the learners' own error, or `WorkerLost`."""
 
-    def __init__(self, size: int, share: Share, deadline: float) -> None:
+    def __init__(
+        self, size: int, share: Share, deadline: float, strategy: Strategy = "pack"
+    ) -> None:
         self.deadline = deadline
         threads: dict[str, Any] = {"concurrency_groups": {"pulse": 1}}
         worker: Any = ray.remote(**threads)(LearnerWorker)
-        strategies = [
-            "SPREAD"
-            if share.gpus or share.reserved_cpus
-            else NodeAffinitySchedulingStrategy(node, soft=True)
-            for node in place_ranks(size, live_nodes())
-        ]
+        self._room = room = Reservation(size, share.reserved_cpus, share.gpus, strategy)
         self.handles = [
-            worker.options(
-                num_cpus=share.reserved_cpus,
-                num_gpus=share.gpus,
-                memory=1,  # Ray puts an actor that asks for nothing at all on a random node
-                scheduling_strategy=strategy,
-            ).remote(rank, size, share.threads, deadline)
-            for rank, strategy in enumerate(strategies)
+            worker.options(**room.actor_options(rank)).remote(rank, size, share.threads, deadline)
+            for rank in range(size)
         ]
         self.places: list[Whereabouts] = []
 
     def locate(self) -> None:
+        self._room.wait(max(self.deadline, START_SECONDS))
         self.places = self.call("whereabouts", at_least=START_SECONDS)
 
     def call(self, method: str, *arguments: Any, at_least: float = 0) -> list[Any]:
@@ -83,6 +75,7 @@ class Actors:
         handles, self.handles = self.handles, []
         for handle in handles if ray.is_initialized() else ():
             ray.kill(handle)
+        self._room.close()
 
     def _answer(self, rank: int, ready: Any) -> Any:
         try:
@@ -115,10 +108,7 @@ class Actors:
 
     def _stuck(self, pending: list[int], pulses: list[Pulse | None], seconds: float) -> WorkerLost:
         if not self.places:
-            return WorkerLost(
-                f"Learner {pending[0]} did not start within {seconds:g} s. "
-                "Are the cluster's CPUs or GPUs held by another job?"
-            )
+            return WorkerLost(f"Learner {pending[0]} did not start within {seconds:g} s.")
         silent = [rank for rank, pulse in enumerate(pulses) if pulse is None]
         # NCCL queues its work and never seems to wait, so the rank furthest behind is named.
         working = {rank: p for rank in pending if (p := pulses[rank]) and not p.waiting_for_peers}

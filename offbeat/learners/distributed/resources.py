@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from math import floor
+from math import ceil, floor, inf
+from typing import Literal
 
 from offbeat.errors import InputError
 
 _LEARNERS_A_CORE = 2  # past this, learners spend their time waiting for one another
 
 Resources = Mapping[str, float]  # one node's
+Strategy = Literal["pack", "spread"]  # onto as few nodes as possible, or as many
 
 
 @dataclass(frozen=True)
@@ -27,30 +29,33 @@ class Share:
 def plan_share(learners: int, cpus: int | None, gpus: float, nodes: Collection[Resources]) -> Share:
     """`cpus` None shares the cores out evenly."""
     cores = [int(node.get("CPU", 0)) for node in nodes]
-    devices = sum(int(node.get("GPU", 0)) for node in nodes)
-    if gpus and (room := devices * floor(1 / gpus)) < learners:
-        raise InputError(
-            f"--learners {learners} with --gpus-per-learner {gpus:g} cannot be had: "
-            f"Ray has {devices} GPUs, which is room for {room} such learners."
-        )
-    room = sum(count // cpus for count in cores) if cpus else _LEARNERS_A_CORE * sum(cores)
+    room = room_for(cpus, gpus, nodes) if cpus or gpus else learners
+    if not cpus:
+        room = min(room, _LEARNERS_A_CORE * sum(cores))
     if room < learners:
-        each = f" with cpus_per_learner {cpus}" if cpus else ""
+        asked = [f" with cpus_per_learner {cpus}"] if cpus else []
+        asked += [f" with --gpus-per-learner {gpus:g}"] if gpus else []
+        devices = sum(int(node.get("GPU", 0)) for node in nodes)
         raise InputError(
-            f"--learners {learners}{each} cannot be had: "
-            f"Ray has {sum(cores)} CPUs, which is room for {room} such learners."
+            f"--learners {learners}{' and'.join(asked)} cannot be had: Ray's nodes have "
+            f"{sum(cores)} CPUs and {devices} GPUs, which is room for {room} such learners."
         )
-    if gpus and cpus:
-        slots = [int(node.get("GPU", 0)) * floor(1 / gpus) for node in nodes]
-        if (room := sum(map(min, slots, (count // cpus for count in cores)))) < learners:
-            raise InputError(
-                f"--learners {learners} with cpus_per_learner {cpus} cannot be had: "
-                f"the nodes that have GPUs have CPUs for {room} such learners."
-            )
-    usable = [count for count in cores if count]
-    threads = cpus or (1 if gpus else max(1, min(usable) // -(-learners // len(usable))))
+    threads = cpus or threads_for(learners, gpus, nodes)
     hosts = [count for count, node in zip(cores, nodes, strict=True) if node.get("GPU") or not gpus]
     return Share(threads, _reservation(learners, threads, cores, hosts), gpus)
+
+
+def room_for(cpus: int | None, gpus: float, nodes: Collection[Resources]) -> int:
+    """How many processes fit. None spans two nodes, or parts of two GPUs."""
+    by_cpus = [int(node.get("CPU", 0)) // cpus if cpus else inf for node in nodes]
+    by_gpus = [int(node.get("GPU", 0)) * floor(1 / gpus) if gpus else inf for node in nodes]
+    return int(sum(map(min, by_cpus, by_gpus)))
+
+
+def threads_for(processes: int, gpus: float, nodes: Collection[Resources]) -> int:
+    """An even share of the cores, or one for a process that has a GPU."""
+    cores = [count for node in nodes if (count := int(node.get("CPU", 0)))]
+    return 1 if gpus else max(1, min(cores) // ceil(processes / len(cores)))
 
 
 def after_a_loss(share: Share, learners: int, nodes: Collection[Resources]) -> Share:
@@ -64,7 +69,7 @@ def after_a_loss(share: Share, learners: int, nodes: Collection[Resources]) -> S
 def place_ranks(learners: int, nodes: Mapping[str, Resources]) -> list[str]:
     """A node for each rank: the one that leaves it the most cores.
 
-    Ray cannot balance learners that reserve no CPU.
+    Ray cannot balance learners that reserve nothing, even in a placement group.
     """
     taken, places = dict.fromkeys(nodes, 0), []
     for _ in range(learners):

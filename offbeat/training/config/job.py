@@ -29,6 +29,7 @@ from offbeat.core.uris import public_uri
 from offbeat.datasets.options import DataOptions
 from offbeat.errors import SettingError
 from offbeat.learners.backend import BackendName
+from offbeat.learners.distributed.resources import Strategy
 from offbeat.learners.precision import Precision
 from offbeat.runtime.engines import DEFAULT_MEMORY_BUDGET, EngineName
 from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
@@ -178,6 +179,7 @@ class Job(Settings):
     learners: NonNegativeInt = 0
     gpus_per_learner: Annotated[float, Field(ge=0, le=1)] = 0.0
     cpus_per_learner: PositiveInt | None = None
+    placement_strategy: Strategy = "pack"
     precision: Precision = "float32"
     backend: BackendName = "auto"  # eager overrules the next four
     trace: bool = True

@@ -182,6 +182,11 @@ def test_fractions_do_not_add_up_across_gpus_and_sharers_use_gloo():
     assert [Share(1, 0, gpus).backend for gpus in (0, 0.5, 1)] == ["gloo", "gloo", "nccl"]
 
 
+def test_cores_count_only_on_the_nodes_that_have_the_gpus():
+    with pytest.raises(InputError, match=r"cpus_per_learner 4 and with --gpus.* room for 1 such"):
+        plan_share(2, 4, 1, [{"CPU": 6, "GPU": 2}, {"CPU": 64}])
+
+
 def test_a_rebuilt_group_does_not_count_on_a_node_that_may_be_dead():
     assert after_a_loss(Share(2, 2, 0), 2, [{"CPU": 4}] * 2).reserved_cpus == 0
     assert after_a_loss(Share(2, 2, 0), 2, [{"CPU": 4}] * 3).reserved_cpus == 2
