@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
+from click import Option
 
 from offbeat.cli.options import (
     COUNT,
     SEED,
-    Command,
     data_options,
-    engine_option,
     json_option,
     print_json,
     take_data_options,
@@ -20,32 +19,14 @@ from offbeat.errors import InputError, printable
 
 NOT_BETTER = 3  # the exit status, when only `better` will do
 
-
-def _judging_options(command: Command) -> Command:
-    options = [
-        click.option(
-            "--gamma", type=click.FloatRange(0, 1), metavar="G", help="Discount.  [default: 1]"
-        ),
-        click.option(
-            "--horizon",
-            type=COUNT,
-            metavar="H",
-            help="Steps that count.  [default: the env's limit, or what the log shows]",
-        ),
-        click.option(
-            "--sample", is_flag=True, help="Sample actions, and do not take the likeliest."
-        ),
-        click.option(
-            "--seed", type=SEED, metavar="S", help="In an env, episode i starts from S + i."
-        ),
-        click.option(
-            "--fqe-updates", type=COUNT, metavar="N", help="[default: 500, and 15 for each step]"
-        ),
-        engine_option,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_STEPS = "Steps that count.  [default: the env's limit, or what the log shows]"
+_JUDGING_OPTIONS = [
+    Option(["--gamma"], type=click.FloatRange(0, 1), metavar="G", help="Discount.  [default: 1]"),
+    Option(["--horizon"], type=COUNT, metavar="H", help=_STEPS),
+    Option(["--sample"], is_flag=True, help="Sample actions, and do not take the likeliest."),
+    Option(["--seed"], type=SEED, metavar="S", help="In an env, episode i starts from S + i."),
+    Option(["--fqe-updates"], type=COUNT, metavar="N", help="[default: 500, and 15 for each step]"),
+]
 
 
 @click.command()
@@ -53,7 +34,6 @@ def _judging_options(command: Command) -> Command:
 @click.option("--env", metavar="ID", help="Run in this Gymnasium environment.")
 @click.option("--episodes", type=COUNT, metavar="N", help="In the environment.  [default: 10]")
 @click.option("--data", multiple=True, metavar="DATA", help="Estimate from this log instead.")
-@_judging_options
 @data_options
 @json_option
 def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **flags: Any) -> None:
@@ -94,7 +74,6 @@ def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **
 @click.option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
 @click.option("--checkpoints", is_flag=True, help="Rank each run's checkpoints too.")
 @click.option("--require-better", is_flag=True, help="Exit with 3 unless the verdict is `better`.")
-@_judging_options
 @data_options
 @json_option
 def select(
@@ -105,6 +84,10 @@ def select(
     settings = {name: value for name, value in flags.items() if value is not None}
     if _select(list(runs), data, as_json, **options, **settings) != "better" and require_better:
         sys.exit(NOT_BETTER)
+
+
+evaluate.params += _JUDGING_OPTIONS
+select.params += _JUDGING_OPTIONS
 
 
 def _select(runs: list[str], data: tuple[str, ...], as_json: bool, **options: Any) -> str:

@@ -107,12 +107,10 @@ def _publish(draft: Place, target: Place, is_one_file: bool) -> None:
     schemas = [pq.read_schema(part.path, filesystem=part.filesystem) for part in parts]
     schema = _common_schema(schemas)
     if is_one_file:
-        _rewrite(parts, draft / "whole", schema)
-        target.filesystem.move((draft / "whole").path, target.path)
+        _rewrite(parts, target, schema)
         return
     for part in (part for part, own in zip(parts, schemas, strict=True) if own != schema):
-        _rewrite([part], draft / "whole", schema)
-        target.filesystem.move((draft / "whole").path, part.path)
+        _rewrite([part], part, schema)
     if target.is_local:
         os.replace(draft.path, target.path)  # noqa: PTH105
         return
@@ -136,7 +134,8 @@ def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
 
 
 def _rewrite(parts: list[Place], out: Place, schema: pa.Schema) -> None:
-    with out.writer() as file, pq.ParquetWriter(file, schema) as writer:
+    draft = parts[0].sibling("whole")
+    with draft.writer() as file, pq.ParquetWriter(file, schema) as writer:
         for part in parts:
             table = pq.ParquetFile(pa.BufferReader(part.read())).read()
             columns = [
@@ -146,9 +145,8 @@ def _rewrite(parts: list[Place], out: Place, schema: pa.Schema) -> None:
             try:
                 writer.write(pa.table(columns, schema.names).cast(schema))
             except pa.ArrowException as error:
-                raise InputError(
-                    f"The table's files disagree on a column's type: {error}"
-                ) from None
+                raise InputError(f"The files disagree on a column's type: {error}") from None
+    out.filesystem.move(draft.path, out.path)
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,8 @@ class Responder:
         if not isinstance(request, dict) or "obs" not in request:
             raise InputError('The body must be a JSON object with the key "obs".')
         if unknown := sorted(request.keys() - set(_KEYS)):
-            raise InputError(
-                f"There is no key {unknown[0][:80]!r}. {suggestion(unknown[0], _KEYS)}"
-            )
+            hint = suggestion(unknown[0], _KEYS)
+            raise InputError(f"There is no key {unknown[0][:80]!r}. {hint}")
         try:
             return self._query(request)
         except InputError:
@@ -93,9 +92,7 @@ class Responder:
         try:
             json.dumps([part, state], allow_nan=False)
         except ValueError:
-            return {
-                "error": "The observation is too large for the policy: its action is not finite."
-            }
+            return {"error": "The observation is too large: the policy's action is not finite."}
         if self._log:
             self._append(self._log, query, part)
         rows = 0 if query.is_single else slice(None)

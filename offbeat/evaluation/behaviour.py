@@ -45,10 +45,7 @@ class BehaviourModel:
             self._threshold = np.quantile(self._log_prob(probe, "action"), _RAREST_LOGGED)
 
     def log_propensity(self, rows: Columns) -> np.ndarray:
-        space = self._space
-        return self._log_prob(rows, "action") - (
-            log_unit_size(space) if isinstance(space, Continuous) else 0
-        )
+        return self._log_prob(rows, "action") - log_unit_size(self._space)
 
     def is_unsupported(self, rows: Columns) -> np.ndarray:
         """Whether the log hardly ever takes the candidate's action at such an observation."""

@@ -8,11 +8,11 @@ import numpy as np
 
 from offbeat._moved import formerly_here
 from offbeat.core.scalers import unit_actions
-from offbeat.core.spaces import Continuous, Discrete, choices_of, field_offsets
+from offbeat.core.spaces import ActionSpace, Continuous, Discrete, choices_of, field_offsets
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
 from offbeat.policy.observations import Rows, in_parts, positions
-from offbeat.policy.policy import NO_DENSITY, Policy
+from offbeat.policy.policy import NO_DENSITY, Policy, codes_of, labels_at
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
 
@@ -76,7 +76,6 @@ class Trained(Candidate):
         self._policy, self.is_random = policy, sample
         self.history = policy.spec.observations.history
         mine, logged = policy.spec.actions, spec.actions
-        self._choices = list(zip(choices_of(mine), choices_of(logged), strict=False))
         if mine.kind != logged.kind or (
             mine.size != logged.size and not isinstance(mine, Discrete)
         ):
@@ -97,17 +96,12 @@ class Trained(Candidate):
         actions = np.concatenate(found).reshape(len(episodes), -1)
         if isinstance(self.spec.actions, Continuous):
             return self._to_unit.apply(actions)
-        codes = [
-            positions(column.tolist(), logged.labels)
-            for column, (_, logged) in zip(actions.T, self._choices, strict=True)
-        ]
-        return np.stack(codes, axis=1).reshape(episodes["action"].shape)
+        return codes_of(self.spec.actions, actions).reshape(episodes["action"].shape)
 
     def log_propensity(self, episodes: Episodes) -> np.ndarray:
         space, actions, shift = self.spec.actions, episodes["action"], 0.0
         if not isinstance(space, Continuous):
-            columns = zip(actions.reshape(len(actions), -1).T, self._choices, strict=True)
-            actions = np.stack([np.array(c.labels, object)[codes] for codes, (_, c) in columns], 1)
+            actions = labels_at(space, actions)
         elif space.logged_normalized:
             shift = (np.abs(actions) < 1) @ np.log(self._to_unit.scale)
             actions = self._to_unit.invert(actions)
@@ -126,7 +120,7 @@ class Trained(Candidate):
         numbers, mask = seen[f"{prefix}obs"], seen.columns.get(f"{prefix}mask")
         pixels = seen.columns.get(f"{prefix}pixels", np.zeros((len(seen), 0), np.uint8))
         if mask is not None:
-            mine, logged = self._choices[0]
+            [mine], [logged] = choices_of(self._policy.spec.actions), choices_of(self.spec.actions)
             mask = np.pad(mask, ((0, 0), (0, 1)))[:, positions(mine.labels, logged.labels)]
             mask |= ~mask.any(axis=1, keepdims=True)
         numbers, pixels = (
@@ -136,9 +130,11 @@ class Trained(Candidate):
         return in_parts(numbers, pixels, mask)
 
 
-def log_unit_size(space: Continuous) -> float:
+def log_unit_size(space: ActionSpace) -> float:
     """The logarithm of the volume, in the log's units, of a unit cube of scaled actions."""
-    return 0.0 if space.logged_normalized else float(np.log(unit_actions(space).scale).sum())
+    if not isinstance(space, Continuous) or space.logged_normalized:
+        return 0.0
+    return float(np.log(unit_actions(space).scale).sum())
 
 
 def _is_unit(space: Continuous) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -197,13 +197,8 @@ def settle_horizon(
 
 
 def _keyed(data: OfflineData, held_out: bool, segment: int | None) -> list[KeyedBlock]:
-    return [
-        KeyedBlock(
-            **{each.name: getattr(block, each.name) for each in fields(block)}, segment=segment
-        )
-        for block in blocks_of(data.members, data.spec, held_out)
-        if block.transitions
-    ]
+    blocks = blocks_of(data.members, data.spec, held_out)
+    return [KeyedBlock(**vars(block), segment=segment) for block in blocks if block.transitions]
 
 
 def _on_ray(data: OfflineData) -> bool:

@@ -96,13 +96,11 @@ class Findings:
             sums += np.bincount(group, terms, groups)
         self._squared_returns += float(np.square(np.bincount(episode, discounted)).sum())
         self.episodes, self.rows = self.episodes + int(starts.sum()), self.rows + len(step)
-        if not self._behaviour:
+        if not (behaviour := self._behaviour):
             return
-        is_unsupported = self._behaviour.is_unsupported(rows)
+        is_unsupported = behaviour.is_unsupported(rows)
         self._unsupported += is_unsupported.sum(), is_unsupported[starts].sum()
         if self.importance:
-            logged = (
-                rows["log_propensity"] if self._logged else self._behaviour.log_propensity(rows)
-            )
+            logged = rows["log_propensity"] if self._logged else behaviour.log_propensity(rows)
             log_ratio = rows["log_target"] - logged
             self.importance.add(group, step, log_ratio, rows["raw_reward"], q, v)

@@ -32,9 +32,8 @@ def random_controller(env: EnvFacts, seed: int) -> Controller:
             allowed = np.ones((len(rollouts), choice.size), bool)
             if rollouts[0].masks and isinstance(space, Discrete):
                 allowed = np.array([each.masks[-1] for each in rollouts])
-            actions.append(
-                np.take(choice.labels, (allowed + random.random(allowed.shape)).argmax(1))
-            )
+            codes = (allowed + random.random(allowed.shape)).argmax(1)
+            actions.append(np.take(choice.labels, codes))
             log_prob -= np.log(allowed.sum(axis=1))
         return actions[0] if len(actions) == 1 else np.stack(actions, axis=1), log_prob
 

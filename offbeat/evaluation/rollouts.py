@@ -84,20 +84,15 @@ def roll_out(
     env: EnvFacts, controller: Controller, episodes: int, seed: int, horizon: int | None = None
 ) -> Iterator[Rollout]:
     """Episode i starts from `reset(seed=seed + i)`. Several run at once, to batch the acting."""
-    limit = horizon or env.time_limit or LONGEST_EPISODE
+    limit, seeds = horizon or env.time_limit or LONGEST_EPISODE, range(seed, seed + episodes)
     with ExitStack() as stack:
-        envs = [
-            stack.enter_context(make_env(env.id, limit)) for _ in range(min(episodes, _AT_ONCE))
-        ]
+        envs = [stack.enter_context(make_env(env.id, limit)) for _ in seeds[:_AT_ONCE]]
         for first in range(0, episodes, _AT_ONCE):
-            numbers = range(first, min(first + _AT_ONCE, episodes))
             pairs = [
-                (each, Rollout().observe(*each.reset(seed=seed + number), each.observation_space))
-                for each, number in zip(envs, numbers, strict=False)
+                (each, Rollout().observe(*each.reset(seed=start), each.observation_space))
+                for each, start in zip(envs, seeds[first:], strict=False)
             ]
-            while going := [
-                pair for pair in pairs if not (pair[1].terminated or pair[1].truncated)
-            ]:
+            while going := [(e, run) for e, run in pairs if not (run.terminated or run.truncated)]:
                 actions, log_probs = controller([rollout for _, rollout in going])
                 for index, (each, rollout) in enumerate(going):
                     _step(each, rollout, actions[index])

@@ -8,6 +8,7 @@ estimate, as a doubly robust one would: on continuous tasks it brings more noise
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,10 +58,8 @@ class FittedValues:
         updates = updates or default_updates(evidence.yardstick)
         algorithm = FQE(gamma=evidence.yardstick.gamma)
         learner, stream = learner_and_stream(algorithm, evidence, rows, updates, seed)
-        try:
+        with closing(learner):
             learner.update_from_iterator(stream, updates)
-        finally:
-            learner.close()
         self._network = learner.networks["critics"]
         self._influence = self._find_influence(evidence.episodes(rows.scored, with_extra=True))
 

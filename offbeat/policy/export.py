@@ -18,7 +18,7 @@ from offbeat.core.spaces import choices_of
 from offbeat.errors import InputError, TrainingError, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.observations import Rows
-from offbeat.policy.policy import Policy, torch_generator
+from offbeat.policy.policy import Policy, codes_of, torch_generator
 from offbeat.policy.storage import drafting
 
 Format = Literal["onnx", "pt2"]
@@ -136,7 +136,7 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
         expected, later = policy.step(seen, mask, noise=noise, state=state)
         if choices_of(policy.spec.actions):
             distribution = policy.distribution(seen, mask, noise=noise, state=state)[0]
-            codes = torch.tensor(policy.codes(graph.labels_of(found))).squeeze(1)
+            codes = torch.tensor(codes_of(policy.spec.actions, graph.labels_of(found))).squeeze(1)
             best = distribution.log_prob(distribution.mode()).numpy()
             # Of two actions that tie, either may be chosen.
             agrees = distribution.log_prob(codes).numpy() >= best - TOLERANCE

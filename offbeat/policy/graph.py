@@ -10,7 +10,7 @@ from offbeat.algos.acting import decide
 from offbeat.algos.nets.observation import Observation
 from offbeat.core.scalers import Affine
 from offbeat.core.spaces import Continuous, choices_of
-from offbeat.policy.policy import Policy
+from offbeat.policy.policy import Policy, labels_at
 
 
 class PolicyGraph(nn.Module):
@@ -80,10 +80,7 @@ class PolicyGraph(nn.Module):
         """The discrete actions that an output stands for."""
         if not self.gives_positions:
             return output
-        pairs = zip(
-            choices_of(self.policy.spec.actions), output.reshape(len(output), -1).T, strict=True
-        )
-        return np.stack([np.array(choice.labels, object)[codes] for choice, codes in pairs], 1)
+        return labels_at(self.policy.spec.actions, output.reshape(len(output), -1))
 
 
 class _Scaler(nn.Module):

@@ -22,7 +22,7 @@ from offbeat.algos.registry import from_settings, to_settings
 from offbeat.core import plugins
 from offbeat.core.frozen import FrozenModule, widened
 from offbeat.core.scalers import Scalers
-from offbeat.core.spaces import Continuous, Discrete, choices_of
+from offbeat.core.spaces import ActionSpace, Continuous, Discrete, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
 from offbeat.policy import storage
@@ -120,12 +120,8 @@ class Policy:
         if isinstance(space, Continuous):
             raw = self.scalers.action.invert(chosen) if self.scalers.action else chosen
             actions = raw.clip(space.low, space.high).astype(np.float32).reshape(-1, *space.shape)
-        elif isinstance(space, Discrete):
-            actions = np.array(space.labels)[chosen]
         else:
-            is_mixed = len({type(part.labels[0]) for part in space.parts}) > 1
-            labels = [np.array(part.labels, object if is_mixed else None) for part in space.parts]
-            actions = np.stack(list(map(np.take, labels, chosen.T)), axis=1)
+            actions = labels_at(space, chosen)
         rows = 0 if single else slice(None)
         return actions[rows], {name: np.array(each.numpy()[rows]) for name, each in later.items()}
 
@@ -150,7 +146,7 @@ class Policy:
         if np.size(action) != rows * (len(choices_of(space)) or space.size):
             raise InputError(f"Actions of shape {np.shape(action)} do not fit {rows} observations.")
         if not isinstance(space, Continuous):
-            codes = self.codes(action)
+            codes = codes_of(space, action)
             scores = distribution.log_prob(torch.tensor(codes.clip(0)).squeeze(1))
             result = np.where((codes < 0).any(axis=1), -np.inf, scores.numpy())
             return result[0] if single else result
@@ -165,12 +161,6 @@ class Policy:
         else:
             result = distribution.log_prob(scaled).numpy() - np.sum(log_scale)
         return result[0] if single else result
-
-    def codes(self, action: Any) -> np.ndarray:
-        """Discrete actions as (rows, parts) of positions among the labels, or -1."""
-        choices = choices_of(self.spec.actions)
-        given = np.array(action, object).reshape(-1, len(choices)).T
-        return np.stack(list(map(positions, given, (each.labels for each in choices))), axis=1)
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -257,6 +247,21 @@ class Episode:
         seen = joined(list(self._window)) if self._space.history > 1 else rows
         action, self.state = self._policy.step(seen, mask, deterministic, seed, state=self.state)
         return action
+
+
+def codes_of(space: ActionSpace, actions: Any) -> np.ndarray:
+    """Discrete actions as (rows, parts) of positions among the labels, or -1."""
+    labels = [choice.labels for choice in choices_of(space)]
+    columns = np.array(actions, object).reshape(-1, len(labels)).T
+    return np.stack(list(map(positions, columns, labels)), axis=1)
+
+
+def labels_at(space: ActionSpace, codes: np.ndarray) -> np.ndarray:
+    """The discrete actions that these positions stand for, in the same shape."""
+    is_mixed = len({type(choice.labels[0]) for choice in choices_of(space)}) > 1
+    labels = [np.array(choice.labels, object if is_mixed else None) for choice in choices_of(space)]
+    columns = codes.reshape(-1, len(labels)).T
+    return np.stack(list(map(np.take, labels, columns)), axis=1).reshape(codes.shape)
 
 
 def torch_generator(random: np.random.Generator) -> torch.Generator:

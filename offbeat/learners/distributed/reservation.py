@@ -4,10 +4,7 @@ from math import ceil
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
+from ray.util import scheduling_strategies as scheduling
 
 from offbeat.errors import WorkerLost
 from offbeat.learners.distributed.resources import Strategy, place_ranks
@@ -24,9 +21,9 @@ class Reservation:
 
     def actor_options(self, rank: int) -> dict[str, Any]:
         if self._group:
-            bundle = PlacementGroupSchedulingStrategy(self._group, rank)
+            bundle = scheduling.PlacementGroupSchedulingStrategy(self._group, rank)
             return {"num_cpus": self._cpus, "num_gpus": self._gpus, "scheduling_strategy": bundle}
-        near = NodeAffinitySchedulingStrategy(self._nodes[rank], soft=True)
+        near = scheduling.NodeAffinitySchedulingStrategy(self._nodes[rank], soft=True)
         # Ray puts an actor that asks for nothing at all on a random node.
         return {"num_cpus": 0, "memory": 1, "scheduling_strategy": near}
 

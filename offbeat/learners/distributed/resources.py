@@ -28,21 +28,19 @@ class Share:
 
 def plan_share(learners: int, cpus: int | None, gpus: float, nodes: Collection[Resources]) -> Share:
     """`cpus` None shares the cores out evenly."""
-    cores = [int(node.get("CPU", 0)) for node in nodes]
+    cores, devices = (sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU"))
     room = room_for(cpus, gpus, nodes) if cpus or gpus else learners
     if not cpus:
-        room = min(room, _LEARNERS_A_CORE * sum(cores))
+        room = min(room, _LEARNERS_A_CORE * cores)
     if room < learners:
         asked = [f" with cpus_per_learner {cpus}"] if cpus else []
         asked += [f" with --gpus-per-learner {gpus:g}"] if gpus else []
-        devices = sum(int(node.get("GPU", 0)) for node in nodes)
         raise InputError(
             f"--learners {learners}{' and'.join(asked)} cannot be had: Ray's nodes have "
-            f"{sum(cores)} CPUs and {devices} GPUs, which is room for {room} such learners."
+            f"{cores} CPUs and {devices} GPUs, which is room for {room} such learners."
         )
     threads = cpus or threads_for(learners, gpus, nodes)
-    hosts = [count for count, node in zip(cores, nodes, strict=True) if node.get("GPU") or not gpus]
-    return Share(threads, _reservation(learners, threads, cores, hosts), gpus)
+    return Share(threads, _reserved(learners, threads, gpus, nodes), gpus)
 
 
 def room_for(cpus: int | None, gpus: float, nodes: Collection[Resources]) -> int:
@@ -60,9 +58,8 @@ def threads_for(processes: int, gpus: float, nodes: Collection[Resources]) -> in
 
 def after_a_loss(share: Share, learners: int, nodes: Collection[Resources]) -> Share:
     """Ray lists a dead node for a while, so CPUs are reserved only if any one node could go."""
-    cores = sorted(int(node.get("CPU", 0)) for node in nodes)
-    left = cores[:-1] or cores
-    reserved = share.reserved_cpus and _reservation(learners, share.threads, left, left)
+    left = sorted(nodes, key=lambda node: node.get("CPU", 0))[:-1] or nodes
+    reserved = share.reserved_cpus and _reserved(learners, share.threads, share.gpus, left)
     return replace(share, reserved_cpus=reserved)
 
 
@@ -78,7 +75,7 @@ def place_ranks(learners: int, nodes: Mapping[str, Resources]) -> list[str]:
     return places
 
 
-def _reservation(learners: int, threads: int, cores: list[int], hosts: list[int]) -> int:
+def _reserved(learners: int, threads: int, gpus: float, nodes: Collection[Resources]) -> int:
     # Reader tasks wait for ever if learners reserve every CPU, so then they reserve none.
-    fits = sum(count // threads for count in hosts) >= learners
-    return threads if fits and learners * threads < sum(cores) else 0
+    leaves_some = learners * threads < sum(node.get("CPU", 0) for node in nodes)
+    return threads if leaves_some and room_for(threads, gpus, nodes) >= learners else 0

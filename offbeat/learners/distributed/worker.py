@@ -63,11 +63,12 @@ class CollectedWarnings(logging.Handler):
 
 
 class LearnerWorker:
+    _learner: TorchLearner  # from `build` on
+
     def __init__(self, rank: int, size: int, threads: int, stall_seconds: float) -> None:
         limit_stalls(stall_seconds)
         self._rank, self._size, self._threads = rank, size, threads
         self._peers = Peers()
-        self._learner: TorchLearner | None = None
         self._batches: Any = None
         self._warnings = CollectedWarnings()
 
@@ -82,7 +83,7 @@ class LearnerWorker:
     @ray.method(concurrency_group="pulse")
     def pulse(self) -> Pulse:
         """Answers on its own thread, also while the learner is busy."""
-        updates = self._learner.updates if self._learner else 0
+        updates = self._learner.updates if hasattr(self, "_learner") else 0
         return Pulse(updates, pipelines.blocks_received, self._peers.waiting)
 
     def whereabouts(self) -> Whereabouts:
@@ -116,19 +117,15 @@ class LearnerWorker:
         self._learner = TorchLearner(**arguments, peers=self._peers)
 
     def open(self, batches: Any) -> None:
-        assert self._learner is not None
         self._batches = batches
         self._learner.attach(batches).warm_up()
 
     def acting_weights(self) -> tuple[dict[str, np.ndarray], Scalers]:
         """Not the policy itself: a user's class that came back would overwrite the driver's."""
-        assert self._learner is not None
         return self._learner.policy().weights(), self._learner.scalers
 
     def get_position(self) -> Position:
-        assert self._learner is not None
         return self._learner.position
 
     def advance(self, num_iters: int | None) -> dict[str, float]:
-        assert self._learner is not None
         return self._learner.update_from_iterator(self._batches, num_iters)
