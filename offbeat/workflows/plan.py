@@ -24,6 +24,7 @@ from offbeat.errors import InputError, SettingError
 from offbeat.learners.stack import shape_of
 from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import with_overrides
+from offbeat.training.config.secrets import resolved, without_secrets
 from offbeat.workflows.selection import SelectSettings
 
 DEFAULT_HOLDOUT = 0.2
@@ -151,6 +152,7 @@ class Plan:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
+        resolved({key: value for key, value in settings.items() if key != "data"})  # only to check
         base = {"holdout": DEFAULT_HOLDOUT, **settings}
         own = {key: base.pop(key) for key in Stages.model_fields if key in base}
         for key in ("select", "export"):  # the bare key asks for the defaults
@@ -171,12 +173,18 @@ class Plan:
         groups: dict[Any, list[Member]] = {}
         for member in self.members:
             job = member.job
-            shared = {k: v for k, v in job.to_dict().items() if k not in ("algo", "seed", "out")}
+            shared = _identity(job, but=("algo", "seed", "out"))
             alone = member.name if job.learners or job.profile else None
-            groups.setdefault((shape_of(job.algo), json.dumps(shared), alone), []).append(member)
+            groups.setdefault((shape_of(job.algo), shared, alone), []).append(member)
         most = self.stages.sweep.stack
         cut = [each[at : at + most] for each in groups.values() for at in range(0, len(each), most)]
         return sorted(cut, key=len, reverse=True)
+
+
+def _identity(job: Job, but: tuple[str, ...] = ()) -> str:
+    settings = {key: value for key, value in job.to_dict().items() if key not in but}
+    extensions = [each.identity() for each in (*job.callbacks, *job.prelearner.transforms)]
+    return json.dumps([settings, extensions])
 
 
 def _members(base: dict[str, Any], sweep: SweepSettings) -> list[Member]:
@@ -195,9 +203,8 @@ def _members(base: dict[str, Any], sweep: SweepSettings) -> list[Member]:
         try:
             job = Job(**settings)
         except InputError as error:
-            raise InputError(
-                f"In the member with {json.dumps(varied, default=str)}: {error}"
-            ) from None
+            shown = json.dumps(without_secrets(varied))
+            raise InputError(f"In the member with {shown}: {error}") from None
         assert job.out is not None
         name = f"{len(members):03d}-{job.algo.name}"
         own: dict[str, Any] = {"out": job.out.absolute() / name, "resume": True, "ui": None}
@@ -209,5 +216,5 @@ def _members(base: dict[str, Any], sweep: SweepSettings) -> list[Member]:
         own["mlflow"] = job.mlflow.model_copy(update={"run_name": None})
         if folder := job.checkpoint.folder:
             own["checkpoint"] = job.checkpoint.model_copy(update={"folder": f"{folder}/{name}"})
-        members.setdefault(job.to_yaml(), Member(name, varied, job.model_copy(update=own)))
+        members.setdefault(_identity(job), Member(name, varied, job.model_copy(update=own)))
     return list(members.values())

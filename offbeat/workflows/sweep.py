@@ -22,12 +22,14 @@ from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import SWEEP_FORMAT, RunFiles
 from offbeat.tracking.tracker import Tracker
-from offbeat.training.config.extensions import without_secrets
 from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
+from offbeat.training.config.secrets import without_secrets
 from offbeat.training.hooks.facts import gather_facts
 from offbeat.training.hooks.reporting import STOPPED_FLUSH_SECONDS, never_fatal, open_ui
 from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data
+from offbeat.training.saving.checkpoints import CheckpointFolder
+from offbeat.training.saving.resuming import Trained
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.signals import SignalGuard
 from offbeat.workflows.plan import LOOSE_KEYS, Member, Plan, Stages
@@ -37,6 +39,8 @@ from offbeat.workflows.selection import SelectSettings, select
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 10
+# What members are compared by. The sweep's file must not claim values that they never trained with.
+_FIXED_ONCE_FINISHED = ("algo.", "seed", "data_seed", "batch_size", "precision")
 
 
 class SweepFolder(RunFolder):
@@ -107,10 +111,12 @@ class Sweep:
     def _begin(self) -> None:
         """Everything that can be refused is, before the first member starts."""
         stored, folder = self._settings(), self.folder
-        if folder.is_sweep and folder.settings().get("sweep") != stored["sweep"]:
+        if folder.is_sweep and without_secrets(folder.settings().get("sweep")) != stored["sweep"]:
             raise InputError(f"Cannot resume {folder.path}: the settings under sweep have changed.")
         if store := self.plan.stages.prepare:
             self._prepare(store)
+        if folder.is_sweep:
+            self._check_members()
         data = open_data(self._first)
         self._uses_ray = self._is_side_by_side
         for job in (cohort[0].job for cohort in self.plan.cohorts()):
@@ -122,14 +128,47 @@ class Sweep:
         folder.write_facts(gather_facts(data))
         self._record("running")
 
+    def _check_members(self) -> None:
+        """Each member, finished or not, has to be able to resume as a single run would."""
+        names = {member.name for member in self.plan.members}
+        if gone := [each.path for each in self.folder.members() if each.path.name not in names]:
+            raise InputError(f"Cannot resume {gone[0]}: these settings make no such member.")
+        for cohort in self.plan.cohorts():
+            data = open_data(cohort[0].job)
+            for member in cohort:
+                if not (before := self._trained(member)):
+                    continue
+                earlier = before.policy if before.settings["init_from"] else None
+                scalers = make_prelearner(member.job, data, earlier).scalers
+                changes = before.accepted_changes(member.job, data.digest, scalers)
+                unused = [
+                    text for key, text in changes.items() if key.startswith(_FIXED_ONCE_FINISHED)
+                ]
+                if unused and self._is_done(member):
+                    raise InputError(
+                        f"Cannot resume {member.job.out}: it has finished, but {unused[0]}. "
+                        "Raise updates to train on with that, or start a new sweep."
+                    )
+
+    def _trained(self, member: Member) -> Trained | None:
+        files = RunFiles(self.folder.path / member.name)
+        if self._is_done(member):  # its checkpoints may have been cleared away
+            return Trained(files.settings(), files.result()["data_digest"], load_policy(files.path))
+        last = CheckpointFolder(
+            Place.parse(member.job.checkpoint.folder or files.checkpoints)
+        ).newest()
+        return Trained(last.state.job, last.state.data_digest, last.policy) if last else None
+
     def _settings(self) -> dict[str, Any]:
         """As given, so that --resume builds the same members, but with paths that hold anywhere."""
-        given, first = without_secrets(self._given), self._first.to_dict()
+        first = self._first.to_dict()
         own = {"data": first["data"], "out": str(self.folder.path), "resume": False}
         own |= {key: first[key] for key in ("holdout", "split_seed", "init_from")}
-        given = {k: v for k, v in given.items() if k not in (*Stages.model_fields, *LOOSE_KEYS)}
+        given = {
+            k: v for k, v in self._given.items() if k not in (*Stages.model_fields, *LOOSE_KEYS)
+        }
         stages = self.plan.stages.model_dump(mode="json", exclude_none=True)
-        return given | own | stages
+        return without_secrets(given | stages) | own
 
     def _prepare(self, store: str) -> None:
         job = self._first

@@ -47,15 +47,16 @@ def log(tmp_path):
 
 
 def test_a_job_spreads_over_the_nodes_gets_its_environment_and_leaves_the_cluster_up(
-    tmp_path, cluster, log
+    tmp_path, cluster, log, monkeypatch
 ):
+    monkeypatch.setenv("SHADE", "blue")
     job = Job(
         data=log,
         algo=small("iql"),
         updates=20,
         learners=2,
         out=tmp_path / "run",
-        runtime_env={"env_vars": {"COLOUR": "blue"}},
+        runtime_env={"env_vars": {"COLOUR": "${env:SHADE}"}},
         mlflow={"enabled": False},
     )
     with Trainer(job) as trainer:

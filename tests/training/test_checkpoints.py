@@ -1,15 +1,20 @@
 import json
+import os
 import resource
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from offbeat import Callback, InputError, Job, Trainer, TrainingError, load_policy
 from offbeat.algos import ALGORITHMS
+from offbeat.cli.main import cli
 from offbeat.datasets.storage.places import Place
 from offbeat.learners.fast.kernels import library
+from offbeat.training.saving import checkpoints
 from offbeat.training.saving.checkpoints import CheckpointFolder, read_checkpoint
 from tests.support import random_log, write_log
 from tests.training.test_trainer import Scripted, column
@@ -129,6 +134,33 @@ def test_a_failed_write_never_damages_the_previous_checkpoint(make_job):
     [kept] = (job.out / "checkpoints").iterdir()
     assert read_checkpoint(Place.parse(kept)).learner.weights_sha256() == expected
     assert Trainer(job).fit()["updates"] == 40
+
+
+def test_a_checkpoint_is_written_where_a_folder_cannot_be_opened(make_job, monkeypatch):
+    def as_on_windows(path, flags):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(checkpoints, "os", SimpleNamespace(**vars(os) | {"open": as_on_windows}))
+    with pytest.raises(TrainingError, match="Cannot write a checkpoint"):
+        Trainer(make_job("posix")).fit()
+    monkeypatch.setattr(checkpoints, "sys", SimpleNamespace(platform="win32"))
+    Trainer(job := make_job()).fit()
+    assert saved_updates(job) == [40, 30, 20]
+
+
+def test_a_resumed_run_keeps_its_windows_until_they_or_the_budget_are_changed(make_job):
+    def window_rows(**settings):
+        with Trainer(make_job(resume=True, engine="local", **settings)) as trainer:
+            trainer.train()
+            return trainer.job.window_rows
+
+    assert window_rows(memory_budget=4800, window_rows=30) == 30
+    assert window_rows(memory_budget=4800) == 30
+    assert window_rows(memory_budget=4800, window_rows=40) == 40
+    assert window_rows(memory_budget=9600) == 100  # two windows of rows of 48 bytes
+    stored = ["train", "--out", str(make_job().out), "--resume", "--set", "memory_budget=19200"]
+    assert CliRunner().invoke(cli, stored).exit_code == 0
+    assert Job.from_yaml(make_job().out / "job.yaml").window_rows == 200
 
 
 def test_checkpoints_kept_elsewhere_outlive_the_run_folder(make_job, tmp_path):

@@ -128,4 +128,5 @@ def test_a_stored_job_holds_no_credentials():
         runtime_env={"env_vars": {"AWS_SECRET_ACCESS_KEY": "hunter2", "COLOUR": "blue"}},
     )
     assert "hunter2" not in job.to_yaml()
-    assert job.to_dict()["runtime_env"] == {"env_vars": {"COLOUR": "blue"}}
+    stored = {"AWS_SECRET_ACCESS_KEY": "<not stored: secret>", "COLOUR": "blue"}
+    assert job.to_dict()["runtime_env"] == {"env_vars": stored}

@@ -11,6 +11,7 @@ from offbeat.tracking.run_files import RunFiles
 from offbeat.training.config.job_files import with_overrides
 from offbeat.workflows.plan import Plan
 from tests.learners.fast.test_fast_paths import Branching
+from tests.support import random_log, write_log
 
 
 @pytest.fixture
@@ -87,6 +88,31 @@ def test_a_sweep_resumes_to_the_same_weights_and_refuses_another_grid(settings, 
     assert [m.result()["weights_sha256"] for m in resumed] == [
         m.result()["weights_sha256"] for m in whole
     ]
+
+
+@pytest.mark.parametrize("damage", [None, "result.json", "checkpoints"])
+def test_a_resume_that_no_member_could_do_is_refused_and_rewrites_nothing(
+    settings, tmp_path, damage
+):
+    grid, folder = {"seed": [0, 1]}, tmp_path / "sweep"
+    Sweep(**settings(grid, updates=2)).run()
+    for path in folder.glob(f"*/{damage}"):  # unfinished members, or ones that were tidied up
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    before = {file: file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+    other = write_log(tmp_path / "other.parquet", **random_log([20] * 10, seed=1))
+    finished = [({"algo__critic_lr": 0.5}, "it has finished, but algo.critic_lr was 0.0003")]
+    for changes, message in [
+        ({"data": str(other)}, "000-iql: the data has changed"),
+        ({"algo__hidden": [8]}, r"algo.hidden was \[16\] and is now \[8\]"),
+        ({"holdout": 0.5}, "holdout was 0.2 and is now 0.5"),
+        ({"algo": "marwil"}, "000-iql: these settings make no such member"),
+        *(finished if damage != "result.json" else []),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Sweep(**settings(grid, updates=2, resume=True, **changes)).run()
+    assert {file: file.read_bytes() for file in before} == before
+    longer = Sweep(**settings(grid, updates=4, resume=True, algo__critic_lr=0.01)).run()
+    assert [member["updates"] for member in longer["members"]] == [4, 4]
 
 
 def test_members_with_an_older_checkpoint_catch_up(settings, tmp_path):

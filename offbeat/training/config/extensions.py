@@ -1,17 +1,15 @@
 """The user's own callbacks, transforms and classes, as a job's settings."""
 
 import dataclasses
-import re
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
 from offbeat.core import plugins
-from offbeat.core.uris import public_uri
 from offbeat.errors import SettingError
-
-_SECRET = re.compile(r"(key|secret|token|passw(or)?d|credential)s?($|[^a-z])", re.IGNORECASE)
+from offbeat.training.config.secrets import resolved, without_secrets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Extension:
         """A mapping holds the `name` and the arguments."""
         if isinstance(value, Extension):
             return value
-        arguments = dict(value) if isinstance(value, Mapping) else {"name": value}
+        arguments = resolved(dict(value) if isinstance(value, Mapping) else {"name": value})
         if "name" not in arguments:
             raise SettingError(("name",), "it is required.")
         target = plugins.load(arguments.pop("name"))
@@ -44,27 +42,16 @@ class Extension:
                 (), f"{plugins.name_of(self.target)} cannot be built: {error}."
             ) from error
 
+    def identity(self) -> str:
+        """Differs for extensions that differ, also where their descriptions leave that out."""
+        return json.dumps([id(self.target), self.arguments], default=id, skipkeys=True)
+
     def describe(self) -> Any:
         target, arguments = self.target, self.arguments
         if not hasattr(target, "__qualname__"):
             arguments = vars(target) if dataclasses.is_dataclass(target) else {}
             target = type(target)
         return {"name": plugins.name_of(target), **without_secrets(arguments)}
-
-
-def without_secrets(value: Any) -> Any:
-    """As plain values. A job's settings are copied into its folder, its checkpoints and MLflow."""
-    if isinstance(value, Mapping):
-        return {
-            str(key): without_secrets(each)
-            for key, each in value.items()
-            if not (isinstance(each, str) and _SECRET.search(str(key)))
-        }
-    if isinstance(value, list | tuple):
-        return list(map(without_secrets, value))
-    if isinstance(value, str):
-        return public_uri(value)
-    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
 
 
 Buildable = Annotated[

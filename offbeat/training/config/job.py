@@ -33,8 +33,9 @@ from offbeat.learners.distributed.resources import Strategy
 from offbeat.learners.precision import Precision
 from offbeat.runtime.engines import DEFAULT_MEMORY_BUDGET, EngineName
 from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
-from offbeat.training.config.extensions import Buildable, Named, without_secrets
+from offbeat.training.config.extensions import Buildable, Named
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
+from offbeat.training.config.secrets import resolved, without_secrets
 
 
 def _source(value: Any) -> Any:
@@ -72,6 +73,11 @@ PathOrUri = Annotated[
     str,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
     PlainSerializer(_described_path, when_used="json"),
+]
+RuntimeEnv = Annotated[
+    dict[str, Any],
+    AfterValidator(lambda value: resolved(value)),
+    PlainSerializer(lambda value: without_secrets(value), when_used="json"),
 ]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -187,9 +193,7 @@ class Job(Settings):
     kernels: bool = True
     compile: StrictBool | NonNegativeInt | Literal["auto"] = "auto"  # a number is the first update
     address: str | None = None
-    runtime_env: (
-        Annotated[dict[str, Any], PlainSerializer(without_secrets, when_used="json")] | None
-    ) = None
+    runtime_env: RuntimeEnv | None = None
     stop: StopSettings = StopSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     faults: FaultSettings = FaultSettings()

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -135,6 +136,8 @@ def _write(target: Place, files: dict[str, bytes]) -> None:
     finally:
         with suppress(OSError):
             draft.remove_folder()
+    if sys.platform == "win32":  # which cannot open a folder
+        return
     # The rename has to be on the disk before an older checkpoint goes.
     folder = os.open(Path(target.path).parent, os.O_RDONLY)
     try:

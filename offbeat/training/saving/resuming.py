@@ -1,7 +1,8 @@
 """Carrying on from a checkpoint, or starting from another run's weights."""
 
 import logging
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from offbeat.learners.feeding.feeds import Position
 from offbeat.learners.state import LearnerState
 from offbeat.policy.policy import Policy, load_policy
 from offbeat.training.config.job import Job
+from offbeat.training.config.secrets import is_marker
 from offbeat.training.saving.checkpoints import (
     STATE_FILE,
     Checkpoint,
@@ -39,6 +41,7 @@ _ORDER = ("batch_size", "learners", "window_rows", "data_seed")
 _NOTED = ("algo.", "seed", "precision", "kernels", "compile", *_ORDER)
 # What a checkpoint that lacks one of these settings was trained with.
 _IF_ABSENT: dict[str, Any] = {"kernels": False, "algo.actor_schedule": "constant"}
+_DROPPED_BY_0_1 = re.compile(r"(?i)(key|secret|token|passw(or)?d|credential)s?($|[^a-z])")
 
 
 def refuse_anothers(checkpoint: Checkpoint, folder: RunFolder, where: str) -> None:
@@ -52,26 +55,8 @@ def resumed_state(
     checkpoint: Checkpoint, job: Job, data_digest: str, scalers: Scalers
 ) -> LearnerState:
     """The learners' state for `job`, unless it is no longer the job that was checkpointed."""
-    if data_digest != checkpoint.state.data_digest:
-        raise InputError(
-            f"Cannot resume {job.out}: the data has changed since its checkpoint. "
-            "To go on training on new data, start a new run with --init-from."
-        )
-    before, now = _IF_ABSENT | flattened(checkpoint.state.job), flattened(job.to_dict())
-    before = {key: _as_named_today(value) for key, value in before.items()}
-    for settings in (before, now):
-        settings["learners"] = max(settings["learners"], 1)
-    changes = {
-        key: f"{key} was {before[key]} and is now {value}"
-        for key, value in now.items()
-        if before.get(key, value) != value
-    }
-    if fixed := [change for key, change in changes.items() if key.startswith(_FIXED)]:
-        raise InputError(f"Cannot resume {job.out} with other networks or data: {fixed[0]}.")
-    if scalers != checkpoint.policy.scalers:
-        raise InputError(
-            f"Cannot resume {job.out}: the data is now scaled otherwise. Is --env the same?"
-        )
+    before = Trained(checkpoint.state.job, checkpoint.state.data_digest, checkpoint.policy)
+    changes = before.accepted_changes(job, data_digest, scalers)
     if noted := [change for key, change in changes.items() if key.startswith(_NOTED)]:
         logger.warning("Resuming with other settings: %s.", "; ".join(noted))
     state = checkpoint.learner
@@ -82,13 +67,48 @@ def resumed_state(
     return state
 
 
-def _as_named_today(value: Any) -> Any:
-    """A stored job names classes by the modules that held them then."""
-    if isinstance(value, dict):
-        return {key: _as_named_today(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_named_today, value))
-    return current_name(value) if isinstance(value, str) else value
+@dataclass(frozen=True)
+class Trained:
+    """What a run has been trained with so far."""
+
+    settings: dict[str, Any]
+    data_digest: str
+    policy: Policy
+
+    def accepted_changes(self, job: Job, data_digest: str, scalers: Scalers) -> dict[str, str]:
+        """A sentence for each setting that `job` changes. It raises if the run cannot go on so."""
+        if data_digest != self.data_digest:
+            raise InputError(
+                f"Cannot resume {job.out}: the data has changed since its checkpoint. "
+                "To go on training on new data, start a new run with --init-from."
+            )
+        before, now = _IF_ABSENT | flattened(self.settings), flattened(job.to_dict())
+        for settings in (before, now):
+            settings["learners"] = max(settings["learners"], 1)
+        changes = {
+            key: f"{key} was {before[key]} and is now {value}"
+            for key, value in now.items()
+            if key in before and not self._is_same(before[key], value)
+        }
+        if fixed := [change for key, change in changes.items() if key.startswith(_FIXED)]:
+            raise InputError(f"Cannot resume {job.out} with other networks or data: {fixed[0]}.")
+        if scalers != self.policy.scalers:
+            raise InputError(
+                f"Cannot resume {job.out}: the data is now scaled otherwise. Is --env the same?"
+            )
+        return changes
+
+    def _is_same(self, before: Any, now: Any) -> bool:
+        """As far as the stored value can tell. It names classes by the modules of its day."""
+        if isinstance(before, dict) and isinstance(now, dict):
+            names = before.keys() | now.keys()
+            if "engine" not in self.settings:  # only release 0.1.0 stored none
+                names -= {name for name in names - before.keys() if _DROPPED_BY_0_1.search(name)}
+            return all(self._is_same(before.get(name, ...), now.get(name, ...)) for name in names)
+        if isinstance(before, list) and isinstance(now, list):
+            return len(before) == len(now) and all(map(self._is_same, before, now))
+        before = current_name(before) if isinstance(before, str) else before
+        return before == now or is_marker(before) or is_marker(now)
 
 
 class Origin:

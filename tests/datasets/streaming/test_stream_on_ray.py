@@ -69,6 +69,19 @@ def test_each_block_meets_a_fresh_copy_of_a_transform(data):
     assert set(batch["draw"]) == {random.integers(10**9)}
 
 
+@pytest.mark.parametrize("columns", [None, ("obs", "action", "goal_obs", "flags")])
+def test_windows_with_columns_of_a_users_own_keep_to_the_budget(data, columns):
+    def add(episodes, spec):
+        rows = len(episodes)
+        return episodes.with_columns(goal_obs=np.ones((rows, 512)), flags=np.ones((rows, 3), bool))
+
+    data.memory_budget = 20_000
+    prelearner = OfflinePreLearner(data.spec, [add], columns=columns)
+    assert data.row_bytes(prelearner) == (16 if columns else 32) + 512 * 4 + 3
+    [stream] = data.sample(1, prelearner=prelearner)
+    assert 7000 < sum(values.nbytes for values in stream.load(0, 0).values()) <= 10_000
+
+
 def test_a_transform_that_works_in_place_spoils_no_later_pass(data):
     def halve(episodes, spec):
         episodes["discount"][:] /= 2
