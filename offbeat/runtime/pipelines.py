@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
+from offbeat.core.frozen import FrozenModule
 from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
 from offbeat.runtime.startup import stall_limit, start_ray
 
@@ -83,20 +84,22 @@ class _Copies(cloudpickle.Pickler):
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._file = io.BytesIO()
-        self._classes: dict[int, type] = {}
+        self._shared: dict[int, Any] = {}
         super().__init__(self._file)
         self.dump(function)
 
     def persistent_id(self, thing: Any) -> int | None:
-        """Classes are shared, since loading a copy of one here would overwrite its methods."""
-        if not isinstance(thing, type):
+        """What is shared. Loading a copy of a class here would overwrite the class's methods,
+        and building a frozen module again would seed torch under another thread's feet.
+        """
+        if not isinstance(thing, type | FrozenModule):
             return None
-        self._classes[id(thing)] = thing
+        self._shared[id(thing)] = thing
         return id(thing)
 
     def __call__(self, item: Any) -> Any:
         loader: Any = pickle.Unpickler(io.BytesIO(self._file.getvalue()))
-        loader.persistent_load = self._classes.get
+        loader.persistent_load = self._shared.get
         return loader.load()(item)
 
 
