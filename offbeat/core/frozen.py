@@ -1,6 +1,7 @@
 """A torch module that is applied to a log and never trained."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,19 @@ _ROWS_AT_ONCE = 1024
 def widened(tensor: Any) -> Any:
     """NumPy has no bfloat16."""
     return tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """As in a Ray task. How a module's output is rounded depends on the number of threads."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class FrozenModule:

@@ -16,14 +16,7 @@ from offbeat.datasets.storage.store import PreparedStore, is_store
 from offbeat.errors import InputError
 from offbeat.runtime.engines import AUTO, Placement
 
-_FIXED_WHEN_PREPARED = (
-    "columns",
-    "categorical",
-    "time_limit",
-    "episode_end",
-    "one_step",
-    "action_space",
-)
+_FREE_ONCE_PREPARED = ("normalized_actions", "on_bad_rows")
 
 
 @dataclass(frozen=True, init=False)
@@ -89,7 +82,7 @@ def _option(space: ActionSpace) -> str:
 def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
     manifest, defaults = store.manifest, DataOptions()
     applied = manifest.options.model_copy(update={"action_space": _option(manifest.actions)})
-    for name in _FIXED_WHEN_PREPARED:
+    for name in (each for each in DataOptions.model_fields if each not in _FREE_ONCE_PREPARED):
         if getattr(options, name) not in (getattr(defaults, name), getattr(applied, name)):
             raise InputError(
                 f"{store.place.name}: this store was prepared with {name} = "

@@ -5,13 +5,14 @@ import logging
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
 
-from offbeat.core.frozen import FrozenModule
+from offbeat.core.frozen import FrozenModule, one_torch_thread
 from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
 from offbeat.runtime.startup import stall_limit, start_ray
 
@@ -100,7 +101,9 @@ class _Copies(cloudpickle.Pickler):
     def __call__(self, item: Any) -> Any:
         loader: Any = pickle.Unpickler(io.BytesIO(self._file.getvalue()))
         loader.persistent_load = self._shared.get
-        return loader.load()(item)
+        uses_torch = any(isinstance(each, FrozenModule) for each in self._shared.values())
+        with one_torch_thread() if uses_torch else nullcontext():
+            return loader.load()(item)
 
 
 def _attempt(function: Callable[[Item], Result], item: Item) -> Result:

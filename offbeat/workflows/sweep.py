@@ -189,12 +189,8 @@ class Sweep:
         slots, threads = 1, None
         if self._is_side_by_side:
             slots, threads = plan_slots(self._first, len(cohorts))
-        logger.info(
-            "Training %d members in %d groups, %d at a time.",
-            len(self.plan.members),
-            len(cohorts),
-            slots,
-        )
+        members = len(self.plan.members)
+        logger.info("Training %d members in %d groups, %d at a time.", members, len(cohorts), slots)
         own = {"cpus_per_learner": threads} if slots > 1 else {}
         left = [
             jobs
@@ -234,14 +230,9 @@ class Sweep:
         for member in self.plan.members:
             result = RunFiles(self.folder.path / member.name).result()
             facts = {key: result.get(key) for key in ("updates", "return_mean", "error")}
-            found.append(
-                {
-                    "name": member.name,
-                    "run": str(member.job.out),
-                    "settings": without_secrets(member.varied),
-                }
-                | {"status": result.get("status", "unfinished"), **facts}
-            )
+            own = {"name": member.name, "run": str(member.job.out)}
+            settings, status = without_secrets(member.varied), result.get("status", "unfinished")
+            found.append({**own, "settings": settings, "status": status, **facts})
         return found
 
     def _record(self, status: str) -> dict[str, Any]:

@@ -93,11 +93,10 @@ def with_overlap(scratch: Place, bucket: int, seam: Seam) -> tuple[pa.Table, int
             neighbour += direction
             table = _read_sorted(scratch, neighbour)
             count = min(wanted, len(table))
-            tables = (
-                [table[len(table) - count :], *tables]
-                if direction < 0
-                else [*tables, table[:count]]
-            )
+            if direction < 0:
+                tables.insert(0, table[len(table) - count :])
+            else:
+                tables.append(table[:count])
             wanted -= count
     return pa.concat_tables(tables).combine_chunks(), before, after
 

@@ -90,10 +90,8 @@ def stage(layout: ColumnLayout, scratch: Place, task: tuple[int, list[Piece]]) -
                     decoded = runs[-1].decoded.decode(table, name)
                 if is_new:
                     file = open_files.enter_context(runs[-1].place.writer())
-                    writer, size = (
-                        open_files.enter_context(pa.ipc.new_file(file, decoded.schema)),
-                        0,
-                    )
+                    writer = open_files.enter_context(pa.ipc.new_file(file, decoded.schema))
+                    size = 0
                 writer.write(decoded)
                 runs[-1].files.append((name, len(table)))
                 size += decoded.nbytes

@@ -40,22 +40,18 @@ class Member:
 
 def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSpace]:
     """The first log's spaces, widened to hold the categories and actions of all."""
-    observations, actions = (
-        members[0].store.manifest.observations,
-        members[0].store.manifest.actions,
-    )
+    first = members[0].store.manifest
+    observations, actions = first.observations, first.actions
     for member in members[1:]:
         manifest = member.store.manifest
         try:
-            masks = members[0].store.manifest.mask_fields, manifest.mask_fields
+            masks = first.mask_fields, manifest.mask_fields
             if any(masks) and not (all(masks) and manifest.actions == actions):
                 raise ValueError("their action masks differ")
             observations = _joined_observations(observations, manifest.observations)
             actions = _joined_actions(actions, manifest.actions)
         except ValueError as error:
-            raise InputError(
-                f"{members[0].name} and {member.name} cannot be mixed: {error}."
-            ) from None
+            raise InputError(f"{first.name} and {member.name} cannot be mixed: {error}.") from None
     return observations, actions
 
 

@@ -108,10 +108,8 @@ class Stream:
         span, position, found = self._span(window), 0, []
         for index in random.permutation(len(self.blocks)):
             block = self.blocks[index]
-            start, stop = (
-                max(span.start - position, 0),
-                min(span.stop - position, block.transitions),
-            )
+            start = max(span.start - position, 0)
+            stop = min(span.stop - position, block.transitions)
             if start < stop:
                 found.append(Slice(block, start, stop))
             position += block.transitions

@@ -250,15 +250,10 @@ class Job(Settings):
             raise SettingError(("precision",), "tf32 needs a GPU: set gpus_per_learner.")
         if "held_out/" in f"{self.stop.metric} {self.checkpoint.best}" and not self.holdout:
             raise SettingError(("holdout",), "set it, to have held_out/ metrics.")
-        for key, metric in (
-            ("stop.metric", self.stop.metric),
-            ("checkpoint.best", self.checkpoint.best),
-        ):
-            if (
-                metric
-                and metric.startswith("evaluation/")
-                and not (self.env and self.evaluation.every)
-            ):
+        metrics = {"stop.metric": self.stop.metric, "checkpoint.best": self.checkpoint.best}
+        is_scored = self.env and self.evaluation.every
+        for key, metric in metrics.items():
+            if metric and metric.startswith("evaluation/") and not is_scored:
                 raise SettingError((key,), f"{metric} needs env and evaluation.every to be set.")
         return self
 

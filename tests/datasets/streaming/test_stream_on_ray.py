@@ -4,7 +4,9 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
+from offbeat.algos import BC
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, TrainingError
 from offbeat.prelearners import NStep, OfflinePreLearner, ReturnToGo, ScaleRewards
@@ -38,6 +40,24 @@ def test_ray_gives_the_batches_that_this_process_would(tmp_path, discrete, obs_s
         assert batch.keys() == expected.keys()
         for name in batch:
             np.testing.assert_array_equal(batch[name], expected[name], strict=True)
+
+
+def wide_module():
+    return torch.nn.Sequential(torch.nn.Linear(3, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 8))
+
+
+@pytest.mark.slow
+def test_a_frozen_module_rounds_alike_under_both_engines(tmp_path):
+    log, threads = write_log(tmp_path / "log.parquet", **random_log([300])), torch.get_num_threads()
+    batches = []
+    for engine in ("ray", "local"):
+        data = OfflineData(log, engine=engine)
+        embedding = OfflinePreLearner.for_algorithm(
+            BC(), data.spec, module_spec=wide_module, module_use="embed"
+        )
+        batches += data.sample(300, prelearner=embedding)[0]
+    np.testing.assert_array_equal(batches[0]["obs"], batches[1]["obs"])
+    assert torch.get_num_threads() == threads
 
 
 def test_a_users_subclass_runs_where_the_engine_says(data):
