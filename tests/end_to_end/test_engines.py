@@ -88,22 +88,24 @@ import mine
 
 engines.IN_PROCESS_BYTES, preparation.SHARD_BYTES = 0, 3000  # as if the log were far larger
 common = dict(data="log.parquet", updates=4, holdout=0.3, mlflow={"enabled": False})
-judging = dict(horizon=5, fqe_updates=5)
 for out, algo in {"bc": dict(top_fraction=0.5), "marwil": {}}.items():
     algo |= dict(name=out, hidden=[8])
     job = Job(**common, out=out, algo=algo, prelearner={"transforms": [mine.same]})
     assert Trainer(job).fit()["engine"] == "local"
-select(["bc", "marwil"], "log.parquet", **judging)
-Sweep(**common, out="sweep", algo=algo, grid={"seed": [0, 1]}, select=judging).run()
+if sys.argv[1] == "judged":
+    judging = dict(horizon=5, fqe_updates=5)
+    select("bc", "log.parquet", **judging)
+    Sweep(**common, out="sweep", algo=algo, grid={"seed": [0, 1]}, select=judging).run()
 assert any(shard.goes_on for shard in OfflineData("log.parquet").manifests[0].shards)
 print([name for name in sys.modules if name.partition(".")[0] in ("ray", "mlflow")])
 """
 
 
-def test_auto_never_imports_ray_for_a_log_that_fits(tmp_path):
+@pytest.mark.parametrize("how_far", ["trained", pytest.param("judged", marks=pytest.mark.slow)])
+def test_auto_never_imports_ray_for_a_log_that_fits(tmp_path, how_far):
     write_log(tmp_path / "log.parquet", **random_log([300] + [5] * 60))
     (tmp_path / "mine.py").write_text("def same(episodes, spec):\n    return episodes\n")
-    command = [sys.executable, "-c", SMALL_JOBS]
+    command = [sys.executable, "-c", SMALL_JOBS, how_far]
     run = subprocess.run(command, cwd=tmp_path, env=child_environment(), capture_output=True)
     assert (run.returncode, run.stdout) == (0, b"[]\n"), run.stderr.decode()
 

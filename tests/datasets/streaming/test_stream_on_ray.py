@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from offbeat.algos import BC
 from offbeat.datasets.offline_data import OfflineData
@@ -42,8 +43,9 @@ def test_ray_gives_the_batches_that_this_process_would(tmp_path, discrete, obs_s
             np.testing.assert_array_equal(batch[name], expected[name], strict=True)
 
 
-def wide_module():
-    return torch.nn.Sequential(torch.nn.Linear(3, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 8))
+class Wide(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 2048), nn.ReLU(), nn.Linear(2048, 8))
 
 
 @pytest.mark.slow
@@ -53,7 +55,7 @@ def test_a_frozen_module_rounds_alike_under_both_engines(tmp_path):
     for engine in ("ray", "local"):
         data = OfflineData(log, engine=engine)
         embedding = OfflinePreLearner.for_algorithm(
-            BC(), data.spec, module_spec=wide_module, module_use="embed"
+            BC(), data.spec, module_spec=Wide, module_use="embed"
         )
         batches += data.sample(300, prelearner=embedding)[0]
     np.testing.assert_array_equal(batches[0]["obs"], batches[1]["obs"])
