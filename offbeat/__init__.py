@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from offbeat._moved import Redirect
+from offbeat._moved import Redirect, formerly_here
 
 __version__ = "0.1.0"
 
@@ -34,7 +34,7 @@ sys.meta_path.insert(0, Redirect())
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'offbeat' has no attribute {name!r}")
+        return formerly_here()(name)
     return getattr(import_module(f"offbeat.{_HOMES[name]}"), name)
 
 

@@ -1,6 +1,7 @@
 """Released import paths, and where their modules are now. Both names give the same module."""
 
 import sys
+from collections import ChainMap
 from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -57,13 +58,18 @@ def current_name(name: str) -> str:
 
 
 def formerly_here(*homes: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, for the names that it has given up to the modules `homes`."""
+    """A module's `__getattr__`, for its former submodules and what it has given up to `homes`."""
+    own = sys._getframe(1).f_globals
 
     def find(name: str) -> Any:
-        for home in () if name.startswith("_") else map(import_module, homes):
-            if name in vars(home):
-                return vars(home)[name]
-        raise AttributeError(name)
+        if (submodule := f"{own['__name__']}.{name}") in MOVED:
+            return import_module(submodule)
+        if name == "__all__" or not name.startswith("_"):
+            known = ChainMap(own, *(vars(import_module(home)) for home in homes))
+            public = [each for each in known if not each.startswith("_")]
+            if name in public or name == "__all__":
+                return known.get(name, public)
+        raise AttributeError(f"module {own['__name__']!r} has no attribute {name!r}")
 
     return find
 

@@ -1,5 +1,6 @@
 """One file an algorithm, and the table that names them."""
 
+from offbeat._moved import formerly_here
 from offbeat.algos.awac import AWAC
 from offbeat.algos.base import Algorithm
 from offbeat.algos.bc import BC
@@ -20,3 +21,5 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "rebrac": ReBRAC,
     "bcq": BCQ,
 }
+
+__getattr__ = formerly_here()

@@ -16,6 +16,7 @@ from torch.nn import Dropout as Dropout  # the learner seeds it
 from offbeat.algos.nets.encoders import Encoder
 from offbeat.algos.nets.observation import Observation
 from offbeat.algos.sampling import Window as Window
+from offbeat.algos.sampling import is_sampler
 from offbeat.core import plugins
 from offbeat.core.columns import Column as Column
 from offbeat.core.spec import DataSpec
@@ -151,7 +152,7 @@ class Algorithm(ABC):
 
     @property
     def has_sampler(self) -> bool:
-        return type(self).sample is not Algorithm.sample
+        return type(self).sample is not Algorithm.sample and is_sampler(type(self).sample)
 
     def targets(self) -> dict[str, Target]:
         return {}

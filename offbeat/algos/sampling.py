@@ -1,13 +1,21 @@
 """The rows that an algorithm's `sample` draws a batch from."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
+from inspect import signature
 
 import torch
 from torch import Tensor
 
 from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER
 from offbeat.errors import InputError
+
+
+@cache
+def is_sampler(member: object) -> bool:
+    """An algorithm may have a setting or a helper that just happens to be called `sample`."""
+    names = list(signature(member).parameters) if callable(member) else []
+    return len(names) == 4 or not {"window", "index", "rng"}.isdisjoint(names)
 
 
 class Window:

@@ -23,22 +23,18 @@ def assess(
     algorithm: Algorithm, spec: DataSpec, update: Update, batch: Tensors
 ) -> dict[str, float]:
     """The noise is the same in every call, so that a change in a loss is the networks' doing."""
+    rows = batch
     if algorithm.has_sampler:
         every_row = torch.arange(len(batch["obs"]), device=update.device)
-        batch = sampled(algorithm, Window(batch), every_row, seed=(0,))
+        rows = sampled(algorithm, Window(batch), every_row, seed=(0,))
     with _in_eval_mode(nn.ModuleDict(update.networks)), update.random.seeding_dropout(-1):
-        losses = _losses(update, batch)
+        losses = _losses(update, rows)
         # The state at a logged row is not known, and so neither is the policy's action there.
         if "action" not in batch or algorithm.initial_state(spec):
             return losses
         with torch.no_grad():
-            obs = with_observations(batch)["obs"]
-            chosen, logged = (
-                decide(algorithm, spec, update.networks, obs)[0].mode(),
-                batch["action"],
-            )
-    if chosen.shape != logged.shape:  # a sampler has made sequences of them
-        return losses
+            policy, _ = decide(algorithm, spec, update.networks, with_observations(batch)["obs"])
+    chosen, logged = policy.mode(), batch["action"]
     if isinstance(spec.actions, Continuous):
         agrees = (chosen - logged).abs() <= _NEAR
     else:
@@ -53,7 +49,8 @@ def _losses(update: Update, batch: Tensors) -> dict[str, float]:
         # A loss may hold a gradient itself, as one with a gradient penalty does.
         with requiring_gradients([p for name in phase.trains for p in update.trainable[name]]):
             means, _, shares = evaluate(phase, update.networks, update.total, inputs)
-        losses[f"{phase.name}_loss"] = float(means[f"{phase.name}_loss"].detach())
+        if not phase.start or update.count > phase.start:  # or it would pass for a plateau
+            losses[f"{phase.name}_loss"] = float(means[f"{phase.name}_loss"].detach())
         inputs |= shares
     return losses
 

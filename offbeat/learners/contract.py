@@ -1,7 +1,8 @@
 """Checking an algorithm, and its stream, against what the learner relies on."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,18 +11,32 @@ from offbeat.algos.base import Algorithm, Phase
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, suggestion
 
+logger = logging.getLogger(__name__)
+
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def check_contract(
-    algorithm: Algorithm, spec: DataSpec, networks: Mapping[str, nn.Module], phases: Sequence[Phase]
+    algorithm: Algorithm,
+    spec: DataSpec,
+    networks: Mapping[str, nn.Module],
+    phases: Sequence[Phase],
+    total: int | None,
 ) -> None:
     try:
         _check_networks(networks)
         for phase in phases:
             _check_phase(phase, networks)
+            if total and phase.start >= total:
+                logger.warning(
+                    "The phase %s never runs: the job ends before its start.", phase.name
+                )
+        optimisers = [(phase.name, name) for phase in phases for name in phase.trains]
+        if twice := [pair[0] for pair in optimisers if optimisers.count(pair) > 1]:
+            raise InputError(f"two phases are named {twice[0]}.")
         for name, target in algorithm.targets().items():
-            _check_known(f"the target {name} follows", target.source, networks)
+            known = [*networks, *algorithm.targets()]
+            _check_known(f"the target {name} follows", target.source, known)
         _check_acting(algorithm, spec)
     except InputError as error:
         raise InputError(f"In the algorithm {algorithm.name}, {error}") from None
@@ -114,7 +129,7 @@ def _check_phase(phase: Phase, networks: Mapping[str, nn.Module]) -> None:
             raise InputError(f"{subject} trains {name}, which has no trainable parameter.")
 
 
-def _check_known(subject: str, name: str, networks: Mapping[str, nn.Module]) -> None:
+def _check_known(subject: str, name: str, networks: Collection[str]) -> None:
     if name not in networks:
         raise InputError(f"{subject} {name!r}, which is no network. {suggestion(name, networks)}")
 

@@ -67,6 +67,7 @@ class TorchLearner(UpdateLoop):
             cuda_graph=cuda_graph,
             shares_gpu=self.peers.backend == "gloo",
         )
+        self.kernels = getattr(execution, "kernels", None)
         self._to_tensors = ToTensors(algorithm, spec, self.device)
         update = Update(
             algorithm,

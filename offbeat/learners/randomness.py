@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offbeat.algos.base import Phase
 from offbeat.learners.collectives.peers import Peers
@@ -18,6 +18,14 @@ def default_generator(device: torch.device) -> torch.Generator:
         return torch.default_generator
     index = torch.empty(0, device=device).get_device()
     return torch.cuda.default_generators[index]
+
+
+def without_dropout(network: nn.Module) -> nn.Module:
+    """As `eval`, but a layer that keeps estimates, as a spectral norm does, goes on with them."""
+    for module in network.modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        module.training &= not buffers.keys().isdisjoint(module.state_dict())
+    return network
 
 
 class Randomness:

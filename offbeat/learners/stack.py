@@ -19,6 +19,7 @@ from offbeat.learners.report import Report
 from offbeat.learners.update import Lockstep
 
 _OF_THE_STREAM = ("gamma", "top_fraction")
+_OF_TORCH = vars(nn.Module()).keys() - {"training"}
 _OWN = "*"  # before the name of an input that has a member axis
 
 
@@ -46,8 +47,8 @@ class LearnerStack(Lockstep):
         first, lead = learners[0], self.members[0]
         if len({(shape_of(each.algorithm), each.spec, each.updates) for each in learners}) > 1:
             raise InputError("The learners of a stack need one shape and one count of updates.")
-        if len(set(map(_structure, learners))) > 1:
-            raise ValueError("their settings give them different layers or timetables")
+        if len(set(map(structure_of, learners))) > 1:
+            raise ValueError("their networks' attributes or their phases' timetables differ")
         stacked = self._stack_weights()
         self._tensors: Tensors = {}  # those that differ between members
         own = [member.network_tensors() for member in self.members]
@@ -120,11 +121,15 @@ class LearnerStack(Lockstep):
         return [tensor for member in self.members for tensor in member.changed_tensors()]
 
 
-def _structure(learner: TorchLearner) -> Hashable:
-    """A real number may also set a layer's rate of dropout, or when a phase starts."""
+def structure_of(learner: TorchLearner) -> str:
+    """What a stack takes from its first member alone, such as a layer's rate of dropout."""
     update = learner.update
+    attributes = [
+        (type(module), {name: v for name, v in vars(module).items() if name not in _OF_TORCH})
+        for module in nn.ModuleDict(update.networks).modules()
+    ]
     timetables = [(each.phase.period, each.phase.start, each.phase.stop) for each in update.runners]
-    return repr(update.networks), *timetables, *(each.period for each in update.targets.values())
+    return repr((attributes, timetables, [each.period for each in update.targets.values()]))
 
 
 class _Caller(nn.ModuleDict):

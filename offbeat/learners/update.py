@@ -16,7 +16,7 @@ from offbeat.learners.contract import check_contract
 from offbeat.learners.optimiser import flatten_parameters
 from offbeat.learners.phase import COUNT, Differentiated, PhaseRunner, Tensors, evaluate
 from offbeat.learners.precision import Precision
-from offbeat.learners.randomness import Randomness
+from offbeat.learners.randomness import Randomness, without_dropout
 from offbeat.learners.report import Report
 
 
@@ -92,9 +92,9 @@ class Update(Lockstep):
             networks = algorithm.networks(spec)
             self.random = Randomness(int(torch.randint(2**62, ())), device, peers)
         phases = algorithm.phases(spec)
-        check_contract(algorithm, spec, networks, phases)
+        check_contract(algorithm, spec, networks, phases, total)
         for name, target in self.targets.items():
-            networks[name] = deepcopy(networks[target.source]).eval()
+            networks[name] = without_dropout(deepcopy(networks[target.source]))
         self.networks: dict[str, nn.Module] = {n: net.to(device) for n, net in networks.items()}
         # What a network froze itself stays frozen. The rest needs gradients only in its phase.
         self.trainable: dict[str, list[Tensor]] = {

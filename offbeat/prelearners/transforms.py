@@ -121,7 +121,7 @@ class PassThrough(Transform):
         known |= {"episode": episodes.episode, "step": episodes.step, **episodes.columns}
         for name, source in self.sources.items():
             if source not in known:
-                hint = suggestion(source, [*known, *(field.name for field in fields)])
+                hint = suggestion(source, sorted({*known, *(field.name for field in fields)}))
                 raise InputError(
                     f"The source of the column {name}, {source!r}, is not kept. {hint}"
                 )

@@ -92,7 +92,8 @@ class Engine:
             self._state = resumed_state(resumed, self.job, self.data.digest, scalers)
             self.checkpointer.restore_callbacks(resumed)
             logger.info("Resuming from update %s.", f"{self.progress.updates:,}")
-        self.rules = StopRules(job, self.progress, len(self.streams[0]))
+        phases = [phase.name for phase in job.algo.phases(self.prelearner.spec)]
+        self.rules = StopRules(job, self.progress, len(self.streams[0]), phases)
         self.restarts, self.first_update_at = 0, 0.0
         self.in_step = True  # false while the learners may be ahead of `progress`
         self._failure: TrainingError | None = None

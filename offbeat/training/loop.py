@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from offbeat.errors import OffbeatError
 from offbeat.learners.backend import one_call
-from offbeat.learners.stack import LearnerStack
+from offbeat.learners.learner import TorchLearner
+from offbeat.learners.stack import LearnerStack, structure_of
 from offbeat.training.engine import Asked, Engine, Outcome, do_stretch
 from offbeat.training.signals import SignalGuard
 
@@ -18,8 +19,8 @@ class Loop:
     def __init__(self, signals: SignalGuard, check: Callable[[], None] = lambda: None) -> None:
         self._signals, self._check = signals, check
         self._stack: LearnerStack | None = None
-        self._settings: dict[Engine, str] = {}  # as they were when each member was first stacked
-        self._can_stack, self._has_stacked = True, False
+        self._first_seen: dict[TorchLearner, str] = {}
+        self._can_stack = True
 
     def advance(self, members: Sequence[Engine], asked: Asked, until: int | None = None) -> None:
         """Train members that are level, up to the update `until` or till one has done its part."""
@@ -36,23 +37,23 @@ class Loop:
 
     def _stacked(self, members: Sequence[Engine], count: int) -> list[Outcome]:
         """Nothing, if the members turn out not to run as one batched model."""
-        for member in members:
-            if self._settings.setdefault(member, repr(member.job.algo)) != repr(member.job.algo):
-                return self._stop_stacking("a callback changes their settings")
         learners = [member.group.local for member in members if member.group.local]
-        before = [] if self._has_stacked else [each.get_state() for each in learners]
+        for learner in learners:
+            described = repr(vars(learner.algorithm)) + structure_of(learner)
+            if self._first_seen.setdefault(learner, described) != described:
+                return self._stop_stacking("their settings or networks' attributes have changed")
+        stack = self._stack if self._stack and self._stack.learners == learners else None
+        is_proven = stack and all(gradient.metric_names for gradient in stack.gradients)
+        before = [] if is_proven else [each.get_state() for each in learners]
         try:
-            if self._stack is None or self._stack.learners != learners:
-                self._stack = LearnerStack(learners)
-            outcomes = self._stack.update_from_iterator(members[0].streams[0], count)
+            self._stack = stack or LearnerStack(learners)
+            return self._stack.update_from_iterator(members[0].streams[0], count)
         except (RuntimeError, TypeError, ValueError) as error:
-            if self._has_stacked or isinstance(error, OffbeatError):
+            if is_proven or isinstance(error, OffbeatError):
                 raise
             for learner, state in zip(learners, before, strict=True):
                 learner.set_state(state)
             return self._stop_stacking(str(error).partition("\n")[0])
-        self._has_stacked = True
-        return outcomes
 
     def _stop_stacking(self, cause: str) -> list[Outcome]:
         logger.warning("These members cannot be batched, and train in turn: %s", cause)

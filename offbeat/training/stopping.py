@@ -1,6 +1,6 @@
 """When a job ends. The driver alone decides, so all ranks stop at the same update."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import ceil
 
@@ -12,7 +12,10 @@ DEFAULT_UPDATES = 10_000
 
 
 class StopRules:
-    def __init__(self, job: Job, progress: Progress, updates_per_pass: int) -> None:
+    def __init__(
+        self, job: Job, progress: Progress, updates_per_pass: int, phases: Sequence[str] = ()
+    ) -> None:
+        self.phases = phases
         self._stop = stop = job.stop
         rows_an_update = job.batch_size * max(job.learners, 1)
         limits = {}
@@ -30,7 +33,8 @@ class StopRules:
         """Follow the watched metric through a finished iteration."""
         stop = self._stop
         progress.last_result = {name: _plain(value) for name, value in result.items()}
-        if stop.metric is None or (value := reading(result, stop.metric, "stop.metric")) is None:
+        value = reading(result, stop.metric, "stop.metric", self.phases) if stop.metric else None
+        if not stop.metric or value is None:
             return
         progress.readings_since_gain += 1
         if improves(stop.metric, stop.mode, value, progress.plateau, stop.min_delta):
@@ -67,10 +71,14 @@ def _plain(value: float) -> float:
     return value if isinstance(value, int) else float(value)
 
 
-def reading(result: Mapping[str, float], metric: str, setting: str) -> float | None:
-    """A metric's value. Only scores may be absent, as not every iteration is evaluated."""
+def reading(
+    result: Mapping[str, float], metric: str, setting: str, phases: Sequence[str] = ()
+) -> float | None:
+    """A metric's value. It may be absent if the iteration was not scored, or skipped a phase."""
     evaluated = any(name.startswith("evaluation/") for name in result)
-    if metric not in result and (evaluated or not metric.startswith("evaluation/")):
+    skipped = any(f"{phase}_loss" not in result for phase in phases)
+    may_be_absent = not evaluated if metric.startswith("evaluation/") else skipped
+    if metric not in result and not may_be_absent:
         raise SettingError(
             (setting,), f"there is no metric {metric!r}. {suggestion(metric, result)}"
         )

@@ -247,7 +247,7 @@ class Trainer:
             for callback in self._callbacks:
                 callback.after_result(self, result)
             rules.note(progress, result)
-            if engine.checkpointer.note(progress, result) or self.done:
+            if engine.checkpointer.note(progress, result, rules.phases) or self.done:
                 engine.save()
         return result
 

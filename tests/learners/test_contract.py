@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from offbeat import InputError, TorchLearner
+from offbeat import InputError, Sweep, TorchLearner, Trainer
 from offbeat.algos import BC, IQL
 from offbeat.algos.base import Adam, Column, Dropout, Loss, Noise, Phase, Target
 from offbeat.algos.nets.encoders import Encoder
+from offbeat.tracking.run_files import RunFiles
 from tests.algos.toys import SPECS, InOrder, Wide, random_batches
 
 SPEC, BATCHES = SPECS["continuous"], random_batches("continuous", 6)
@@ -122,11 +123,15 @@ def test_a_gradient_is_clipped_by_its_norm(clip_norm, gradient):
             r"act has to take \(nets, obs, noise\)",
         ),
         (
+            changed(BC, phases=lambda self, spec: BC.phases(self, spec) * 2),
+            "two phases are named actor",
+        ),
+        (
             BC(encoder=encoder_with(lambda: nn.BatchNorm1d(4))),
             "actor.features.layer is a BatchNorm1d",
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_breach_is_named_when_the_learner_is_built(algorithm, message):
     with pytest.raises(InputError, match=f"In the algorithm bc, .*{message}"):
@@ -275,3 +280,69 @@ def test_resuming_is_exact_with_all_of_the_contract_in_use(cut):
     second.set_state(first.get_state())
     second.update_from_iterator(InOrder(BATCHES), 9 - cut)
     assert second.weights_sha256() == whole.weights_sha256()
+
+
+def test_a_targets_spectral_norm_keeps_its_estimate_up():
+    def spectral():
+        return nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+
+    algorithm = IQL(hidden=(8,), tau=1.0, critic_lr=0.05, encoder=encoder_with(spectral))
+    learner = TorchLearner(algorithm, SPEC)
+    learner.update_from_iterator(BATCHES, 60)
+    weight = learner.networks["target_critics"].features.layer.weight
+    assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("other", [True, lambda self, nets, obs: None])
+def test_a_setting_or_a_helper_called_sample_is_no_sampler(other):
+    learners = [TorchLearner(each, SPEC) for each in (changed(BC, sample=other), changed(BC))]
+    assert len({each.update_from_iterator(BATCHES)["actor_loss"] for each in learners}) == 1
+
+
+def test_sequences_from_a_sampler_can_be_assessed():
+    def sample(self, window, index, rng):
+        return window.rows(torch.stack([index, index], 1))
+
+    def actor_loss(self, nets, batch, step):
+        return Loss(nets["actor"].body(batch["obs"].numbers[:, 0]).square().sum(-1))
+
+    algorithm = changed(BC, sample=sample, actor_loss=actor_loss)
+    found, plain = (
+        TorchLearner(each, SPEC).assess(BATCHES[0]) for each in (algorithm, changed(BC))
+    )
+    assert found["action_agreement"] == plain["action_agreement"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LateActor(IQL):
+    hidden: tuple[int, ...] = (8,)
+    rate: float = 0.0
+
+    def networks(self, spec):
+        made = super().networks(spec)
+        made["actor"].features = nn.Sequential(made["actor"].features, Dropout(self.rate))
+        return made
+
+    def phases(self, spec):
+        *others, actor = super().phases(spec)
+        return *others, replace(actor, start=40)
+
+
+@pytest.mark.parametrize("metric", ["actor_loss", "held_out/actor_loss"])
+def test_a_phase_that_has_not_started_is_on_no_plateau(make_job, metric):
+    stop = {"metric": metric, "patience": 2, "min_delta": 100}
+    job = make_job(algo=LateActor(), updates=200, holdout=0.3, stop=stop, checkpoint__best=metric)
+    assert Trainer(job).fit()["updates"] == 70
+
+
+def test_a_phase_that_would_never_run_is_warned_of(caplog):
+    TorchLearner(LateActor(), SPEC, total_updates=40)
+    assert "The phase actor never runs" in caplog.text
+
+
+@pytest.mark.parametrize("grid", [{"seed": [1, 0]}, {"algo.rate": [0.0, 0.5]}])
+def test_members_that_cannot_be_batched_train_as_they_would_alone(make_job, tmp_path, grid):
+    job = make_job(algo=LateActor(rate=0.5), updates=50, holdout=0.2, data_seed=0)
+    Sweep(**job.to_dict() | {"out": tmp_path / "sweep", "grid": grid}).run()
+    member = RunFiles(tmp_path / "sweep").members()[1].result()["metrics"]
+    assert member["actor_loss"] == pytest.approx(Trainer(job).fit()["metrics"]["actor_loss"], 1e-4)

@@ -1,15 +1,18 @@
 """Every public name, signature and flag of a release still resolves."""
 
 import json
+import subprocess
+import sys
 from collections import defaultdict
 from functools import reduce
 from importlib import import_module
 
 import pytest
 
+from offbeat._moved import MOVED
 from offbeat.cli.main import cli
 from tests.released.names import flags, parameters
-from tests.support import FIXTURES
+from tests.support import FIXTURES, child_environment
 
 RELEASED = defaultdict(dict)
 for line in (FIXTURES / "released" / "names.jsonl").read_text().splitlines():
@@ -66,3 +69,19 @@ def test_a_command_keeps_its_flags(command):
 )
 def test_the_comparison_tells_an_addition_from_a_break(new, is_broken):
     assert any(breaks(parameters(lambda a, b=1: 0), parameters(new))) == is_broken
+
+
+def test_an_old_path_gives_the_very_module():
+    assert all(import_module(old) is import_module(MOVED[old]) for old in MOVED.keys() & RELEASED)
+
+
+def test_old_paths_work_as_attributes_in_star_imports_and_in_pickles():
+    script = """
+import offbeat.algos, pickle
+from offbeat.algos.distributions import *
+print(offbeat.algos.networks.SquashedActor.__name__, offbeat.spec.DataSpec.__name__)
+print(Mixture.__name__)
+print(pickle.loads(b"coffbeat.spaces\\nDiscrete\\n.").__name__)
+"""
+    found = subprocess.check_output([sys.executable, "-c", script], env=child_environment())
+    assert found.split() == [b"SquashedActor", b"DataSpec", b"Mixture", b"Discrete"]

@@ -59,9 +59,10 @@ class ToTensors:
 
     def _shaped(self, name: str, values: Any) -> Tensor:
         column = self._declared.get(name) or _NUMBERS.get(name)
+        if column and not (isinstance(values, Tensor) and values.is_cuda):
+            values = column.fitted(name, np.asarray(values))
         if not isinstance(values, Tensor):
-            values = np.require(values, requirements=("C", "W"))
-            values = torch.from_numpy(column.fitted(name, values) if column else values)
+            values = torch.from_numpy(np.require(values, requirements=("C", "W")))
         if column:
             column.check_shape(name, values)
             return values.to(getattr(torch, column.dtype))

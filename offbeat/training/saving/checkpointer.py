@@ -53,11 +53,13 @@ class Checkpointer:
             if name in self._callbacks:
                 self._callbacks[name].set_state(deepcopy(state))
 
-    def note(self, progress: Progress, result: Mapping[str, float]) -> bool:
+    def note(
+        self, progress: Progress, result: Mapping[str, float], phases: Sequence[str] = ()
+    ) -> bool:
         """Whether a finished iteration is to be saved: because it is due, or the best so far."""
         settings = self._job.checkpoint
         metric = settings.best or ("evaluation/return_mean" if self._job.env else None)
-        value = reading(result, metric, "checkpoint.best") if metric else None
+        value = reading(result, metric, "checkpoint.best", phases) if metric else None
         if metric and value is not None and improves(metric, settings.mode, value, progress.best):
             progress.best = Best(value, progress.iteration, progress.updates)
             return True
