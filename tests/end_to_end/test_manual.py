@@ -16,7 +16,7 @@ import pytest
 from offbeat import Job
 from offbeat.core.settings import Settings
 from offbeat.datasets.options import DataOptions
-from tests.end_to_end.manual import prose_of, run_examples
+from tests.end_to_end.manual import blocks_of, prose_of, run_examples
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,6 +41,16 @@ def test_the_examples_run(page, tmp_path):
     folder = run_examples(page, tmp_path)
     if page.name == "tutorial.md":
         check_the_tutorials_results(folder)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.name not in ("README.md", "benchmarks.md")],
+    ids=lambda page: page.name,
+)
+def test_a_page_opens_with_an_example_that_runs(page):
+    opening = re.split(r"^(?:## |\|)", page.read_text(), maxsplit=1, flags=re.MULTILINE)[0]
+    assert any(block.runs for block in blocks_of(opening))
 
 
 def job_keys(settings, prefix=""):
