@@ -30,19 +30,23 @@ _MOVES = {
     "parquet_peek:parquet arrow arrays array_layout npz hdf5 jpeg",
     (".datasets.readers.", ".datasets.readers.dialects."): "d4rl d3rlpy reagent minari "
     "minari_arrow minari_hdf5 rllib_columns rllib_episodes rllib_json",
+    (".cli.", ".cli."): "inspect:logs convert:logs record:logs sweep:train",
     (".evaluation.", ".evaluation."): "yardstick:evidence",
     (".learners.", ".learners.feeding."): "feeds batches",
     (".learners.", ".learners.collectives."): "peers rendezvous shared_memory",
     (".learners.", ".learners.distributed."): "actors worker resources",
     (".learners.", ".learners.fast."): "graphs tracing recording program quick_calls exact_steps "
     "allocator",
+    (".training.", ".training."): "stopping:progress",
     (".training.", ".training.config."): "job job_files extensions",
-    (".training.", ".training.saving."): "checkpoints checkpointer resuming run_folder",
-    (".training.", ".training.hooks."): "reporting facts measuring value_range:measuring "
-    "profiling releasing",
+    (".training.", ".training.saving."): "checkpoints checkpointer:checkpoints resuming run_folder",
+    (".training.", ".training.hooks."): "reporting facts:reporting measuring "
+    "value_range:measuring profiling releasing",
+    (".tracking.", ".tracking."): "progress_file:run_files mlflow_setup:tracker queue:helper",
     (".tracking.", ".tracking.sinks."): "mlflow_run mlflow_model mlflow_model_script "
     "tensorboard_events progress_import",
     (".tracking.", ".tracking.html."): "report charts",
+    (".workflows.", ".workflows."): "cohort:scheduling",
 }
 MOVED = {
     f"offbeat{old}{name.partition(':')[0]}": f"offbeat{new}{name.rpartition(':')[2]}"

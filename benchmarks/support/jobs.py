@@ -12,7 +12,7 @@ import click
 
 from benchmarks.support.measuring import Measured, measure
 from benchmarks.support.reporting import ROOT, WORK, Result
-from offbeat.tracking.progress_file import ProgressFile
+from offbeat.tracking.run_files import ProgressFile
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks.support.reporting import WORK, Result, Target, machine
-from offbeat.tracking.mlflow_setup import prepare_environment
+from offbeat.tracking.tracker import prepare_environment
 
 _NAMES = {"no-kernels": "offbeat, no C compiler", "jax": "JAX", "rllib": "RLlib"}
 _NAMES |= {"torchrl": "TorchRL", "td3bc": "TD3+BC", "sweep": "A sweep of IQL, all members"}

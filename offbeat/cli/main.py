@@ -9,14 +9,11 @@ from types import FrameType
 import click
 
 from offbeat import __version__
-from offbeat.cli.convert import convert
 from offbeat.cli.evaluate import evaluate, select
-from offbeat.cli.inspect import inspect
-from offbeat.cli.record import record
+from offbeat.cli.logs import convert, inspect, record
 from offbeat.cli.shipping import export, predict, serve
-from offbeat.cli.sweep import sweep
 from offbeat.cli.tracking import sync, tensorboard, ui
-from offbeat.cli.train import train
+from offbeat.cli.train import sweep, train
 from offbeat.errors import InputError, OffbeatError
 
 

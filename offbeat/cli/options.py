@@ -1,27 +1,47 @@
 """Flags that several commands share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
+from click import option
 
 from offbeat.errors import InputError, printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
 
 SEED = click.IntRange(0, 2**62)
 COUNT = click.IntRange(min=1)
 PORT = click.IntRange(0, 65535)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-engine_option = click.option(
+
+
+def together(*options: Decorator) -> Decorator:
+    """One decorator for several options, which --help lists in this order."""
+
+    def add_options(command: Command) -> Command:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return add_options
+
+
+def switch(flag: str, help: str) -> Decorator:
+    """Left out, it is None and not False, so that it overrides no setting."""
+    return option(flag, is_flag=True, default=None, help=help)
+
+
+json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+engine_option = option(
     "--engine",
     type=click.Choice(["auto", "ray", "local"]),
     help="Ray Data, or this process alone.  [default: auto, by the log's size]",
 )
 
 _DATA_OPTIONS = {
-    "columns": click.option(
+    "columns": option(
         "--column",
         "columns",
         multiple=True,
@@ -30,42 +50,33 @@ _DATA_OPTIONS = {
         "terminated truncated done start episode step time propensity log_propensity mask "
         "next_mask weight.",
     ),
-    "categorical": click.option(
+    "categorical": option(
         "--categorical",
         metavar="NAME[,NAME...]",
         help="Observation columns whose numbers are labels.",
     ),
-    "time_limit": click.option(
+    "time_limit": option(
         "--time-limit", type=COUNT, metavar="N", help="The step at which episodes were cut off."
     ),
-    "episode_end": click.option(
+    "episode_end": option(
         "--episode-end",
         type=click.Choice(["terminated", "truncated"]),
         help="What an end without a flag is, short of the time limit.  [default: truncated]",
     ),
-    "one_step": click.option(
-        "--one-step", is_flag=True, default=None, help="Each row is a whole episode."
-    ),
-    "action_space": click.option(
+    "one_step": switch("--one-step", "Each row is a whole episode."),
+    "action_space": option(
         "--action-space",
         type=click.Choice(["discrete", "continuous"]),
         help="By default integers and text are discrete, and floats continuous.",
     ),
-    "normalized_actions": click.option(
-        "--normalized-actions", is_flag=True, default=None, help="Actions were logged in [-1, 1]."
-    ),
-    "on_bad_rows": click.option(
+    "normalized_actions": switch("--normalized-actions", "Actions were logged in [-1, 1]."),
+    "on_bad_rows": option(
         "--on-bad-rows",
         type=click.Choice(["error", "drop-episode"]),
         help="Stop at a bad row, or leave out its episode.  [default: error]",
     ),
 }
-
-
-def data_options(command: Command) -> Command:
-    for option in reversed(_DATA_OPTIONS.values()):
-        command = option(command)
-    return command
+data_options = together(*_DATA_OPTIONS.values())
 
 
 def take_data_options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -83,3 +94,11 @@ def take_data_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 def print_json(result: Any) -> None:
     click.echo(json.dumps(result, indent=2))
+
+
+def show(result: Any, lines: Iterable[str], as_json: bool) -> None:
+    """A command's result, or the lines that tell people of it."""
+    if as_json:
+        print_json(result)
+    else:
+        click.echo("\n".join(lines))

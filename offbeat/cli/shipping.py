@@ -5,55 +5,50 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click import option
 
 import offbeat
-from offbeat.cli.options import COUNT, PORT, json_option, print_json
+from offbeat.cli.options import COUNT, PORT, json_option, show
 
 
 @click.command()
 @click.argument("run")
-@click.option("--format", "kind", type=click.Choice(["onnx", "pt2"]), help="[default: by --out]")
-@click.option("--out", required=True, metavar="FILE", help="A new file.")
+@option("--format", "kind", type=click.Choice(["onnx", "pt2"]), help="[default: by --out]")
+@option("--out", required=True, metavar="FILE", help="A new file.")
 @json_option
 def export(run: str, kind: Any, out: str, as_json: bool) -> None:
     """Write the policy of RUN as a file that runs without offbeat."""
     kind = kind or ("pt2" if out.endswith(".pt2") else "onnx")
     metadata = offbeat.export_policy(offbeat.load_policy(run), kind, out)
-    if as_json:
-        print_json(metadata | {"out": out})
-        return
     inputs = ", ".join(
         f"{name} {each['dtype']}[{', '.join(map(str, ['batch', *each['shape'][1:]]))}]"
         for name, each in metadata["inputs"].items()
     )
-    click.echo(f"Wrote {out}, which acts as the policy does. It takes {inputs}.")
+    line = f"Wrote {out}, which acts as the policy does. It takes {inputs}."
+    show(metadata | {"out": out}, [line], as_json)
 
 
 @click.command()
 @click.argument("run")
 @click.argument("data", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="OUT", help="A new .parquet file, or a new folder.")
+@option("--out", required=True, metavar="OUT", help="A new .parquet file, or a new folder.")
 @json_option
 def predict(run: str, data: tuple[str, ...], out: str, as_json: bool) -> None:
     """Add the action of RUN's policy to every row of the table DATA."""
     from offbeat.deployment import predicting
 
     result = predicting.predict(offbeat.load_policy(run), data, out)
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}.")
+    line = f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}."
+    show(result, [line], as_json)
 
 
 @click.command()
 @click.argument("run")
-@click.option("--host", default="127.0.0.1", show_default=True, help="There is no authentication.")
-@click.option("--port", type=PORT, default=8000, show_default=True, help="0 takes a free one.")
-@click.option("--sample", is_flag=True, help="Sample actions, and give their propensities.")
-@click.option("--log", type=Path, metavar="FILE", help="Append each decision, as JSON Lines.")
-@click.option(
-    "--max-bytes", "most_bytes", type=COUNT, default=8 << 20, metavar="N", help="Of a body."
-)
+@option("--host", default="127.0.0.1", show_default=True, help="There is no authentication.")
+@option("--port", type=PORT, default=8000, show_default=True, help="0 takes a free one.")
+@option("--sample", is_flag=True, help="Sample actions, and give their propensities.")
+@option("--log", type=Path, metavar="FILE", help="Append each decision, as JSON Lines.")
+@option("--max-bytes", "most_bytes", type=COUNT, default=8 << 20, metavar="N", help="Of a body.")
 def serve(run: str, **options: Any) -> None:
     """Answer POST /act with the actions of RUN's policy, until stopped."""
     policy = offbeat.load_policy(run)

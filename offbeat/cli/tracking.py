@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import click
+from click import option
 
 from offbeat.cli.options import PORT
 from offbeat.errors import InputError, TrainingError
@@ -11,16 +12,17 @@ from offbeat.errors import InputError, TrainingError
 
 @click.command()
 @click.argument("run", required=False)
-@click.option("--tensorboard", is_flag=True, help="Open TensorBoard, and not MLflow.")
-@click.option("--port", type=PORT, help="[default: 5000 or 6006, or else a free one]")
+@option("--tensorboard", is_flag=True, help="Open TensorBoard, and not MLflow.")
+@option("--port", type=PORT, help="[default: 5000 or 6006, or else a free one]")
 def ui(run: str | None, tensorboard: bool, port: int | None) -> None:
     """Serve MLflow's or TensorBoard's pages on loopback, until stopped."""
-    from offbeat.tracking.mlflow_setup import tracking_uri
     from offbeat.tracking.run_files import Link, RunFiles
+    from offbeat.tracking.tracker import tracking_uri
     from offbeat.tracking.ui import mlflow_ui, tensorboard_ui
 
     files = RunFiles.existing(run) if run else None
-    link, uri = files.link() if files else Link(), ""
+    link = files.link() if files else Link()
+    uri = page = ""
     if tensorboard:
         if files:
             from offbeat.tracking.sinks.tensorboard_events import Sink
@@ -34,12 +36,9 @@ def ui(run: str | None, tensorboard: bool, port: int | None) -> None:
         if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists():
             raise InputError(f"There is no MLflow store at {uri}. Name a run, or train one here.")
         pages = mlflow_ui(uri, port)
+        if link.run_id:
+            page = f"/#/experiments/{link.experiment_id}/runs/{link.run_id}"
     with pages as address:
-        page = (
-            ""
-            if tensorboard or not link.run_id
-            else f"/#/experiments/{link.experiment_id}/runs/{link.run_id}"
-        )
         click.echo(f"Open {address}{page}")
         while not uri.startswith("http"):
             time.sleep(3600)
@@ -47,18 +46,14 @@ def ui(run: str | None, tensorboard: bool, port: int | None) -> None:
 
 @click.command()
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-@click.option(
-    "--tracking-uri", "uri", metavar="URI", help="[default: the environment's, or the run's]"
-)
-@click.option(
-    "--register", metavar="NAME", help="Also register the policy's model under this name."
-)
+@option("--tracking-uri", "uri", metavar="URI", help="[default: the environment's, or the run's]")
+@option("--register", metavar="NAME", help="Also register the policy's model under this name.")
 def sync(runs: tuple[str, ...], uri: str | None, register: str | None) -> None:
     """Send MLflow whatever it lacks of these runs or sweeps."""
     from offbeat.core.uris import public_uri
-    from offbeat.tracking.mlflow_setup import tracking_uri
     from offbeat.tracking.run_files import RunFiles
     from offbeat.tracking.sinks.mlflow_run import Sink
+    from offbeat.tracking.tracker import tracking_uri
 
     for given in list(map(RunFiles.existing, runs)):
         if register and not given.policy.is_dir():
@@ -78,12 +73,10 @@ def sync(runs: tuple[str, ...], uri: str | None, register: str | None) -> None:
 
 @click.command()
 @click.argument("progress", type=Path)
-@click.option("--out", type=Path, metavar="DIR", help="[default: tensorboard/, beside the file]")
-@click.option(
-    "--tag", "tags", multiple=True, metavar="GLOB", help="Columns to take.  [default: all]"
-)
-@click.option("--step", metavar="TAG", help="The column of steps.  [default: updates, or the like]")
-@click.option("--follow", is_flag=True, help="Go on as the file grows, until stopped.")
+@option("--out", type=Path, metavar="DIR", help="[default: tensorboard/, beside the file]")
+@option("--tag", "tags", multiple=True, metavar="GLOB", help="Columns to take.  [default: all]")
+@option("--step", metavar="TAG", help="The column of steps.  [default: updates, or the like]")
+@option("--follow", is_flag=True, help="Go on as the file grows, until stopped.")
 def tensorboard(
     progress: Path, out: Path | None, tags: tuple[str, ...], step: str | None, follow: bool
 ) -> None:

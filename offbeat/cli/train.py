@@ -1,95 +1,71 @@
-"""offbeat train"""
+"""offbeat train and offbeat sweep"""
 
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
+from click import option
 
-from offbeat.cli.options import (
-    COUNT,
-    SEED,
-    Command,
-    data_options,
-    engine_option,
-    json_option,
-    print_json,
-    take_data_options,
-)
-from offbeat.errors import InputError, printable
+from offbeat.cli import options
+from offbeat.cli.evaluate import NOT_BETTER, outcome_lines
+from offbeat.cli.options import COUNT, SEED, show, switch, together
+from offbeat.errors import InputError, listing, printable
 
-_JOB_OPTIONS = (
+job_options = together(
     click.argument("data", nargs=-1),
-    click.option(
+    option(
         "--algo",
         metavar="NAME",
         help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq, or your own as module:Class.",
     ),
-    click.option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]"),
-    click.option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]"),
-    click.option("--config", type=Path, metavar="FILE", help="A job file. Flags override it."),
-    click.option(
-        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any job setting."
-    ),
-    click.option("--batch-size", type=COUNT, metavar="B", help="Rows an update.  [default: 256]"),
-    click.option("--seed", type=SEED, metavar="S", help="Seeds the weights, noise and data order."),
-    click.option(
-        "--env", metavar="ID", help="A Gymnasium id: adds bounds, a time limit and a score."
-    ),
-    click.option(
+    option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]"),
+    option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]"),
+    option("--config", type=Path, metavar="FILE", help="A job file. Flags override it."),
+    option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any job setting."),
+    option("--batch-size", type=COUNT, metavar="B", help="Rows an update.  [default: 256]"),
+    option("--seed", type=SEED, metavar="S", help="Seeds the weights, noise and data order."),
+    option("--env", metavar="ID", help="A Gymnasium id: adds bounds, a time limit and a score."),
+    option(
         "--learners",
         type=int,
         metavar="N",
         help="Ray actors to train in; 0 trains in this process.",
     ),
-    click.option("--gpus-per-learner", type=float, metavar="G", help="0, 1 or a fraction."),
-    click.option(
+    option("--gpus-per-learner", type=float, metavar="G", help="0, 1 or a fraction."),
+    option(
         "--backend", type=click.Choice(["auto", "eager"]), help="eager turns the fast path off."
     ),
-    click.option(
-        "--resume", is_flag=True, default=None, help="Carry on in RUN, or start it if it is new."
-    ),
-    click.option(
-        "--init-from", metavar="RUN", help="Start from an earlier run's weights and scalers."
-    ),
-    click.option(
+    switch("--resume", "Carry on in RUN, or start it if it is new."),
+    option("--init-from", metavar="RUN", help="Start from an earlier run's weights and scalers."),
+    option(
         "--mix",
         multiple=True,
         metavar="LOG=WEIGHT",
         help="Train on this log too. DATA has weight 1.",
     ),
-    click.option("--address", metavar="RAY", help="Join this Ray cluster, and start none."),
-    click.option(
+    option("--address", metavar="RAY", help="Join this Ray cluster, and start none."),
+    option(
         "--updates-per-iteration",
         "dataset_num_iters_per_learner",
         type=COUNT,
         metavar="K",
         help="Updates between reports.  [default: 500]",
     ),
-    click.option("--holdout", type=float, metavar="F", help="The share of episodes to set aside."),
-    click.option(
-        "--tensorboard", is_flag=True, default=None, help="Also write TensorBoard events."
-    ),
-    click.option(
-        "--ui", type=click.Choice(["mlflow", "tensorboard"]), help="Serve it during the job."
-    ),
-    engine_option,
-    data_options,
-    json_option,
+    option("--holdout", type=float, metavar="F", help="The share of episodes to set aside."),
+    switch("--tensorboard", "Also write TensorBoard events."),
+    option("--ui", type=click.Choice(["mlflow", "tensorboard"]), help="Serve it during the job."),
+    options.engine_option,
+    options.data_options,
+    options.json_option,
 )
-
-
-def job_options(command: Command) -> Command:
-    for option in reversed(_JOB_OPTIONS):
-        command = option(command)
-    return command
 
 
 @click.command()
 @job_options
-@click.option(
-    "--profile", is_flag=True, default=None, help="Write a trace, and name the slowest stage."
-)
-@click.option("--register", metavar="NAME", help="Register the policy as an MLflow model.")
+@switch("--profile", "Write a trace, and name the slowest stage.")
+@option("--register", metavar="NAME", help="Register the policy as an MLflow model.")
 def train(as_json: bool, **flags: Any) -> None:
     """Train a policy on the log DATA: files, folders or globs."""
     settings = job_settings("job.yaml", **flags)
@@ -100,21 +76,20 @@ def train(as_json: bool, **flags: Any) -> None:
 
     job = Job(**settings)
     result = Trainer(job, [ReleaseRay()], progress=True).fit()
-    if as_json:
-        print_json(result)
-        return
-    click.echo(
-        f"Trained {job.algo.name} for {result['updates']:,} updates in {result['seconds']:.0f} s."
-    )
-    if result["return_mean"] is not None:
+    show(result, _run_lines(result, job.env, job.evaluation.episodes), as_json)
+
+
+def _run_lines(result: dict[str, Any], env: str | None, episodes: int) -> Iterator[str]:
+    name, updates, seconds = result["algorithm"], result["updates"], result["seconds"]
+    yield f"Trained {name} for {updates:,} updates in {seconds:.0f} s."
+    if (learned := result["return_mean"]) is not None:
         if result["logged_return_mean"] is not None:
-            click.echo(f"Logged return   {result['logged_return_mean']:,.1f}")
-        scored = f"mean of {job.evaluation.episodes} episodes of {job.env}"
-        click.echo(f"Learned return  {result['return_mean']:,.1f}  ({scored})")
-    click.echo(f"Run folder      {result['out']}")
-    click.echo(f"Report          {result['out']}/report.html")
+            yield f"Logged return   {result['logged_return_mean']:,.1f}"
+        yield f"Learned return  {learned:,.1f}  (mean of {episodes} episodes of {env})"
+    yield f"Run folder      {result['out']}"
+    yield f"Report          {result['out']}/report.html"
     if result["mlflow_run_id"]:
-        click.echo(f"MLflow run      {result['mlflow_run_id']} in {result['mlflow_tracking_uri']}")
+        yield f"MLflow run      {result['mlflow_run_id']} in {result['mlflow_tracking_uri']}"
 
 
 def job_settings(
@@ -141,7 +116,7 @@ def job_settings(
     }
     nested["tensorboard.enabled"] = flags.pop("tensorboard") or flags["ui"] == "tensorboard" or None
     nested["mlflow.register_as"] = flags.pop("register", None)
-    given = flattened(take_data_options(flags), "data.") | nested | flags
+    given = flattened(options.take_data_options(flags), "data.") | nested | flags
     settings = with_overrides(base, {key: v for key, v in given.items() if v is not None})
     return with_overrides(settings, assigned)
 
@@ -152,3 +127,35 @@ def _mixed_log(text: str) -> dict[str, Any]:
         return {"source": source, "weight": float(weight)}
     except ValueError:
         raise InputError(f"--mix takes LOG=WEIGHT, not {printable(text)!r}.") from None
+
+
+@click.command()
+@job_options
+@option("--require-better", is_flag=True, help="Select, and exit with 3 unless it is `better`.")
+def sweep(as_json: bool, require_better: bool, **flags: Any) -> None:
+    """Train many variants of a job on the log DATA, then maybe select and export the best.
+
+    The file given by --config holds a job's settings, and says under `sweep` what to vary.
+    """
+    if require_better:
+        flags["assignments"] += ("select.require_better=true",)
+    settings = job_settings("sweep.yaml", **flags)
+
+    from offbeat.workflows.sweep import Sweep
+
+    result = Sweep(**settings).run()
+    show(result, _sweep_lines(result), as_json)
+    if result.get("refused"):
+        sys.exit(NOT_BETTER)
+
+
+def _sweep_lines(result: dict[str, Any]) -> Iterator[str]:
+    for member in result["members"]:
+        varied = listing((f"{key}={value}" for key, value in member["settings"].items()), 30)
+        score = "" if member["return_mean"] is None else f"  return {member['return_mean']:,.1f}"
+        yield f"{member['name']:<12}{member['status']:<10}{varied}{score}"
+    if "selection" in result:
+        yield from outcome_lines(result["selection"])
+    if result.get("exported"):
+        yield f"Exported to {result['exported']}"
+    yield f"Report      {result['out']}/report.html"

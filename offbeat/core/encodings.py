@@ -11,9 +11,7 @@ _WINDOWS_1252 = "offbeat.windows-1252"
 
 def codec_of(head: bytes) -> tuple[str, str]:
     """The encoding and the error handler to decode with."""
-    encoding: str = json.detect_encoding(
-        head
-    )  # by a byte-order mark or a Latin first character
+    encoding: str = json.detect_encoding(head)  # by a byte-order mark or a Latin first character
     if encoding == "utf-8" and b"\0" in head:
         # It looks for prose, so it is not asked whether a table is in UTF-8 or in Windows-1252.
         found = from_bytes(head, cp_isolation=["utf_8", "cp1252", *_UNMARKED]).best()

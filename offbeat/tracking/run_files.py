@@ -1,7 +1,10 @@
 """The files of a run's or a sweep's folder. Every other record is made from them."""
 
+import csv
+import io
 import json
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +15,6 @@ from filelock import FileLock, Timeout
 
 from offbeat.core.documents import DocumentFormat, Format
 from offbeat.errors import InputError
-from offbeat.tracking.progress_file import ProgressFile
 
 
 @dataclass(frozen=True)
@@ -159,3 +161,52 @@ def _json(file: Path, expected: Format | None = None) -> dict[str, Any]:
     if expected:
         expected.check(document, str(file))
     return document
+
+
+class ProgressFile:
+    """progress.txt: tab-separated, a row an iteration."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._columns: list[str] = []
+
+    def append(self, result: Mapping[str, float]) -> None:
+        row = {
+            name: int(v) if isinstance(v, int) else f"{float(v):.9g}" for name, v in result.items()
+        }
+        if new := [name for name in row if name not in self._columns]:
+            self._columns += new
+            self._rewrite([*self.rows(), row])
+            return
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            self._writer(file).writerow(row)
+
+    def rewind(self, last: int, by: str = "iteration") -> None:
+        """Forget what came after `last`, since it is going to be done again."""
+        kept = [row for row in self.rows() if int(row[by]) <= last]
+        self._columns = list(kept[0]) if kept else []
+        if kept:
+            self._rewrite(kept)
+        else:
+            self.path.unlink(missing_ok=True)
+
+    def rows(self) -> list[dict[str, str]]:
+        """Without a last line that a kill has cut short, or that is still being written."""
+        try:
+            text = self.path.read_text("utf-8")
+        except FileNotFoundError:
+            return []
+        return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]), delimiter="\t"))
+
+    def numbers(self) -> list[dict[str, float]]:
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in self.rows()]
+
+    def _rewrite(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """A metric that first appears late gets a column, left empty in the earlier rows."""
+        writer = self._writer(text := io.StringIO())
+        writer.writeheader()
+        writer.writerows(rows)
+        write_whole(self.path, text.getvalue().encode())
+
+    def _writer(self, file: Any) -> csv.DictWriter:
+        return csv.DictWriter(file, self._columns, delimiter="\t", lineterminator="\n")

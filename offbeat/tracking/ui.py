@@ -7,37 +7,33 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from offbeat.core.uris import public_uri
 from offbeat.errors import InputError, TrainingError, require_extra
 from offbeat.runtime.reaper import start_reaper
-from offbeat.tracking.mlflow_setup import PRIVATE
+from offbeat.tracking.tracker import PRIVATE
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 120
+Pages = AbstractContextManager[str]  # gives their address
 
 
-@contextmanager
-def mlflow_ui(tracking_uri: str, port: int | None = None, wait: bool = True) -> Iterator[str]:
-    """Gives the address. A store that is a server has its own pages."""
+def mlflow_ui(tracking_uri: str, port: int | None = None, wait: bool = True) -> Pages:
+    """A store that is a server has its own pages."""
     if tracking_uri.startswith(("http://", "https://")):
-        yield public_uri(tracking_uri)
-        return
+        return nullcontext(public_uri(tracking_uri))
     command = ["mlflow", "server", "--workers", "1", "--no-serve-artifacts"]
     # In the environment, because other users can read a command line.
-    with _serving(command, port, 5000, wait, {"MLFLOW_BACKEND_STORE_URI": tracking_uri}) as address:
-        yield address
+    return _serving(command, port, 5000, wait, {"MLFLOW_BACKEND_STORE_URI": tracking_uri})
 
 
-@contextmanager
-def tensorboard_ui(folder: Path, port: int | None = None, wait: bool = True) -> Iterator[str]:
+def tensorboard_ui(folder: Path, port: int | None = None, wait: bool = True) -> Pages:
     require_extra("tensorboard", "tensorboard")
     command = ["tensorboard.main", "--logdir", str(folder.absolute()), "--load_fast", "false"]
-    with _serving(command, port, 6006, wait, {}) as address:
-        yield address
+    return _serving(command, port, 6006, wait, {})
 
 
 @contextmanager

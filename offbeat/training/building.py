@@ -85,42 +85,31 @@ def build_trainer(
     name: str, algorithm: str | type[Algorithm] | Algorithm, **parts: Any
 ) -> type[BuiltTrainer]:
     """A `Trainer` class called `name`. `parts` are the other fields of `Recipe`."""
-    blank: Any = type(name, (BuiltTrainer,), {"recipe": Recipe(name=name, algorithm=algorithm)})
-    built: type[BuiltTrainer] = blank.with_updates(**parts)
-    return built
+    recipe = Recipe(name=name, algorithm=algorithm)
+    blank: type[BuiltTrainer] = type(name, (BuiltTrainer,), {"recipe": recipe})
+    return blank.with_updates(**parts)
 
 
 class _Hooks(Callback):
+    """A recipe's hooks have the names and arguments of a callback's, and take their place."""
+
     def __init__(self, trainer: BuiltTrainer) -> None:
         self._trainer, self._recipe = trainer, trainer.recipe
-
-    def before_setup(self, trainer: TrainerView) -> None:
-        self._call(self._recipe.before_setup)
-
-    def after_setup(self, trainer: TrainerView) -> None:
-        self._call(self._recipe.after_setup)
-
-    def before_iteration(self, trainer: TrainerView) -> None:
-        self._call(self._recipe.before_iteration)
+        for name in vars(Callback).keys() & vars(self._recipe).keys() - {"after_updates"}:
+            if hook := getattr(self._recipe, name):
+                setattr(self, name, hook)
 
     def after_updates(self, trainer: TrainerView, result: dict[str, float]) -> None:
-        self._call(self._recipe.after_updates, result)
-        result.update(self._call(self._recipe.collect_metrics) or {})
-
-    def before_evaluation(self, trainer: TrainerView) -> None:
-        self._call(self._recipe.before_evaluation)
-
-    def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
-        self._call(self._recipe.after_result, result)
+        if self._recipe.after_updates:
+            self._recipe.after_updates(self._trainer, result)
+        if self._recipe.collect_metrics:
+            result.update(self._recipe.collect_metrics(self._trainer) or {})
 
     def get_state(self) -> Any:
         return self._trainer.state
 
     def set_state(self, state: Any) -> None:
         self._trainer.state = state
-
-    def _call(self, hook: Callable[..., Any] | None, *arguments: Any) -> Any:
-        return hook(self._trainer, *arguments) if hook else None
 
 
 def _job(recipe: Recipe, config: Job | Mapping[str, Any], settings: Mapping[str, Any]) -> Job:

@@ -19,12 +19,10 @@ from offbeat.learners.state import LearnerState
 from offbeat.runtime.startup import start_ray
 from offbeat.training.config.job import Job
 from offbeat.training.inputs import make_prelearner, make_streams
-from offbeat.training.progress import Progress
-from offbeat.training.saving.checkpointer import Checkpointer, Recoverable
-from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
+from offbeat.training.progress import Progress, Recoverable, StopRules
+from offbeat.training.saving.checkpoints import Checkpoint, Checkpointer, CheckpointFolder
 from offbeat.training.saving.resuming import Origin, refuse_anothers, resumed_state
 from offbeat.training.saving.run_folder import RunFolder
-from offbeat.training.stopping import StopRules
 
 logger = logging.getLogger(__name__)
 

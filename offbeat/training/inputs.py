@@ -1,6 +1,7 @@
 """A job's settings as its data, its pre-learner and its streams."""
 
 import logging
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -22,10 +23,15 @@ from offbeat.datasets.streaming.stream import Stream
 from offbeat.errors import InputError, SettingError, listing
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.runtime.startup import ray_session
 from offbeat.training.config.job import Job
 from offbeat.training.saving.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
+
+
+def session_of(job: Job) -> AbstractContextManager[None]:
+    return ray_session(job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env)
 
 
 def logs_of(job: Job) -> list[Log]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import ceil
-from types import TracebackType
 from typing import Any, Self
 
 from offbeat.datasets.inspection import announce
@@ -16,14 +15,13 @@ from offbeat.errors import InputError, OffbeatError, SettingError, TrainingError
 from offbeat.evaluation.rollouts import evaluate_in_env
 from offbeat.learners.group import LearnerGroup, check_resources
 from offbeat.policy.policy import Policy
-from offbeat.runtime.startup import ray_session
 from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
 from offbeat.training.engine import Asked, Engine
 from offbeat.training.hooks.measuring import AssessHeldOut, MeasureSystem, WatchValueRange
 from offbeat.training.hooks.profiling import Profile
 from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress, summary
-from offbeat.training.inputs import announce_engine, open_data
+from offbeat.training.inputs import announce_engine, open_data, session_of
 from offbeat.training.loop import Loop
 from offbeat.training.progress import Iteration
 from offbeat.training.saving.run_folder import RunFolder, fresh_run_path
@@ -194,12 +192,7 @@ class Trainer:
         self.setup()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.close(error)
 
     def _setup(self) -> None:
@@ -207,9 +200,7 @@ class Trainer:
             callback.before_setup(self)
         job, started = self.job, time.perf_counter()
         self.resources.enter_context(self.folder.held(job.resume))
-        self.resources.enter_context(
-            ray_session(job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env)
-        )
+        self.resources.enter_context(session_of(job))
         check_resources(job.learners, job.cpus_per_learner, job.gpus_per_learner)
         self.engine = Engine(job, self.folder, self._callbacks, self.make_data, self.make_learners)
         self.announce()

@@ -9,14 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from offbeat.algos.registry import setting_names
 from offbeat.core.settings import Settings, flattened
@@ -47,7 +41,7 @@ class Range(Settings):
     uniform: tuple[float, float] | None = None
     log_uniform: tuple[PositiveFloat, PositiveFloat] | None = None
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _is_one_range(self) -> Self:
         if (self.uniform is None) == (self.log_uniform is None):
             raise SettingError((), "give uniform or log_uniform, as [low, high].")
@@ -83,7 +77,7 @@ class SweepSettings(Settings):
     seed: NonNegativeInt = 0
     stack: PositiveInt = 16  # the most members that train as one model
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _varies_something(self) -> Self:
         if not any(self.grid) and not self.random:
             raise SettingError((), "say what to vary, under sweep.grid or sweep.random.")
@@ -131,7 +125,7 @@ class Stages(Settings):
     select: ChainedSelect | None = None
     export: ChainedExport | None = None
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _export_needs_a_choice(self) -> Self:
         if self.export and not self.select:
             raise SettingError(("export",), "it needs select, to say which policy.")

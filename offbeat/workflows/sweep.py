@@ -18,16 +18,14 @@ from offbeat.errors import InputError, SettingError, TrainingError
 from offbeat.policy.export import check_exportable, export_policy
 from offbeat.policy.policy import load_policy
 from offbeat.runtime.engines import Placement
-from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import SWEEP_FORMAT, RunFiles
 from offbeat.tracking.tracker import Tracker
 from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
 from offbeat.training.config.secrets import without_secrets
-from offbeat.training.hooks.facts import gather_facts
-from offbeat.training.hooks.reporting import STOPPED_FLUSH_SECONDS, never_fatal, open_ui
-from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data
+from offbeat.training.hooks import reporting
+from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data, session_of
 from offbeat.training.saving.checkpoints import CheckpointFolder
 from offbeat.training.saving.resuming import Trained
 from offbeat.training.saving.run_folder import RunFolder
@@ -75,15 +73,11 @@ class Sweep:
         tracker = Tracker(folder, job.mlflow)
         with self._signals.installed(), ExitStack() as resources:
             resources.enter_context(tracker.started())
-            resources.enter_context(
-                ray_session(
-                    job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env
-                )
-            )
+            resources.enter_context(session_of(job))
             with folder.held(self._resume):
                 self._begin()
                 tracker.begin()
-                open_ui(self._ui, folder, tracker, resources)
+                reporting.open_ui(self._ui, folder, tracker, resources)
                 try:
                     self._train()
                     if not any(each["status"] == "finished" for each in self._statuses()):
@@ -91,7 +85,7 @@ class Sweep:
                 except BaseException as error:
                     is_failure = isinstance(error, Exception)
                     self._record("failed" if is_failure else "stopped")
-                    tracker.flush(None if is_failure else STOPPED_FLUSH_SECONDS / 3)
+                    tracker.flush(None if is_failure else reporting.STOPPED_FLUSH_SECONDS / 3)
                     raise
                 self._record("finished")
                 tracker.flush()
@@ -125,7 +119,7 @@ class Sweep:
         announce(data)
         announce_engine(self._uses_ray)
         folder.begin(dump_yaml(stored))
-        folder.write_facts(gather_facts(data))
+        folder.write_facts(reporting.gather_facts(data))
         self._record("running")
 
     def _check_members(self) -> None:
@@ -141,9 +135,7 @@ class Sweep:
                 earlier = before.policy if before.settings["init_from"] else None
                 scalers = make_prelearner(member.job, data, earlier).scalers
                 changes = before.accepted_changes(member.job, data.digest, scalers)
-                unused = [
-                    text for key, text in changes.items() if key.startswith(_FIXED_ONCE_FINISHED)
-                ]
+                unused = [changes[key] for key in changes if key.startswith(_FIXED_ONCE_FINISHED)]
                 if unused and self._is_done(member):
                     raise InputError(
                         f"Cannot resume {member.job.out}: it has finished, but {unused[0]}. "
@@ -154,9 +146,8 @@ class Sweep:
         files = RunFiles(self.folder.path / member.name)
         if self._is_done(member):  # its checkpoints may have been cleared away
             return Trained(files.settings(), files.result()["data_digest"], load_policy(files.path))
-        last = CheckpointFolder(
-            Place.parse(member.job.checkpoint.folder or files.checkpoints)
-        ).newest()
+        place = Place.parse(member.job.checkpoint.folder or files.checkpoints)
+        last = CheckpointFolder(place).newest()
         return Trained(last.state.job, last.state.data_digest, last.policy) if last else None
 
     def _settings(self) -> dict[str, Any]:
@@ -164,9 +155,8 @@ class Sweep:
         first = self._first.to_dict()
         own = {"data": first["data"], "out": str(self.folder.path), "resume": False}
         own |= {key: first[key] for key in ("holdout", "split_seed", "init_from")}
-        given = {
-            k: v for k, v in self._given.items() if k not in (*Stages.model_fields, *LOOSE_KEYS)
-        }
+        staged = (*Stages.model_fields, *LOOSE_KEYS)
+        given = {key: value for key, value in self._given.items() if key not in staged}
         stages = self.plan.stages.model_dump(mode="json", exclude_none=True)
         return without_secrets(given | stages) | own
 
@@ -244,7 +234,7 @@ class Sweep:
             "mlflow_run_id": folder.link().run_id,
             "members": self._statuses(),
         }
-        with never_fatal("The sweep's record cannot be written"):
+        with reporting.never_fatal("The sweep's record cannot be written"):
             folder.write_json(folder.members_file, result)
             write_report(folder)
         return result

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from benchmarks.support.servers import Server, free_port
 from offbeat import Callback, Trainer
 from offbeat.cli.main import cli
-from offbeat.tracking.mlflow_setup import PRIVATE
 from offbeat.tracking.run_files import RunFiles
+from offbeat.tracking.tracker import PRIVATE
 from tests.runtime.test_startup import is_loopback, listeners, watched  # noqa: F401
 from tests.support import OFFBEAT
 

@@ -8,7 +8,7 @@ import pytest
 
 from offbeat import Callback, InputError, Job, Trainer, TrainingError, load_policy
 from offbeat.learners.fast.kernels import library
-from offbeat.tracking.progress_file import ProgressFile
+from offbeat.tracking.run_files import ProgressFile
 from tests.support import random_log, write_log
 
 

@@ -14,8 +14,8 @@ from filelock import FileLock
 from offbeat.core.settings import flattened
 from offbeat.core.uris import public_uri
 from offbeat.errors import TrainingError
-from offbeat.tracking.mlflow_setup import prepare_environment
 from offbeat.tracking.run_files import DatasetRecord, Link, RunFiles
+from offbeat.tracking.tracker import prepare_environment
 
 prepare_environment()
 

@@ -11,9 +11,7 @@ from offbeat.tracking.run_files import RunFiles
 
 require_extra("tensorboard", "tensorboard")
 
-from tensorboard.backend.event_processing.event_file_loader import (  # noqa: E402
-    LegacyEventFileLoader,
-)
+from tensorboard.backend.event_processing import event_file_loader  # noqa: E402
 from tensorboard.compat.proto.event_pb2 import Event  # noqa: E402
 from tensorboard.compat.proto.summary_pb2 import Summary  # noqa: E402
 from tensorboard.summary.writer.event_file_writer import EventFileWriter  # noqa: E402
@@ -28,7 +26,7 @@ class Events:
         self._written = {
             (value.tag, event.step)
             for file in folder.glob("*tfevents*")
-            for event in LegacyEventFileLoader(str(file)).Load()
+            for event in event_file_loader.LegacyEventFileLoader(str(file)).Load()
             for value in event.summary.value
         }
 

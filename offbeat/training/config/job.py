@@ -5,22 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
-    PositiveFloat,
-    PositiveInt,
-    StrictBool,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic.types import ByteSize, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import from_settings, to_settings
@@ -99,7 +86,7 @@ class DataSettings(DataOptions):
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in DataOptions.model_fields}
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _has_a_log(self) -> Self:
         if not self.has_source and not self.mix:
             raise SettingError((), "name the log to train on, as DATA or as data.source.")
@@ -139,7 +126,7 @@ class StopSettings(Settings):
     min_delta: NonNegativeFloat = 0.0
     mode: Literal["min", "max"] | None = None
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _metric_has_a_rule(self) -> Self:
         has_rule = any(rule is not None for rule in (self.at_least, self.at_most, self.patience))
         if has_rule != (self.metric is not None):
@@ -191,7 +178,8 @@ class Job(Settings):
     trace: bool = True
     cuda_graph: bool = True
     kernels: bool = True
-    compile: StrictBool | NonNegativeInt | Literal["auto"] = "auto"  # a number is the first update
+    # A number is the first update that is compiled.
+    compile: pydantic.StrictBool | NonNegativeInt | Literal["auto"] = "auto"
     address: str | None = None
     runtime_env: RuntimeEnv | None = None
     stop: StopSettings = StopSettings()
@@ -228,13 +216,13 @@ class Job(Settings):
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _required_groups(cls, values: Any) -> Any:
         """So that leaving one out gets that group's own advice."""
         return {"data": {}, "algo": {}, **values} if isinstance(values, Mapping) else values
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _combinations(self) -> Self:
         if self.out and self.out.parts and self.out.parts[0].endswith(":") and not self.out.drive:
             raise SettingError(("out",), "it must be a folder; checkpoint.folder may be a URI.")
@@ -257,12 +245,12 @@ class Job(Settings):
                 raise SettingError((key,), f"{metric} needs env and evaluation.every to be set.")
         return self
 
-    @field_validator("learners")
+    @pydantic.field_validator("learners")
     @classmethod
-    def _a_local_learner_is_no_actor(cls, learners: int, info: ValidationInfo) -> int:
+    def _a_local_learner_is_no_actor(cls, learners: int, info: pydantic.ValidationInfo) -> int:
         return 0 if learners == 1 and info.data.get("engine") == "local" else learners
 
-    @field_validator("data", mode="before")
+    @pydantic.field_validator("data", mode="before")
     @classmethod
     def _data_shorthand(cls, value: Any) -> Any:
         return value if isinstance(value, Mapping | DataSettings) else {"source": value}

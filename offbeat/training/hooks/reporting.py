@@ -1,26 +1,49 @@
-"""The callbacks that keep a job's records."""
+"""The callbacks that keep a job's records, and what those records say."""
 
 import logging
+import platform
+import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
+import torch
+
+from offbeat import __version__
+from offbeat.algos.acting import decide
+from offbeat.algos.nets.observation import with_observations
+from offbeat.core.spaces import Continuous, choices_of, entry_names
+from offbeat.datasets.inspection import describe_data
+from offbeat.datasets.offline_data import OfflineData
+from offbeat.learners.feeding.batches import ToTensors
 from offbeat.tracking.console import ProgressDisplay
 from offbeat.tracking.html.report import write_report
-from offbeat.tracking.progress_file import ProgressFile
-from offbeat.tracking.run_files import Link, RunFiles
+from offbeat.tracking.run_files import (
+    ActionShares,
+    DatasetRecord,
+    Facts,
+    Link,
+    ProgressFile,
+    RunFiles,
+)
 from offbeat.tracking.tracker import Tracker
 from offbeat.tracking.ui import mlflow_ui, tensorboard_ui
 from offbeat.training.callbacks import Callback, TrainerView
-from offbeat.training.hooks.facts import compare_actions, gather_facts
+from offbeat.training.engine import Engine
 from offbeat.training.progress import Progress
 from offbeat.training.signals import Stopped
 
 logger = logging.getLogger(__name__)
 
 STOPPED_FLUSH_SECONDS = 9
+_PACKAGES = ("torch", "ray", "mlflow", "numpy", "pyarrow", "gymnasium")
+_SAMPLE_ROWS, _MOST_PARTS, _MOST_LABELS, _BINS = 2048, 9, 20, 10
 
 
 class WriteProgress(Callback):
@@ -44,19 +67,12 @@ class WriteProgress(Callback):
 
 
 class ShowProgress(Callback):
-    def __init__(self) -> None:
-        self._display: ProgressDisplay | None = None
-
     def after_setup(self, trainer: TrainerView) -> None:
         self._display = ProgressDisplay(trainer.engine.rules.last_update, trainer.updates)
+        trainer.resources.callback(self._display.close)
 
     def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
-        if self._display:
-            self._display.show(result)
-
-    def on_close(self, trainer: TrainerView) -> None:
-        if self._display:
-            self._display.close()
+        self._display.show(result)
 
 
 class Track(Callback):
@@ -122,11 +138,10 @@ def summary(trainer: TrainerView, error: BaseException | None) -> dict[str, Any]
     engine = trainer.engine
     progress = engine.saved.state.progress
     best = progress.best and engine.checkpointer.folder.path(progress.best.updates).name
+    signal = error.signal.name if isinstance(error, Stopped) else None
     return {
         "status": trainer.status,
-        "stopped_by": error.signal.name
-        if isinstance(error, Stopped)
-        else engine.rules.reason(progress),
+        "stopped_by": signal or engine.rules.reason(progress),
         "error": str(error) if isinstance(error, Exception) else None,
         "algorithm": trainer.job.algo.name,
         "engine": "ray" if engine.streams[0].on_ray else "local",
@@ -144,3 +159,53 @@ def summary(trainer: TrainerView, error: BaseException | None) -> dict[str, Any]
         "seconds": progress.seconds,
         "metrics": progress.last_result,
     }
+
+
+def gather_facts(data: OfflineData) -> Facts:
+    datasets = []
+    for each in data.manifests:
+        source = each.sources[0]
+        name = PurePosixPath(source).name or source
+        datasets.append(DatasetRecord(name, source, each.digest, asdict(each.accounting)))
+    lines = tuple(describe_data(data))
+    return Facts(_versions(), tuple(datasets), lines, tuple(data.warnings), data.return_mean)
+
+
+def compare_actions(engine: Engine) -> tuple[ActionShares, ...]:
+    """The logged actions and the policy's, on a sample of the training rows."""
+    policy, sample = engine.saved.policy, engine.streams[0].peek(_SAMPLE_ROWS)
+    if "action" not in sample or policy.algorithm.initial_state(policy.spec):
+        return ()
+    batch = with_observations(ToTensors(policy.algorithm, policy.spec, torch.device("cpu"))(sample))
+    chosen = decide(policy.algorithm, policy.spec, policy.networks, batch["obs"])[0].mode()
+    both = np.stack([each.numpy().reshape(len(each), -1) for each in (batch["action"], chosen)])
+    space, parts = policy.spec.actions, []
+    if policy.scalers.action:
+        both = policy.scalers.action.invert(both)
+    for index, name in enumerate(entry_names(engine.data.manifests[0].action_fields)[:_MOST_PARTS]):
+        codes = both[..., index]
+        if isinstance(space, Continuous):
+            edges = np.linspace(space.low[index], space.high[index], _BINS + 1)
+            labels = [f"{edges[n]:.3g} to {edges[n + 1]:.3g}" for n in range(_BINS)]
+            codes = np.digitize(codes, edges[1:-1])
+        else:
+            labels = list(map(str, choices_of(space)[index].labels))
+        shares = np.stack([np.bincount(each, minlength=len(labels)) / len(each) for each in codes])
+        shown = np.sort(np.argsort(-shares.sum(0), kind="stable")[:_MOST_LABELS])
+        logged, learned = map(tuple, shares[:, shown].tolist())
+        parts.append(ActionShares(name, tuple(labels[n] for n in shown), logged, learned))
+    return tuple(parts)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    """With the commit of the working folder, which holds the user's job files and modules."""
+    found = {"offbeat": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "HEAD"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+        found["git_commit"] = done.stdout.strip()
+    return found

@@ -1,12 +1,15 @@
-"""Checkpoints on disk or in an object store. docs/checkpoints.md gives the format."""
+"""Checkpoints on disk or in an object store, and when to save one. See docs/checkpoints.md."""
 
 import hashlib
 import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +19,11 @@ import safetensors.numpy
 from offbeat.core.documents import DocumentFormat
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, TrainingError
+from offbeat.learners.group import LearnerGroup
 from offbeat.learners.state import Counters, LearnerState
 from offbeat.policy.policy import Policy, policy_files, policy_from_files
-from offbeat.training.progress import Progress
+from offbeat.training.config.job import Job
+from offbeat.training.progress import Best, Progress, Recoverable, improves, reading
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +79,7 @@ class CheckpointFolder:
         """Write it, and only then remove all but the `keep` newest and those at `also`."""
         updates = checkpoint.state.progress.updates
         try:
-            _write(self.path(updates), dict(_files(checkpoint)))
+            _write(self.path(updates), _files(checkpoint))
             for older in [each for each in self.updates() if each <= updates][keep:]:
                 if older not in also:
                     _remove(self.path(older))
@@ -105,16 +110,15 @@ def read_checkpoint(place: Place) -> Checkpoint:
     return Checkpoint(state, LearnerState(tensors, state.counters), policy)
 
 
-def _files(checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
+def _files(checkpoint: Checkpoint) -> dict[str, bytes]:
     files = {
         TENSORS_FILE: safetensors.numpy.save(checkpoint.learner.tensors),
         STATE_FILE: _FORMAT.dumps(checkpoint.state),
         **policy_files(checkpoint.policy),
     }
-    yield from files.items()
     # Last, so that in an object store a checkpoint counts only once all of it is there.
     sums = (f"{hashlib.sha256(content).hexdigest()}  {name}\n" for name, content in files.items())
-    yield CHECKSUMS_FILE, "".join(sums).encode()
+    return files | {CHECKSUMS_FILE: "".join(sums).encode()}
 
 
 def _write(target: Place, files: dict[str, bytes]) -> None:
@@ -154,3 +158,49 @@ def _remove(place: Place) -> None:
         Path(place.path).rename(gone.path)
         place = gone
     place.remove_folder()
+
+
+class Checkpointer:
+    def __init__(
+        self, job: Job, folder: CheckpointFolder, data_digest: str, callbacks: Sequence[Recoverable]
+    ) -> None:
+        self.folder, self._job, self._data_digest = folder, job, data_digest
+        self._saved_at = time.monotonic()
+        seen: Counter[str] = Counter()
+        self._callbacks = {}
+        for callback in callbacks:
+            name = type(callback).__name__
+            self._callbacks[f"{name}#{seen[name]}"] = callback
+            seen[name] += 1
+
+    def take(self, group: LearnerGroup, progress: Progress) -> Checkpoint:
+        learner = group.get_state()
+        states = {name: callback.get_state() for name, callback in self._callbacks.items()}
+        states = {name: state for name, state in states.items() if state is not None}
+        copies = deepcopy(progress), learner.counters, deepcopy(states)
+        return Checkpoint(
+            JobState(self._job.to_dict(), self._data_digest, *copies), learner, group.policy()
+        )
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        best = checkpoint.state.progress.best
+        self.folder.save(checkpoint, self._job.checkpoint.keep, also=[best.updates] if best else [])
+        self._saved_at = time.monotonic()
+
+    def restore_callbacks(self, checkpoint: Checkpoint) -> None:
+        for name, state in checkpoint.state.callbacks.items():
+            if name in self._callbacks:
+                self._callbacks[name].set_state(deepcopy(state))
+
+    def note(
+        self, progress: Progress, result: Mapping[str, float], phases: Sequence[str] = ()
+    ) -> bool:
+        """Whether a finished iteration is to be saved: because it is due, or the best so far."""
+        settings = self._job.checkpoint
+        metric = settings.best or ("evaluation/return_mean" if self._job.env else None)
+        value = reading(result, metric, "checkpoint.best", phases) if metric else None
+        if metric and value is not None and improves(metric, settings.mode, value, progress.best):
+            progress.best = Best(value, progress.iteration, progress.updates)
+            return True
+        is_early = time.monotonic() - self._saved_at < settings.min_seconds
+        return progress.iteration % settings.every == 0 and not is_early

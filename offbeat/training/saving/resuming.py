@@ -16,12 +16,8 @@ from offbeat.learners.state import LearnerState
 from offbeat.policy.policy import Policy, load_policy
 from offbeat.training.config.job import Job
 from offbeat.training.config.secrets import is_marker
-from offbeat.training.saving.checkpoints import (
-    STATE_FILE,
-    Checkpoint,
-    CheckpointFolder,
-    read_checkpoint,
-)
+from offbeat.training.saving import checkpoints
+from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
 from offbeat.training.saving.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -116,8 +112,8 @@ class Origin:
 
     def __init__(self, path: str) -> None:
         self.name, place = path, Place.parse(path)
-        if (place / STATE_FILE).exists():
-            checkpoint: Checkpoint | None = read_checkpoint(place)
+        if (place / checkpoints.STATE_FILE).exists():
+            checkpoint: Checkpoint | None = checkpoints.read_checkpoint(place)
         else:
             checkpoint = CheckpointFolder(place / "checkpoints").newest()
         self.policy: Policy = checkpoint.policy if checkpoint else load_policy(Path(path))

@@ -1,0 +1,84 @@
+"""offbeat inspect, convert and record"""
+
+import logging
+from typing import Any
+
+import click
+from click import option
+
+from offbeat.cli import options
+from offbeat.cli.options import COUNT, SEED, print_json, show, take_data_options
+
+_reading = options.together(options.engine_option, options.data_options, options.json_option)
+
+
+@click.command()
+@click.argument("data", nargs=-1, required=True)
+@option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
+@_reading
+def inspect(data: tuple[str, ...], env: str | None, as_json: bool, **flags: Any) -> None:
+    """Check the log DATA, and show what is understood of it."""
+    from offbeat.datasets.inspection import inspection_facts, inspection_lines
+    from offbeat.datasets.offline_data import OfflineData
+
+    engine = flags["engine"] or "auto"
+    log = OfflineData(list(data), env=env, engine=engine, **take_data_options(flags))
+    if as_json:
+        print_json(inspection_facts(log))
+    else:
+        click.echo("\n".join(inspection_lines(log)))
+
+
+@click.command()
+@click.argument("data", nargs=-1, required=True)
+@click.argument("out")
+@_reading
+def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
+    """Prepare the log DATA into the new folder OUT, as plain Parquet."""
+    from offbeat.datasets.inspection import describe_data, inspection_facts, labelled
+    from offbeat.datasets.logs import open_log
+    from offbeat.datasets.offline_data import OfflineData
+    from offbeat.datasets.options import DataOptions
+    from offbeat.datasets.storage.places import Place
+    from offbeat.runtime.engines import Placement
+
+    reading = DataOptions(**take_data_options(flags))
+    placement = Placement(flags["engine"] or "auto")
+    store = open_log(data, reading, out=Place.parse(out), placement=placement)
+    log = OfflineData(out)
+    if as_json:
+        print_json(inspection_facts(log) | {"out": store.place.name})
+        return
+    click.echo("\n".join([*describe_data(log), labelled("Written to", store.place.name)]))
+    for warning in log.warnings:
+        logging.getLogger("offbeat").warning(warning)
+
+
+@click.command()
+@option("--env", required=True, metavar="ID", help="The Gymnasium environment to run in.")
+@option("--policy", metavar="RUN", help="The run whose policy acts.  [default: random actions]")
+@option("--episodes", type=COUNT, metavar="N", required=True)
+@option("--out", required=True, metavar="DATA", help="A new .parquet file, or a new folder.")
+@option("--seed", type=SEED, metavar="S", default=0, help="Episode i starts from seed S + i.")
+@option("--sample", is_flag=True, help="Sample the policy's actions, and log their propensities.")
+@options.json_option
+def record(
+    env: str, policy: str | None, episodes: int, out: str, seed: int, sample: bool, as_json: bool
+) -> None:
+    """Record a log from an environment."""
+    from offbeat.core.environments import EnvFacts
+    from offbeat.evaluation import recording
+    from offbeat.evaluation.rollouts import policy_controller
+    from offbeat.policy.policy import NO_DENSITY, load_policy
+
+    facts = EnvFacts.read(env)
+    if policy is None:
+        controller = recording.random_controller(facts, seed)
+    else:
+        loaded = load_policy(policy)
+        controller = policy_controller(loaded, facts, sample=sample, seed=seed)
+        if sample and loaded.noise:
+            click.echo(f"Warning: propensities are left out: {NO_DENSITY}.", err=True)
+    result = recording.record(facts, controller, out, episodes=episodes, seed=seed)
+    details = f"{result['rows']:,} rows, mean return {result['return_mean']:,.1f}"
+    show(result, [f"Recorded {episodes:,} episodes ({details}) to {out}."], as_json)
