@@ -20,6 +20,7 @@ _judging_options = options.together(
     option("--sample", is_flag=True, help="Sample actions, and do not take the likeliest."),
     option("--seed", type=SEED, metavar="S", help="In an env, episode i starts from S + i."),
     option("--fqe-updates", type=COUNT, metavar="N", help="[default: 500, and 15 for each step]"),
+    options.engine_option,
     options.data_options,
     options.json_option,
 )

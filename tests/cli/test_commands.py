@@ -104,3 +104,8 @@ def test_bad_data_exits_2_with_the_cause_and_place(tmp_path, kind, words):
 def test_a_mistyped_key_is_refused_before_anything_else_is_looked_at(tmp_path):
     arguments = "train", "absent", "--algo", "iql", "--address", "127.0.0.1:1", "--learners", 1
     assert_refused(offbeat(*arguments, "--set", "algo.expectil=0.9", cwd=tmp_path), "'expectile'")
+
+
+@pytest.mark.parametrize("name", ["inspect", "convert", "train", "sweep", "evaluate", "select"])
+def test_every_command_that_prepares_a_log_takes_an_engine(name):
+    assert "--engine [auto|ray|local]" in CliRunner().invoke(cli, [name, "--help"]).output
