@@ -21,7 +21,7 @@ def inspect(data: tuple[str, ...], env: str | None, as_json: bool, **flags: Any)
     from offbeat.datasets.inspection import inspection_facts, inspection_lines
     from offbeat.datasets.offline_data import OfflineData
 
-    engine = flags["engine"] or "auto"
+    engine: Any = flags["engine"] or "auto"
     log = OfflineData(list(data), env=env, engine=engine, **take_data_options(flags))
     if as_json:
         print_json(inspection_facts(log))
