@@ -16,13 +16,13 @@ _MOVES = {
     (".kernels.", ".learners.fast.kernels."): "calls chain library pointwise",
     (".algos.", ".algos.nets."): "networks encoders layers distributions observation",
     (".algos.", ".algos.estimators."): "fqe behaviour folds",
-    (".datasets.", ".datasets."): "report:inspection",
-    (".datasets.", ".datasets.columns."): "layout cells spellings vocabulary rows checked_table "
-    "decoding:decoder extensions:arrow_types",
-    (".datasets.", ".datasets.prepare."): "preparation staging buckets seams numbering reuse "
-    "assembly sharding checks profiles tally magnitudes:tally",
-    (".datasets.", ".datasets.storage."): "places sources store manifest",
-    (".datasets.", ".datasets.streaming."): "stream blocks mixture split ranking:blocks",
+    (".datasets.", ".datasets."): "report:inspection memory:logs",
+    (".datasets.", ".datasets.columns."): "layout cells spellings vocabulary rows "
+    "checked_table:rows decoding:decoder extensions:layout",
+    (".datasets.", ".datasets.prepare."): "preparation staging buckets seams numbering "
+    "reuse:buckets assembly tally:assembly sharding profiles:sharding magnitudes:sharding checks",
+    (".datasets.", ".datasets.storage."): "places sources store manifest:store",
+    (".datasets.", ".datasets.streaming."): "stream blocks mixture:blocks split ranking:blocks",
     (".datasets.readers.", ".datasets.readers."): "decoding:base",
     (".datasets.readers.", ".datasets.readers.textual."): "text compression csv csv_layout "
     "decimal_marks json json_rows json_columns",
@@ -31,6 +31,7 @@ _MOVES = {
     (".datasets.readers.", ".datasets.readers.dialects."): "d4rl d3rlpy reagent minari "
     "minari_arrow minari_hdf5 rllib_columns rllib_episodes rllib_json",
     (".cli.", ".cli."): "inspect:logs convert:logs record:logs sweep:train",
+    (".runtime.", ".runtime."): "reaper:processes",
     (".evaluation.", ".evaluation."): "yardstick:evidence",
     (".learners.", ".learners.feeding."): "feeds batches",
     (".learners.", ".learners.collectives."): "peers rendezvous shared_memory",

@@ -9,6 +9,7 @@ from offbeat.errors import InputError
 
 # For an algorithm that samples for itself: a row's episode, and its position in that.
 EPISODE_NUMBER, STEP_NUMBER = "episode_number", "step_number"
+_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,9 @@ class Column:
     source: str | None = None
 
     def __post_init__(self) -> None:
-        dtypes = (
-            "bool",
-            "uint8",
-            "int8",
-            "int16",
-            "int32",
-            "int64",
-            "float16",
-            "float32",
-            "float64",
-        )
-        if self.dtype not in dtypes:
-            raise InputError(f"A Column's dtype is one of {', '.join(dtypes)}, not {self.dtype!r}.")
+        if self.dtype not in _DTYPES:
+            known = ", ".join(_DTYPES)
+            raise InputError(f"A Column's dtype is one of {known}, not {self.dtype!r}.")
 
     def check_shape(self, name: str, values: Any) -> None:
         if (found := tuple(values.shape[1:])) != tuple(self.shape):

@@ -6,15 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Self
 
-from offbeat.core.spaces import (
-    MASK_KEY,
-    ActionSpace,
-    Continuous,
-    Discrete,
-    ObservationSpace,
-    choices_of,
-    space_of_choices,
-)
+from offbeat.core import spaces
+from offbeat.core.spaces import MASK_KEY, ActionSpace, Continuous, Discrete, ObservationSpace
 from offbeat.core.spec import floats
 from offbeat.errors import InputError, listing
 
@@ -61,7 +54,7 @@ class EnvFacts:
                 f"--env {self.id} gives observations of {self.observation_size} numbers, "
                 f"but {owner} has {size}."
             )
-        given, taken = choices_of(actions), choices_of(self.actions)
+        given, taken = spaces.choices_of(actions), spaces.choices_of(self.actions)
         if given and len(given) == len(taken):
             for choice, possible in zip(given, taken, strict=True):
                 if unknown := [label for label in choice.labels if label not in possible.labels]:
@@ -94,9 +87,9 @@ def _action_space(env_id: str, space: "gym.Space") -> ActionSpace:
         return Discrete(tuple(range(int(space.start), int(space.start + space.n))))
     if isinstance(space, gym.spaces.MultiDiscrete):
         spans = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
-        return space_of_choices([Discrete(tuple(range(low, low + n))) for low, n in spans])
+        return spaces.space_of_choices([Discrete(tuple(range(low, low + n))) for low, n in spans])
     if isinstance(space, gym.spaces.MultiBinary):
-        return space_of_choices([Discrete((0, 1))] * prod(space.shape))
+        return spaces.space_of_choices([Discrete((0, 1))] * prod(space.shape))
     if isinstance(space, gym.spaces.Box):
         return Continuous(space.shape, floats(space.low), floats(space.high))
     raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
 from typing import Any, Literal, Self
 
@@ -61,11 +62,7 @@ def entry_names(fields: tuple[Field, ...]) -> list[str]:
 
 def field_offsets(fields: tuple[Field, ...]) -> list[int]:
     """Where each field begins when they are laid end to end."""
-    offsets, position = [], 0
-    for field in fields:
-        offsets.append(position)
-        position += field.size
-    return offsets
+    return [0, *accumulate(field.size for field in fields)][:-1]
 
 
 @dataclass(frozen=True)

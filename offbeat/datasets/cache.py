@@ -12,10 +12,9 @@ from filelock import FileLock
 from offbeat import __version__
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.preparation import Preparation
-from offbeat.datasets.storage.manifest import MANIFEST_FILE, MANIFEST_FORMAT
 from offbeat.datasets.storage.places import Place, absolute_name
 from offbeat.datasets.storage.sources import Listing, list_files
-from offbeat.datasets.storage.store import PreparedStore, is_store
+from offbeat.datasets.storage.store import MANIFEST_FILE, MANIFEST_FORMAT, PreparedStore, is_store
 from offbeat.errors import InputError
 from offbeat.runtime.engines import AUTO, Placement
 

@@ -10,7 +10,7 @@ from typing import Any
 from offbeat.core.spaces import Discrete, choices_of, entry_names
 from offbeat.core.spec import Moments
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.storage.manifest import Histogram, Manifest
+from offbeat.datasets.storage.store import Histogram, Manifest
 from offbeat.errors import listing, printable
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,8 @@ def inspection_lines(data: OfflineData) -> Iterator[str]:
     yield ""
     choices, counts = choices_of(manifest.actions), iter(profile.action_counts)
     possible = choices_of(data.env.actions) if data.env else choices
-    for name, choice, all_of in zip(
-        entry_names(manifest.action_fields), choices, possible, strict=False
-    ):
+    names = entry_names(manifest.action_fields)
+    for name, choice, all_of in zip(names, choices, possible, strict=False):
         noun = "action" if len(choices) == 1 else f"value of {printable(name)}"
         yield from _choices(noun, choice, list(islice(counts, choice.size)), all_of)
     if not choices:
@@ -80,11 +79,8 @@ def _distribution_lines(
     if low == high:
         yield labelled(title, f"all {_figure(low)}")
         return
-    yield labelled(
-        title,
-        f"mean {_figure(moments.mean[0])}, deviation {_figure(moments.std[0])}, "
-        f"from {_figure(low)} to {_figure(high)}",
-    )
+    centre = f"mean {_figure(moments.mean[0])}, deviation {_figure(moments.std[0])}"
+    yield labelled(title, f"{centre}, from {_figure(low)} to {_figure(high)}")
     spans = list(pairwise(histogram.edges))
     if whole:  # the whole numbers in each bin; only the last bin includes its upper edge
         spans = [(ceil(start), high if end == high else ceil(end) - 1) for start, end in spans]
@@ -153,10 +149,8 @@ def describe_log(manifest: Manifest) -> Iterator[str]:
     counts, limit = manifest.accounting, manifest.options.time_limit
     files = f", {manifest.files:,} files" if manifest.files > 1 else ""
     yield labelled("Data", f"{manifest.name} ({', '.join(manifest.formats)}{files})")
-    yield labelled(
-        "Columns",
-        "  ".join(f"{role}={listing(names, 8)}" for role, names in manifest.columns.items()),
-    )
+    roles = (f"{role}={listing(names, 8)}" for role, names in manifest.columns.items())
+    yield labelled("Columns", "  ".join(roles))
     if manifest.ignored_columns:
         yield labelled("Ignored", listing(manifest.ignored_columns, 20))
     if texts := [field for field in manifest.observations.fields if field.categories is not None]:
@@ -169,15 +163,13 @@ def describe_log(manifest: Manifest) -> Iterator[str]:
         f"final observations + {sum(counts.dropped.values()):,} dropped"
         + (f" ({dropped[2:]})" if dropped else ""),
     )
-    yield labelled(
-        "Episodes",
-        f"{counts.episodes:,}: {counts.terminated_episodes:,} terminated, "
-        f"{counts.episodes - counts.terminated_episodes:,} truncated"
-        + (f"; time limit {limit:,}" if limit else "")
-        + (
-            f"; mean return {manifest.profile.returns.mean[0]:,.5g}" if manifest.has_rewards else ""
-        ),
-    )
+    truncated = counts.episodes - counts.terminated_episodes
+    facts = [f"{counts.terminated_episodes:,} terminated, {truncated:,} truncated"]
+    if limit:
+        facts.append(f"time limit {limit:,}")
+    if manifest.has_rewards:
+        facts.append(f"mean return {manifest.profile.returns.mean[0]:,.5g}")
+    yield labelled("Episodes", f"{counts.episodes:,}: {'; '.join(facts)}")
 
 
 def labelled(label: str, text: str) -> str:

@@ -1,22 +1,34 @@
 """One log, as a user names it, and the way to its prepared store."""
 
+import hashlib
 import os
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from offbeat.core.environments import EnvFacts
 from offbeat.core.spaces import ActionSpace
-from offbeat.datasets.cache import prepare
-from offbeat.datasets.memory import prepare_in_memory
+from offbeat.datasets.cache import cache_root, prepare, prepare_files, writing_to
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.readers.base import SourceFile, decoding, table_spans
+from offbeat.datasets.readers.binary.arrays import tables_from_arrays
 from offbeat.datasets.readers.dialects.minari import local_dataset
+from offbeat.datasets.readers.tensors import cells_to_arrow
 from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import PreparedStore, is_store
-from offbeat.errors import InputError
+from offbeat.errors import InputError, OffbeatError, TrainingError
 from offbeat.runtime.engines import AUTO, Placement
+from offbeat.runtime.startup import start_ray
 
 _FREE_ONCE_PREPARED = ("normalized_actions", "on_bad_rows")
+_SIZING_ROWS = 100
 
 
 @dataclass(frozen=True, init=False)
@@ -67,12 +79,9 @@ def _located(name: str) -> str:
 def _with_env(options: DataOptions, env: EnvFacts | None) -> DataOptions:
     if env is None:
         return options
-    return options.model_copy(
-        update={
-            "time_limit": options.time_limit or env.time_limit,
-            "action_space": options.action_space or _option(env.actions),
-        }
-    )
+    time_limit = options.time_limit or env.time_limit
+    action_space = options.action_space or _option(env.actions)
+    return options.model_copy(update={"time_limit": time_limit, "action_space": action_space})
 
 
 def _option(space: ActionSpace) -> str:
@@ -89,3 +98,101 @@ def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
                 f"{getattr(applied, name)!r}. To change that, convert the original log again."
             )
     return store
+
+
+def prepare_in_memory(
+    source: Any, options: DataOptions, out: Place | None, placement: Placement = AUTO
+) -> PreparedStore:
+    """The store of a table, frame, dict of arrays or Ray dataset, cached by its content.
+
+    It is written out as Arrow files, and prepared like any other log.
+    """
+    name = f"<{type(source).__name__} in memory>"
+    if placement.engine == "local" and _is_a(source, "ray.data", "Dataset"):
+        raise InputError("Only Ray can read a ray.data.Dataset, so engine cannot be local.")
+    tables = _tables(source, name)
+    # In the cache, because that is where every worker can read.
+    folder = cache_root() / f".incoming-{uuid.uuid4().hex}"
+    try:
+        with writing_to(None):
+            folder.make_folder()
+            files, digest = _written(tables, folder, name)
+        return prepare_files(Listing(files), digest, (name,), options, out, placement)
+    finally:
+        with suppress(OSError):
+            folder.remove_folder()
+
+
+def _tables(source: Any, name: str) -> Iterator[pa.Table]:
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return _slices(pa.table(source))
+    if isinstance(source, Mapping):
+        return tables_from_arrays(source, name)
+    if _is_a(source, "pandas", "DataFrame"):
+        return _frame_tables(source, name)
+    if _is_a(source, "ray.data", "Dataset"):
+        return _dataset_tables(source, name)
+    raise InputError(
+        "Data must be a path, a list of paths, an Arrow table, a pandas frame, a dict of arrays "
+        f"or a ray.data.Dataset, not {type(source).__name__}."
+    )
+
+
+def _is_a(source: Any, module: str, class_name: str) -> bool:
+    """`isinstance`, without importing a library that the caller has not."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], class_name))
+
+
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    for span in table_spans(range(len(table)), table.nbytes // max(len(table), 1)):
+        yield table[span.start : span.stop].combine_chunks()
+
+
+def _frame_tables(frame: Any, name: str) -> Iterator[pa.Table]:
+    with decoding(name, "a table"):
+        row_bytes = _frame_table(frame.iloc[:_SIZING_ROWS]).nbytes // _SIZING_ROWS
+        for span in table_spans(range(len(frame)), row_bytes):
+            yield _frame_table(frame.iloc[span.start : span.stop])
+
+
+def _frame_table(frame: Any) -> pa.Table:
+    """Named index levels are columns. An unnamed index only numbers the rows."""
+    levels = [level for level in frame.index.names if level is not None and level not in frame]
+    frame = frame.reset_index(levels) if levels else frame
+    return pa.table([_cells(series) for _, series in frame.items()], list(map(str, frame.columns)))
+
+
+def _cells(series: Any) -> pa.Array:
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # matrices, or cells of several kinds
+        return cells_to_arrow(series.where(series.notna(), None).tolist())
+
+
+def _dataset_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
+    start_ray()
+    ordered = type(dataset).copy(dataset, _deep_copy=True)  # the caller's settings stay as they are
+    ordered.context.execution_options.preserve_order = True
+    try:
+        for block in ordered.iter_batches(batch_size=None, batch_format=None):
+            yield from _tables(block, name)
+    except OffbeatError:
+        raise
+    except Exception as error:  # the dataset runs the caller's own functions
+        raise TrainingError(f"{name}: the dataset failed while running: {error}") from error
+
+
+def _written(tables: Iterable[pa.Table], folder: Place, name: str) -> tuple[list[SourceFile], str]:
+    """A file a table, and the digest of them all. Sharing one name, they share a row count."""
+    files: list[SourceFile] = []
+    digest = hashlib.sha256()
+    for table in filter(len, tables):
+        content = pa.BufferOutputStream()
+        with pa.ipc.new_stream(content, table.schema) as writer:
+            writer.write(table)
+        buffer, place = content.getvalue(), folder / f"{len(files)}.arrows"
+        digest.update(buffer)
+        with place.writer() as file:
+            file.write(buffer)
+        files.append(SourceFile(place.filesystem, place.path, name, buffer.size, 0))
+    return files, digest.hexdigest()

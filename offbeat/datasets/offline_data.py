@@ -14,9 +14,9 @@ from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.datasets.logs import Log, open_log
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.checks import bounds_warnings
-from offbeat.datasets.storage.manifest import Accounting, Manifest
-from offbeat.datasets.streaming.blocks import Block, best_episodes, link_blocks
-from offbeat.datasets.streaming.mixture import Member, blocks_of, common_spaces
+from offbeat.datasets.storage.store import Accounting, Manifest
+from offbeat.datasets.streaming import blocks
+from offbeat.datasets.streaming.blocks import Block, Member, blocks_of, common_spaces
 from offbeat.datasets.streaming.split import Split, take_census
 from offbeat.datasets.streaming.stream import Stream
 from offbeat.errors import InputError, OffbeatError, SettingError, suggestion
@@ -140,27 +140,17 @@ class OfflineData:
         plugins.send_with_tasks(*prelearner.parts)
         row_bytes = self.row_bytes(prelearner)
         on_ray = self.placement.streams_on_ray(self.accounting.transitions * row_bytes, num_shards)
-        blocks = blocks_of(self.members, self.spec, held_out)
+        chosen = blocks_of(self.members, self.spec, held_out)
         if prelearner.top_fraction < 1:
-            blocks = best_episodes(blocks, prelearner.top_fraction, on_ray)
-        blocks = link_blocks(blocks, prelearner, on_ray)
-        if (total := sum(block.transitions for block in blocks)) < num_shards:
+            chosen = blocks.best_episodes(chosen, prelearner.top_fraction, on_ray)
+        linked = blocks.link_blocks(chosen, prelearner, on_ray)
+        if (total := sum(block.transitions for block in linked)) < num_shards:
             side = "held-out" if held_out else "training"
             raise InputError(f"{total} {side} transitions are too few for {num_shards} learners.")
         window_rows = window_rows or self.memory_budget // (2 * row_bytes)
-        return [
-            Stream(
-                blocks,
-                prelearner,
-                batch_size=batch_size,
-                window_rows=max(window_rows, batch_size),
-                seed=self.data_seed,
-                rank=rank,
-                ranks=num_shards,
-                on_ray=on_ray,
-            )
-            for rank in range(num_shards)
-        ]
+        sizes = {"batch_size": batch_size, "window_rows": max(window_rows, batch_size)}
+        stream = partial(Stream, linked, prelearner, **sizes, seed=self.data_seed, on_ray=on_ray)
+        return [stream(rank=rank, ranks=num_shards) for rank in range(num_shards)]
 
     def row_bytes(self, prelearner: OfflinePreLearner) -> int:
         """What a row of a window takes, with its place in the shuffled order.
@@ -169,10 +159,10 @@ class OfflineData:
         """
         own, names = 0, prelearner.columns
         if not (names and _STANDARD_COLUMNS.issuperset(names)):
-            blocks = [b for b in blocks_of(self.members, self.spec, False) if b.transitions]
+            filled = [b for b in blocks_of(self.members, self.spec, False) if b.transitions]
             measure = partial(_own_row_bytes, prelearner)
             with suppress(OffbeatError):  # a failing transform is for the stream to report
-                [own] = map_items(measure, blocks[:1], on_ray=self.engine == "ray")
+                [own] = map_items(measure, filled[:1], on_ray=self.engine == "ray")
         return self.standard_row_bytes(prelearner) + own
 
     def standard_row_bytes(self, prelearner: OfflinePreLearner) -> int:
@@ -209,10 +199,8 @@ class OfflineData:
         if normalized:
             space = replace(space, logged_normalized=True)
         if not all(manifest.action_bounds_declared for manifest in self.manifests):
-            unit = Continuous.unit(space.size)
-            space = space.with_bounds(
-                *((unit.low, unit.high) if normalized else (logged.low, logged.high))
-            )
+            bounds = Continuous.unit(space.size) if normalized else logged
+            space = space.with_bounds(bounds.low, bounds.high)
         stated = self.env.actions if self.env else None
         if self.env and isinstance(stated, Continuous) and stated.size == space.size:
             space = replace(space.with_bounds(stated.low, stated.high), shape=stated.shape)

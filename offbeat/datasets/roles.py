@@ -160,15 +160,10 @@ def _known(role: str, columns: Sequence[str], file: str) -> tuple[str, ...]:
 def _prefixed(role: str, columns: Sequence[str]) -> tuple[str, ...]:
     if role not in _PREFIXED:
         return ()
-    return _in_order(
-        [
-            name
-            for name in columns
-            if _PREFIXED[role].fullmatch(plain(name))
-            and (role == "mask" or not _LOOKALIKE.search(plain(name)))
-            and not _OUTCOME.fullmatch(plain(name))
-        ]
-    )
+    names = [name for name in columns if _PREFIXED[role].fullmatch(plain(name))]
+    if role != "mask":
+        names = [name for name in names if not _LOOKALIKE.search(plain(name))]
+    return _in_order([name for name in names if not _OUTCOME.fullmatch(plain(name))])
 
 
 def _next_columns(obs: Sequence[str], columns: Sequence[str], file: str) -> tuple[str, ...]:

@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 from offbeat.core import plugins
 from offbeat.core.spaces import Field
 from offbeat.datasets.columns import cells
-from offbeat.datasets.columns.checked_table import CheckedTable
 from offbeat.datasets.columns.layout import find_column
+from offbeat.datasets.columns.rows import CheckedTable
 from offbeat.datasets.prepare.staging import Piece, group_pieces, pieces_of
 from offbeat.datasets.readers.base import decoding
 from offbeat.datasets.readers.tensors import to_arrow

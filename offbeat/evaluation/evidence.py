@@ -12,8 +12,7 @@ from offbeat.algos.estimators.folds import FOLDS
 from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.storage.store import read_shard, to_episodes
-from offbeat.datasets.streaming.blocks import Block
-from offbeat.datasets.streaming.mixture import blocks_of
+from offbeat.datasets.streaming.blocks import Block, blocks_of
 from offbeat.errors import InputError
 from offbeat.learners.backend import BackendName
 from offbeat.prelearners.episodes import Episodes

@@ -7,6 +7,8 @@ from typing import Self
 
 import numpy as np
 
+_ROW_FIELDS = ("starts", "step", "transition", "has_action", "overlap", "keep")
+
 
 @dataclass(frozen=True)
 class Tail:
@@ -73,17 +75,11 @@ class Episodes:
         """Remove rows altogether. An episode is truncated wherever that opens a gap in it."""
         if wanted.all():
             return self
+        rows = {name: getattr(self, name)[wanted] for name in _ROW_FIELDS}
         after_gap = np.append(False, ~wanted[:-1])
-        return replace(
-            self,
-            columns={name: values[wanted] for name, values in self.columns.items()},
-            starts=(self.starts | after_gap)[wanted],
-            step=self.step[wanted],
-            transition=self.transition[wanted],
-            has_action=self.has_action[wanted],
-            overlap=self.overlap[wanted],
-            keep=self.keep[wanted],
-        )
+        rows["starts"] |= after_gap[wanted]
+        columns = {name: values[wanted] for name, values in self.columns.items()}
+        return replace(self, columns=columns, **rows)
 
     @cached_property
     def episode(self) -> np.ndarray:

@@ -25,16 +25,14 @@ class History(Transform):
         refuse_after(episodes, "steps", "History", "NStep")
         refuse_after(episodes, "final_obs", "History", "ReturnToGo")
         first = np.flatnonzero(episodes.starts)[episodes.episode]
-        window = np.maximum(
-            np.arange(len(episodes))[:, None] + np.arange(1 - self.k, 1), first[:, None]
-        )
+        latest = np.arange(len(episodes))[:, None] + np.arange(1 - self.k, 1)
+        window = np.maximum(latest, first[:, None])
         changed = {}
         for name in filter(episodes.__contains__, ("obs", "pixels")):
             width = episodes[name].shape[1]
             changed[name] = episodes[name].take(window, axis=0).reshape(-1, self.k * width)
-            changed[f"next_{name}"] = np.hstack(
-                [changed[name][:, width:], episodes[f"next_{name}"]]
-            )
+            but_oldest = changed[name][:, width:]
+            changed[f"next_{name}"] = np.hstack([but_oldest, episodes[f"next_{name}"]])
         return episodes.with_columns(**changed)
 
     def seen_as(self, spec: DataSpec) -> DataSpec:

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 Columns = dict[str, np.ndarray]
 Block = Columns  # its released name
 
-_PICKLED = "__pickled__"  # only ever holds objects that this job made itself
+_RESULT, _FAILED = "__result__", "__failed__"  # only ever hold pickles that this job made itself
 _SHORTEST_STALL_SECONDS = 20  # a cold worker needs several just to start
 
 blocks_received = 0  # by this process: a sign of life for whoever waits on it
@@ -34,7 +34,7 @@ def map_items(
     if not on_ray:
         return map(partial(_attempt, _Copies(function)), items)
     blocks = map_blocks(partial(_boxed_result, function), items)
-    return (pickle.loads(block[_PICKLED][0])[0] for block in blocks)
+    return (pickle.loads(block[_RESULT][0]) for block in blocks)
 
 
 def map_blocks(
@@ -45,9 +45,13 @@ def map_blocks(
     From Ray, the arrays are read-only views of its object store.
     """
     global blocks_received
-    if not (on_ray and items):
-        yield from filter(_has_rows, map_items(function, items, on_ray=False))
-        return
+    tasks = _ray_blocks if on_ray and items else partial(map_items, on_ray=False)
+    for block in filter(_has_rows, tasks(function, items)):
+        blocks_received += 1
+        yield block
+
+
+def _ray_blocks(function: Callable[[Item], Columns], items: Sequence[Item]) -> Iterator[Columns]:
     start_ray()
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError
@@ -65,11 +69,8 @@ def map_blocks(
     dataset = dataset.map_batches(_run_task, fn_args=[function], batch_size=None)
     try:
         for block in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-            if _PICKLED in block and isinstance(
-                error := pickle.loads(block[_PICKLED][0]), Exception
-            ):
-                raise error
-            blocks_received += 1
+            if _FAILED in block:
+                raise pickle.loads(block[_FAILED][0])
             yield block
     except ray.exceptions.RayTaskError as error:
         raise TrainingError(f"A data task failed: {error}") from error
@@ -116,7 +117,7 @@ def _attempt(function: Callable[[Item], Result], item: Item) -> Result:
 
 
 def _boxed_result(function: Callable[[Any], Any], item: Any) -> Columns:
-    return _pickled([function(item)])  # the list tells a result from an error
+    return _pickled(_RESULT, function(item))
 
 
 def _run_task(batch: Columns, function: Callable[[Any], Columns]) -> Iterator[Columns]:
@@ -125,7 +126,7 @@ def _run_task(batch: Columns, function: Callable[[Any], Columns]) -> Iterator[Co
             block = _attempt(function, pickle.loads(item))
         except (OffbeatError, OSError) as error:
             # Sent back as a value, so that it reaches the user as written and not wrapped by Ray.
-            block = _pickled(_explained(error))
+            block = _pickled(_FAILED, _explained(error))
         if _has_rows(block):
             yield block
 
@@ -146,5 +147,5 @@ def _explained(error: Exception) -> Exception:
     )
 
 
-def _pickled(value: Any) -> Columns:
-    return {_PICKLED: np.array([pickle.dumps(value)], object)}
+def _pickled(name: str, value: Any) -> Columns:
+    return {name: np.array([pickle.dumps(value)], object)}

@@ -17,8 +17,7 @@ from unittest.mock import patch
 from offbeat.core import plugins
 from offbeat.errors import InputError, SettingError, require_package, suggestion
 from offbeat.runtime import privacy
-from offbeat.runtime.processes import end_processes, node_pids, node_processes
-from offbeat.runtime.reaper import start_reaper
+from offbeat.runtime.processes import end_processes, node_pids, node_processes, start_reaper
 
 _CONNECT_SECONDS = 10
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 
 from offbeat.core.uris import public_uri
 from offbeat.errors import InputError, TrainingError, require_extra
-from offbeat.runtime.reaper import start_reaper
+from offbeat.runtime.processes import start_reaper
 from offbeat.tracking.tracker import PRIVATE
 
 _HOST = "127.0.0.1"

@@ -12,7 +12,7 @@ import pytest
 
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.prepare import numbering, preparation, staging
-from offbeat.datasets.streaming.mixture import blocks_of
+from offbeat.datasets.streaming.blocks import blocks_of
 from tests.datasets import reference
 
 

@@ -19,6 +19,8 @@ from offbeat.datasets.roles import natural
 from offbeat.errors import printable
 from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
 
+_NUMERIC = f"{spellings.NUMBER}|{spellings.LIST}"
+
 
 def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One contiguous array, without dictionary encoding or an extension type.
@@ -86,12 +88,9 @@ def cell_shape(array: pa.Array) -> tuple[int, ...]:
 
 def holds_categories(array: pa.Array) -> bool:
     """Whether this is text that stands for itself, and not numbers with a stray word among them."""
-    is_words = is_text(array) and array.null_count < len(array)
-    return (
-        is_words
-        and not spellings.mostly(array, f"{spellings.NUMBER}|{spellings.LIST}")
-        and not holds_truths(array)
-    )
+    if not is_text(array) or array.null_count == len(array):
+        return False
+    return not (spellings.mostly(array, _NUMERIC) or holds_truths(array))
 
 
 def holds_bytes(array: pa.Array) -> bool:
@@ -115,9 +114,8 @@ def truths_as_numbers(array: pa.Array) -> pa.Array:
         return array
     words = pc.utf8_lower(array)
     known = pc.index_in(words, pa.array(list(spellings.TRUTHS), words.type))
-    return pc.coalesce(
-        pa.array(list(map(str, spellings.TRUTHS.values())), words.type).take(known), array
-    )
+    digits = pa.array(list(map(str, spellings.TRUTHS.values())), words.type)
+    return pc.coalesce(digits.take(known), array)
 
 
 def holds_whole_numbers(array: pa.Array) -> bool:
@@ -125,10 +123,9 @@ def holds_whole_numbers(array: pa.Array) -> bool:
     if is_list(array):
         return holds_whole_numbers(unwrapped(array.flatten()))
     if is_text(array):
-        numeric = spellings.matches(array, f"{spellings.NUMBER}|{spellings.LIST}")
-        return not pc.any(
-            pc.and_not(numeric, spellings.matches(array, f"{spellings.WHOLE}|^nan$"))
-        ).as_py()
+        numeric = spellings.matches(array, _NUMERIC)
+        whole = spellings.matches(array, f"{spellings.WHOLE}|^nan$")
+        return not pc.any(pc.and_not(numeric, whole)).as_py()
     return not (pa.types.is_floating(array.type) or pa.types.is_decimal(array.type))
 
 
@@ -154,10 +151,8 @@ def numbers(array: pa.Array, size: int = 1, dtype: type = np.float64) -> np.ndar
 
 def texts(array: pa.Array) -> pa.Array:
     """Cells as text, such that 7, 7.0 and "7" are the same."""
-    if isinstance(array.type, pa.FixedSizeBinaryType) or array.type in (
-        pa.binary(),
-        pa.large_binary(),
-    ):
+    kind = array.type
+    if isinstance(kind, pa.FixedSizeBinaryType) or kind in (pa.binary(), pa.large_binary()):
         with suppress(pa.ArrowInvalid):
             return texts(unwrapped(array.cast(pa.binary()).cast(pa.string())))
         return pa.array([cell and cell.hex() for cell in array.to_pylist()], pa.string())
@@ -179,7 +174,7 @@ def texts(array: pa.Array) -> pa.Array:
 
 def instants(array: pa.Array) -> np.ndarray:
     """Numbers that sort as the cells do, whether those are numbers, dates or ISO 8601 text."""
-    if is_text(array) and holds_categories(array):
+    if holds_categories(array):
         import pandas as pd
 
         times = pd.to_datetime(array.to_pandas(), errors="coerce", utc=True, format="ISO8601")
@@ -235,10 +230,8 @@ def _listed_truths_as_numbers(array: pa.Array) -> pa.Array:
     is_listed = spellings.matches(array, r"^\[([\s,\[\]]|true|false)*(true|false)[\s\]]+$")
     if not is_listed.true_count:
         return array
-    digits = pc.replace_substring(
-        pc.replace_substring(pc.utf8_lower(array), "true", "1"), "false", "0"
-    )
-    return pc.if_else(is_listed, digits, array)
+    with_ones = pc.replace_substring(pc.utf8_lower(array), "true", "1")
+    return pc.if_else(is_listed, pc.replace_substring(with_ones, "false", "0"), array)
 
 
 def _scalars(array: pa.Array) -> np.ndarray:

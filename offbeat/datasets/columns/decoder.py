@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 from offbeat.core.spaces import Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, rows
-from offbeat.datasets.columns.checked_table import FAULTS_SHOWN, CheckedTable
 from offbeat.datasets.columns.layout import ColumnLayout
-from offbeat.datasets.columns.rows import Fault, has, to_arrow
+from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, has, to_arrow
 from offbeat.errors import InputError, printable
 from offbeat.policy.observations import category_text
 
@@ -176,10 +175,8 @@ def _masks(source: CheckedTable, layout: ColumnLayout, action: np.ndarray) -> di
             unsaid = ~source.acted if role == "mask" else cells.blank(array)
             parts.append(source.finite(values, field.name, array, excused=unsaid))
         values, name = np.hstack(parts), fields[0].name
-        source.reject(
-            ((values != 0) & (values != 1)).any(axis=1), name, "a mask holds only 0 and 1"
-        )
         allowed = values == 1
+        source.reject(((values != 0) & ~allowed).any(axis=1), name, "a mask holds only 0 and 1")
         if role == "mask":
             forbidden = source.acted & ~(allowed & (action == np.arange(layout.mask_size))).any(1)
             source.reject(forbidden, name, lambda row: f"it forbids the action {action[row, 0]:g}")

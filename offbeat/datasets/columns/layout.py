@@ -1,14 +1,18 @@
 """What a log's columns hold, learned from its first rows."""
 
+import json
+import pickletools
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
 
 import pyarrow as pa
 
 from offbeat.core.spaces import MASK_KEY, Field, image_axes
 from offbeat.datasets import limits
-from offbeat.datasets.columns import arrow_types as extensions
 from offbeat.datasets.columns import cells
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import Declared
@@ -19,6 +23,10 @@ _EPISODE_ROLES = (
     *("next_obs", "next_mask", "terminated", "truncated", "done"),
     *("start", "episode", "step", "time"),
 )
+_UNUSABLE = {
+    "pickled_object": "it holds pickled Python objects, which offbeat never loads",
+    "variable_shape": "its cells differ in shape",
+}
 
 
 @dataclass(frozen=True)
@@ -184,11 +192,11 @@ def _fields(
         holders = [(table, at) for table in tables if (at := find_column(table, name)) is not None]
         table, at = max(holders, key=lambda pair: len(pair[0]) - pair[0][pair[1]].null_count)
         try:
-            extensions.refuse_unusable(table.field(at))
+            refuse_unusable(table.field(at))
             for keys, array in cells.leaves(cells.unwrapped(table[at])):
                 shape = cells.cell_shape(array)
                 if not keys:
-                    shape = extensions.tensor_shape(table.field(at), shape)
+                    shape = tensor_shape(table.field(at), shape)
                 if 0 in shape or len(shape) > limits.NESTING:
                     raise ValueError(f"its cells have the shape {shape}")
                 is_text = not shape and (name in categorical or cells.holds_categories(array))
@@ -203,3 +211,28 @@ def _fields(
             f"it must hold from 1 to {limits.ROW_WIDTH:,}."
         )
     return fields
+
+
+def refuse_unusable(field: pa.Field) -> None:
+    """Raises `ValueError` for a type whose storage could be mistaken for its values."""
+    stored = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+    name = getattr(field.type, "extension_name", stored)
+    for mark, cause in _UNUSABLE.items():
+        if mark in name:
+            raise ValueError(cause)
+
+
+def tensor_shape(field: pa.Field, flat: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor is stored as a flat list, with its shape beside the type. Nothing is unpickled."""
+    stated: Any = getattr(field.type, "shape", None)
+    with suppress(KeyError, TypeError, ValueError):
+        stated = stated or _stored_shape(field.metadata[b"ARROW:extension:metadata"])
+        if prod(stated) == prod(flat):
+            return tuple(map(int, stated))
+    return flat
+
+
+def _stored_shape(text: bytes) -> Any:
+    if text.startswith(b"\x80"):  # Ray 2.49 to 2.54 pickled the tuple; listing opcodes runs none
+        return [value for code, value, _ in pickletools.genops(text) if "INT" in code.name]
+    return json.loads(text)

@@ -37,9 +37,8 @@ class Vocabulary:
             values = to_numpy(columns[name]).copy()
             for index, at in enumerate(field_offsets(fields)):
                 if (words := fields[index].categories) is not None:
-                    values[:, at] = recode(
-                        values[:, at], list(run.vocabularies["obs", index]), words
-                    )
+                    own_words = list(run.vocabularies["obs", index])
+                    values[:, at] = recode(values[:, at], own_words, words)
             columns[name] = to_arrow(values)
         action = to_numpy(columns["action"])
         if not self.choices:

@@ -1,7 +1,7 @@
 """Last step of preparing: sorted rows become episodes, by the rules in docs/data.md."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,52 @@ from offbeat.datasets.columns import rows
 from offbeat.datasets.columns.rows import episode_starts, has, misplaced_gaps, to_arrow, to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.seams import Seam
-from offbeat.datasets.prepare.tally import Sightings, Tally
 
 _CROWD = 8  # this many rows of an episode at one step mean that episodes were mixed up
+
+
+@dataclass(frozen=True)
+class Sightings:
+    """How often something was seen, and the first row of the log where it was."""
+
+    count: int = 0
+    first_row: int = 0
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Sightings":
+        return cls(len(rows), int(rows.min())) if len(rows) else cls()
+
+    def __add__(self, other: "Sightings") -> "Sightings":
+        firsts = [seen.first_row for seen in (self, other) if seen.count]
+        return Sightings(self.count + other.count, min(firsts, default=0))
+
+
+@dataclass
+class Tally:
+    """Every field adds up over shards."""
+
+    rows: int = 0
+    transitions: int = 0
+    final_observations: int = 0
+    bad_rows: int = 0
+    rows_beside_bad: int = 0  # sound rows of an episode that has a bad one
+    terminated_episodes: int = 0
+    returns: Moments = field(default_factory=Moments)
+    lengths: Counter[int] = field(default_factory=Counter)
+    unexplained_lengths: Counter[int] = field(default_factory=Counter)  # no truncation flag
+    action_counts: Counter[tuple[int, int]] = field(default_factory=Counter)  # by choice and code
+    no_action: Sightings = field(default_factory=Sightings)
+    no_next_obs: Sightings = field(default_factory=Sightings)
+    reused_ids: Sightings = field(default_factory=Sightings)
+    duplicate_steps: Sightings = field(default_factory=Sightings)
+    crowded_steps: int = 0  # rows whose step too many others share for a stray duplicate
+    missing_steps: Sightings = field(default_factory=Sightings)
+    late_starts: Sightings = field(default_factory=Sightings)  # a first step numbered above 1
+    next_obs_differs: Sightings = field(default_factory=Sightings)
+    unusable_propensities: Sightings = field(default_factory=Sightings)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
 
 @dataclass(frozen=True)
@@ -72,9 +115,8 @@ class Assembler:
         if self.after < self.seam.rows_after:  # the overlap ends here, the episode does not
             terminated[self.begins[-1] :] = truncated[self.begins[-1] :] = False
 
-        reward = np.where(
-            np.arange(len(self.table)) < self.before, 0, to_numpy(self.table["reward"])
-        )
+        reward = to_numpy(self.table["reward"]).copy()
+        reward[: self.before] = 0
         returns = np.add.reduceat(reward, self.begins)
         returns[0] += self.seam.before.reward
         unexplained = finished & ~has(self.end_flags, rows.TRUNCATED)

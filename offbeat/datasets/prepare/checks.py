@@ -12,9 +12,9 @@ from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.spellings import count_numbers
 from offbeat.datasets.columns.vocabulary import Vocabulary
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.prepare.assembly import Tally
 from offbeat.datasets.prepare.sharding import Summary
 from offbeat.datasets.prepare.staging import Locator
-from offbeat.datasets.prepare.tally import Tally
 from offbeat.datasets.roles import matching, outcome_columns
 from offbeat.errors import listing, printable
 

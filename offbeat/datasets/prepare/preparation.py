@@ -10,21 +10,19 @@ import pyarrow as pa
 
 from offbeat._moved import formerly_here
 from offbeat.core.spaces import ActionSpace, Continuous, space_of_choices
-from offbeat.datasets.columns.layout import ColumnLayout, infer_layout
+from offbeat.datasets.columns.layout import infer_layout
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.vocabulary import Vocabulary, settle
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare import checks
 from offbeat.datasets.prepare.buckets import plan_buckets, scatter
 from offbeat.datasets.prepare.numbering import number_episodes
-from offbeat.datasets.prepare.profiles import profile
 from offbeat.datasets.prepare.seams import find_seams, sort_cut_bucket
-from offbeat.datasets.prepare.sharding import ShardWriter, Summary
-from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_of, stage
-from offbeat.datasets.storage.manifest import Accounting, Manifest, log_name
+from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
+from offbeat.datasets.prepare.staging import Locator, Piece, Run, group_pieces, pieces_of, stage
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
-from offbeat.datasets.storage.store import SHARD_MARK
+from offbeat.datasets.storage.store import SHARD_MARK, Accounting, Manifest, log_name
 from offbeat.errors import InputError, listing, printable
 from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
@@ -55,10 +53,8 @@ class Preparation:
             for piece in pieces_of(file, files.partitions.get(file.path, {}))
         ]
         tables, first = self._first_tables()
-        self.declared = self.pieces[first].reader.declared(self.pieces[first].part.file)
-        self.layout: ColumnLayout = infer_layout(
-            tables, options, self.declared, self.pieces[first].part.file.name
-        )
+        self.declared = first.reader.declared(first.part.file)
+        self.layout = infer_layout(tables, options, self.declared, first.part.file.name)
         # Flags for both kinds of end outrank a stated limit, which recorders often overrun.
         flagged = {"terminated", "truncated"} <= self.layout.roles.keys()
         stated = {
@@ -82,9 +78,8 @@ class Preparation:
         ]
         if faults and self.options.on_bad_rows == "error":
             raise locator.refusal(faults, sum(run.decoded.bad_rows for run in runs))
-        vocabulary = settle(
-            layout, [run.decoded for run in runs], self.options.action_space, self.name
-        )
+        decoded = [run.decoded for run in runs]
+        vocabulary = settle(layout, decoded, self.options.action_space, self.name)
         if self.options.normalized_actions and vocabulary.choices:
             raise InputError(f"{self.name}: --normalized-actions needs continuous actions.")
         summary = self._write_shards(runs, locator, vocabulary, out, scratch)
@@ -126,18 +121,18 @@ class Preparation:
             late_starts=tally.late_starts.count,
         )
 
-    def _first_tables(self) -> tuple[list[pa.Table], int]:
+    def _first_tables(self) -> tuple[list[pa.Table], Piece]:
         """Enough rows to tell what the columns hold, and the piece that the first come from."""
         tables: list[pa.Table] = []
-        first = 0
-        for index, piece in enumerate(self.pieces):
+        for piece in self.pieces:
             for table in piece.tables():
                 if SHARD_MARK in (table.schema.metadata or {}):
                     raise InputError(
                         f"{piece.part.file.name}: this is one shard of a prepared store. Give the "
                         "store's folder; if that has no manifest, prepare the log again."
                     )
-                first = first if tables else index
+                if not tables:
+                    first = piece
                 tables.append(table)
                 if sum(map(len, tables)) >= _SAMPLE_ROWS:
                     return tables, first
@@ -169,12 +164,10 @@ class Preparation:
 
     def _misplaced_gaps(self, summary: Summary) -> list[Fault]:
         cause = "the cell is empty (null or NaN), although the episode goes on"
+        gaps = {"action": summary.tally.no_action, "next_obs": summary.tally.no_next_obs}
         return [
             Fault(seen.first_row, self.layout.roles[role][0], cause)
-            for role, seen in (
-                ("action", summary.tally.no_action),
-                ("next_obs", summary.tally.no_next_obs),
-            )
+            for role, seen in gaps.items()
             if seen.count
         ]
 
@@ -233,9 +226,8 @@ class Preparation:
         yield from checks.value_warnings(summary, self.layout, locator)
         taken = summary.statistics.action
         is_flags = len(taken.mean) > 1 and min(taken.low) >= 0 and max(taken.high) == 1
-        is_binary = is_flags and np.allclose(
-            taken.variance, np.multiply(taken.mean, np.subtract(1, taken.mean))
-        )
+        share = np.array(taken.mean)
+        is_binary = is_flags and np.allclose(taken.variance, share * (1 - share))
         if is_binary and np.isclose(sum(taken.mean), 1):
             yield (
                 "The actions look one-hot, but each number is taken as an action of its own, so a "

@@ -40,10 +40,7 @@ class Seam:
 
 def sort_cut_bucket(buckets: Buckets, steps_restart: bool, scratch: Place, bucket: int) -> None:
     table = buckets.gather(bucket, steps_restart=steps_restart)
-    with (
-        _sorted_place(scratch, bucket).writer() as file,
-        pa.ipc.new_file(file, table.schema) as out,
-    ):
+    with _sorted(scratch, bucket).writer() as file, pa.ipc.new_file(file, table.schema) as out:
         out.write(table)
 
 
@@ -53,7 +50,7 @@ def find_seams(scratch: Place, cut_buckets: Iterable[int]) -> dict[int, Seam]:
     span, episodes_of_key = Span(), 0
     keys, flags = np.zeros(0, np.uint64), np.zeros(0, np.uint8)
     for bucket in cut_buckets:
-        table = _read_sorted(scratch, bucket)
+        table = _sorted(scratch, bucket).read_table()
         if not len(table):
             continue
         context = len(keys[-2:])
@@ -86,12 +83,12 @@ def with_overlap(scratch: Place, bucket: int, seam: Seam) -> tuple[pa.Table, int
     """A cut bucket's rows between its neighbours' nearest, and how many those are on each side."""
     # One more row follows, to supply the last overlap row's next observation.
     before, after = min(OVERLAP, seam.before.rows), min(OVERLAP + 1, seam.rows_after)
-    tables = [_read_sorted(scratch, bucket)]
+    tables = [_sorted(scratch, bucket).read_table()]
     for wanted, direction in ((before, -1), (after, 1)):
         neighbour = bucket
         while wanted:
             neighbour += direction
-            table = _read_sorted(scratch, neighbour)
+            table = _sorted(scratch, neighbour).read_table()
             count = min(wanted, len(table))
             if direction < 0:
                 tables.insert(0, table[len(table) - count :])
@@ -107,10 +104,5 @@ def _extend(span: Span, reward: np.ndarray, bad: np.ndarray) -> None:
     span.bad |= bool(bad.any())
 
 
-def _sorted_place(scratch: Place, bucket: int) -> Place:
+def _sorted(scratch: Place, bucket: int) -> Place:
     return scratch / f"sorted-{bucket}"
-
-
-def _read_sorted(scratch: Place, bucket: int) -> pa.Table:
-    with _sorted_place(scratch, bucket).reader() as file:
-        return pa.ipc.open_file(file).read_all()

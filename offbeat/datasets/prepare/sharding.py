@@ -1,24 +1,60 @@
-"""Writing one bucket as a shard, and what the driver keeps of it."""
+"""Writing one bucket as a shard, and the figures that the manifest keeps of the shards."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from offbeat.core.spec import Statistics
+from offbeat.core.spaces import Discrete
+from offbeat.core.spec import Moments, Statistics, floats
 from offbeat.datasets.columns.rows import to_numpy
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.prepare.assembly import Assembler
+from offbeat.datasets.prepare.assembly import Assembler, Tally
 from offbeat.datasets.prepare.buckets import Buckets
 from offbeat.datasets.prepare.seams import Seam, with_overlap
-from offbeat.datasets.prepare.tally import Outlier, Tally, find_outlier
-from offbeat.datasets.storage.manifest import ShardInfo
 from offbeat.datasets.storage.places import Place
-from offbeat.datasets.storage.store import measure, trained_rows, write_shard
+from offbeat.datasets.storage.store import (
+    Histogram,
+    Profile,
+    ShardInfo,
+    measure,
+    trained_rows,
+    write_shard,
+)
 
+_NEVER_ABSURD = 1e3
+_TIMES_TYPICAL = 1e3
+_ALWAYS_ABSURD = 1e15
+_SAMPLE_ROWS = 2000
 SAMPLE_SIZE = 20_000  # episodes or actions that a histogram is drawn from
 HISTOGRAM_DIMENSIONS = 32
+_BINS = 10
+
+
+@dataclass(frozen=True, order=True)
+class Outlier:
+    size: float
+    typical: float  # the size that three quarters of the column's non-zero values stay within
+    row: int
+    entry: int
+
+
+def find_outlier(values: np.ndarray, source_rows: np.ndarray) -> Outlier | None:
+    """The largest value that dwarfs the rest of its column, if any does."""
+    if max(values.max(), -values.min()) <= _NEVER_ABSURD:
+        return None
+    sizes = np.abs(values.reshape(len(values), -1))
+    peaks, found = sizes.max(axis=0), []
+    for entry in np.flatnonzero(peaks > _NEVER_ABSURD).tolist():
+        column, peak = sizes[:, entry], float(peaks[entry])
+        non_zero = column[column > 0]
+        sample = non_zero[:: 1 + len(non_zero) // _SAMPLE_ROWS]
+        typical = float(np.quantile(sample, 0.75, method="lower"))
+        if peak > min(_TIMES_TYPICAL * typical, _ALWAYS_ABSURD):
+            found.append(Outlier(peak, typical, int(source_rows[column.argmax()]), entry))
+    return max(found, default=None)
 
 
 @dataclass
@@ -99,3 +135,32 @@ def _digest(shard: pa.Table) -> bytes:
         if name != "episode_id":
             digest.update(np.ascontiguousarray(to_numpy(shard[name])).data)
     return digest.digest()
+
+
+def profile(summary: Summary, choices: Sequence[Discrete]) -> Profile:
+    tally = summary.tally
+    lengths, counts = np.array(sorted(tally.lengths.items())).T
+    mean = np.average(lengths, weights=counts)
+    variance = np.average((lengths - mean) ** 2, weights=counts)
+    actions = np.concatenate(summary.action_samples or [np.zeros((0, 0))]).T
+    return Profile(
+        returns=tally.returns,
+        lengths=Moments(int(counts.sum()), *map(floats, (mean, variance, lengths[0], lengths[-1]))),
+        return_histogram=_histogram(summary.return_sample),
+        length_histogram=_histogram(lengths, counts),
+        action_counts=tuple(
+            tally.action_counts[part, code]
+            for part, choice in enumerate(choices)
+            for code in range(choice.size)
+        ),
+        action_histograms=tuple(map(_histogram, actions)),
+    )
+
+
+def _histogram(values: np.ndarray, weights: np.ndarray | None = None) -> Histogram:
+    low, high = float(values.min()), float(values.max())
+    if np.isclose(low, high, rtol=1e-9, atol=0):
+        return Histogram((low, high), (1.0,))
+    bins = _BINS if values.dtype.kind == "f" else min(_BINS, int(high - low) + 1)
+    counts, edges = np.histogram(values.astype(np.float64), bins, weights=weights)
+    return Histogram(floats(edges), floats(counts / counts.sum()))

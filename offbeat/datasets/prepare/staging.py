@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from offbeat.datasets.columns.checked_table import FAULTS_SHOWN
 from offbeat.datasets.columns.decoder import Decoder
 from offbeat.datasets.columns.layout import ColumnLayout, find_column
-from offbeat.datasets.columns.rows import Fault
-from offbeat.datasets.readers import reader_for
+from offbeat.datasets.columns.rows import FAULTS_SHOWN, Fault
+from offbeat.datasets.readers import base, reader_for
 from offbeat.datasets.readers.base import PART_BYTES, Part, Reader, SourceFile, decoding
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, printable
@@ -52,8 +51,7 @@ class Run:
         return self.decoded.rows
 
     def read(self) -> pa.Table:
-        with self.place.reader() as file:
-            return pa.ipc.open_file(file).read_all()
+        return self.place.read_table()
 
 
 def pieces_of(file: SourceFile, constants: dict[str, str | None]) -> list[Piece]:
@@ -63,15 +61,7 @@ def pieces_of(file: SourceFile, constants: dict[str, str | None]) -> list[Piece]
 
 def group_pieces(pieces: Sequence[Piece]) -> list[list[Piece]]:
     """Neighbouring pieces put together until they are worth a task."""
-    groups: list[list[Piece]] = [[]]
-    size = 0
-    for piece in pieces:
-        if size >= PART_BYTES // 2:
-            groups.append([])
-            size = 0
-        groups[-1].append(piece)
-        size += piece.part.size
-    return groups
+    return list(base.runs(pieces, lambda piece: piece.part.size, PART_BYTES // 2))
 
 
 def stage(layout: ColumnLayout, scratch: Place, task: tuple[int, list[Piece]]) -> list[Run]:

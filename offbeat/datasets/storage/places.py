@@ -73,11 +73,13 @@ class Place:
             self.filesystem.delete_dir(self.path)
 
     def reader(self) -> pa.NativeFile:
-        return (
-            pa.memory_map(self.path)
-            if self.is_local
-            else self.filesystem.open_input_file(self.path)
-        )
+        if self.is_local:
+            return pa.memory_map(self.path)
+        return self.filesystem.open_input_file(self.path)
+
+    def read_table(self) -> pa.Table:
+        with self.reader() as file:
+            return pa.ipc.open_file(file).read_all()
 
     def writer(self) -> pa.NativeFile:
         return self.filesystem.open_output_stream(self.path, compression=None)

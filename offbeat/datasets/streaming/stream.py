@@ -55,9 +55,8 @@ class Stream:
         self.updates_per_pass = -(-largest_share // batch_size)
         self.resident = largest_share <= 2 * window_rows
         updates_per_window = max(1, window_rows // batch_size)
-        self.windows_per_pass = (
-            1 if self.resident else -(-self.updates_per_pass // updates_per_window)
-        )
+        windows = -(-self.updates_per_pass // updates_per_window)
+        self.windows_per_pass = 1 if self.resident else windows
         self._passes_begun = 0
         self._kept: Columns | None = None
 
@@ -122,11 +121,9 @@ class Stream:
     def _span(self, window: int) -> range:
         """The window's rows, counted along the whole pass."""
         updates = self._updates(window)
-        start, stop = (
-            n * self.rows // self.updates_per_pass for n in (updates.start, updates.stop)
-        )
+        start = updates.start * self.rows // self.updates_per_pass
         # At batch size 1, a rank with a row fewer than the others has to repeat one.
-        stop = max(stop, start + 1)
+        stop = max(updates.stop * self.rows // self.updates_per_pass, start + 1)
         return range(self._first_row + start, self._first_row + stop)
 
     def _batches(self, pass_index: int) -> Iterator[Columns]:

@@ -8,6 +8,7 @@ import pytest
 
 from offbeat.errors import InputError
 from offbeat.prelearners import OfflinePreLearner
+from offbeat.runtime import pipelines
 from tests.datasets.episode_logs import flat, loaded, make_episodes, prepared
 
 
@@ -48,6 +49,13 @@ def test_the_smallest_windows_still_give_every_rank_a_full_pass(tmp_path, batch_
     passes = list(map(one_pass, streams(log_of(tmp_path, [11]), batch_size, ranks, window_rows=1)))
     assert np.shape(passes) == (ranks, -(-11 // (ranks * batch_size)), batch_size)
     assert sorted(flat(set(flat(batches)) for batches in passes)) == list(range(11))
+
+
+def test_a_block_loaded_without_ray_is_a_sign_of_life(tmp_path):
+    [stream] = streams(log_of(tmp_path, [7] * 143, shard_rows=120), 25)
+    before = pipelines.blocks_received
+    stream.load(0, 0)
+    assert pipelines.blocks_received - before == len(stream.blocks) > 1
 
 
 def test_more_learners_than_rows_are_refused(tmp_path):
