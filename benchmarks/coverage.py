@@ -21,10 +21,9 @@ from benchmarks.support.jobs import scratch
 from benchmarks.support.processes import Process, Table
 from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, show
 from offbeat import OfflineData
-from offbeat.evaluation.estimates import estimate
+from offbeat.evaluation.estimates import estimate, judge
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.importance import ESTIMATORS
-from offbeat.evaluation.verdict import judge
 
 EPISODES = {1: 2000, 20: 300, 200: 100}
 KINDS = ("better", "same", "better", "worse")

@@ -32,7 +32,8 @@ _MOVES = {
     "minari_arrow minari_hdf5 rllib_columns rllib_episodes rllib_json",
     (".cli.", ".cli."): "inspect:logs convert:logs record:logs sweep:train",
     (".runtime.", ".runtime."): "reaper:processes",
-    (".evaluation.", ".evaluation."): "yardstick:evidence",
+    (".evaluation.", ".evaluation."): "yardstick:evidence verdict:estimates behaviour:fitting "
+    "sums:importance",
     (".learners.", ".learners.feeding."): "feeds batches",
     (".learners.", ".learners.collectives."): "peers rendezvous shared_memory",
     (".learners.", ".learners.distributed."): "actors worker resources",
@@ -45,7 +46,7 @@ _MOVES = {
     "value_range:measuring profiling releasing",
     (".tracking.", ".tracking."): "progress_file:run_files mlflow_setup:tracker queue:helper",
     (".tracking.", ".tracking.sinks."): "mlflow_run mlflow_model mlflow_model_script "
-    "tensorboard_events progress_import",
+    "tensorboard_events progress_import:tensorboard_events",
     (".tracking.", ".tracking.html."): "report charts",
     (".workflows.", ".workflows."): "cohort:scheduling",
 }

@@ -82,8 +82,7 @@ def tensorboard(
 ) -> None:
     """Write TensorBoard events from PROGRESS: a run, or any tab-separated progress.txt."""
     from offbeat.tracking.run_files import RunFiles
-    from offbeat.tracking.sinks.progress_import import import_progress
-    from offbeat.tracking.sinks.tensorboard_events import Sink
+    from offbeat.tracking.sinks.tensorboard_events import Sink, import_progress
 
     file = progress / "progress.txt" if progress.is_dir() else progress
     out = out or file.with_name("tensorboard")

@@ -121,11 +121,8 @@ def _publish(draft: Place, target: Place, is_one_file: bool) -> None:
 def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
     fields = []
     for name in dict.fromkeys(name for schema in schemas for name in schema.names):
-        own = [
-            pa.schema([each.field(name).with_nullable(True)])
-            for each in schemas
-            if name in each.names
-        ]
+        found = [each.field(name) for each in schemas if name in each.names]
+        own = [pa.schema([field.with_nullable(True)]) for field in found]
         try:
             fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
         except pa.ArrowException:

@@ -4,11 +4,9 @@ import numpy as np
 
 from offbeat.algos.estimators.folds import FOLDS
 from offbeat.errors import TrainingError, WorkerLost
-from offbeat.evaluation.behaviour import BehaviourModel
 from offbeat.evaluation.evidence import Columns, Evidence
-from offbeat.evaluation.fitting import ModelRows
-from offbeat.evaluation.importance import ImportanceSums
-from offbeat.evaluation.sums import Interval, interval, leaving_out
+from offbeat.evaluation.fitting import BehaviourModel, ModelRows
+from offbeat.evaluation.importance import ImportanceSums, Interval, interval, leaving_out
 from offbeat.evaluation.values import FittedValues
 
 _MOST_GROUPS, _FEWEST_GROUPS, _MOST_CELLS = 200, 20, 1_000_000

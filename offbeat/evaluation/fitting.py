@@ -1,6 +1,7 @@
-"""The rows that the estimators' models take, and training those on the ordinary learner."""
+"""Fitting the estimators' models: the rows that they take, and the model of the logging policy."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -8,23 +9,25 @@ import numpy as np
 import torch
 
 from offbeat.algos.base import Algorithm
+from offbeat.algos.estimators.behaviour import Behaviour
+from offbeat.algos.nets.distributions import Distribution
 from offbeat.algos.nets.observation import with_observations
 from offbeat.core.scalers import unit_rewards
-from offbeat.core.spaces import parts_of
+from offbeat.core.spaces import Continuous, choices_of, parts_of
 from offbeat.datasets.streaming.stream import Stream
-from offbeat.evaluation.candidates import Candidate
+from offbeat.evaluation.candidates import Candidate, Uniform, log_unit_size
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.learners.learner import TorchLearner
-from offbeat.prelearners import (
-    Episodes,
-    History,
-    OfflinePreLearner,
-    ScaleActions,
-    ScaleObservations,
-)
+from offbeat.policy.policy import torch_generator
+from offbeat.prelearners import History, OfflinePreLearner, ScaleActions, ScaleObservations
+from offbeat.prelearners.episodes import Episodes
 
 BATCH_SIZE = 256
 _ROWS_AT_ONCE = 4096
+# For the model of the logging policy:
+_UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
+_RARE = 0.03  # of a discrete action's chance under a uniform policy
+_RAREST_LOGGED = 0.01  # a continuous action is unsupported if rarer than all but this share
 
 
 class ModelRows(OfflinePreLearner):
@@ -107,3 +110,69 @@ def batches(rows: Columns, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         yield with_observations(
             {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
         )
+
+
+class BehaviourModel:
+    """A row is judged by a copy that has not seen its episode. Overfitting ends the training."""
+
+    def __init__(self, evidence: Evidence, history: int, seed: int) -> None:
+        self.history, self._space = history, evidence.data.spec.actions
+        rows = ModelRows(evidence, None, history)
+        algorithm = Behaviour(gamma=evidence.yardstick.gamma)
+        learner, stream = learner_and_stream(algorithm, evidence, rows, _UPDATES, seed)
+        probe, scores, kept = stream.peek(_PROBE_ROWS), [], []
+        for _ in range(_UPDATES // _CHECK_PERIOD):
+            learner.update_from_iterator(stream, _CHECK_PERIOD)
+            self._network = deepcopy(learner.networks["actor"])
+            scores.append(self._log_prob(probe, "action").mean())
+            kept.append(self._network)
+            if len(scores) - 1 - np.argmax(scores) >= _PATIENCE:
+                break
+        learner.close()
+        self._network = kept[np.argmax(scores)]
+        if choices := choices_of(self._space):
+            self._threshold = np.log(_RARE) - np.log([choice.size for choice in choices]).sum()
+        else:
+            self._threshold = np.quantile(self._log_prob(probe, "action"), _RAREST_LOGGED)
+
+    def log_propensity(self, rows: Columns) -> np.ndarray:
+        return self._log_prob(rows, "action") - log_unit_size(self._space)
+
+    def is_unsupported(self, rows: Columns) -> np.ndarray:
+        """Whether the log hardly ever takes the candidate's action at such an observation."""
+        own = rows["own_action"]
+        if isinstance(self._space, Continuous):
+            return np.asarray(self._log_prob(rows, "own_action") < self._threshold)
+        flat = own.reshape(len(own), -1)
+        is_rare = self._log_prob(rows | {"own_action": own.clip(0)}, "own_action") < self._threshold
+        return np.asarray(is_rare | (flat < 0).any(axis=1))
+
+    def sample(self, rows: Columns, prefix: str, generator: torch.Generator) -> np.ndarray:
+        drawn = torch.cat([each.sample(generator) for each, _ in self._policies(rows, prefix)])
+        return (drawn.clamp(-1, 1) if isinstance(self._space, Continuous) else drawn).numpy()
+
+    def _log_prob(self, rows: Columns, name: str) -> np.ndarray:
+        found = [policy.log_prob(batch[name]) for policy, batch in self._policies(rows, "", name)]
+        return torch.cat(found).double().numpy()
+
+    def _policies(
+        self, rows: Columns, prefix: str, *more: str
+    ) -> Iterator[tuple[Distribution, Any]]:
+        names = f"{prefix}obs", f"{prefix}clock", "fold"
+        for batch in batches(rows, [*names, *more]):
+            yield self._network(*(batch[name] for name in names)), batch
+
+
+class ImitatedRows(ModelRows):
+    """With the behaviour model as the candidate, whose value ought to be the logged return."""
+
+    def __init__(self, evidence: Evidence, model: BehaviourModel) -> None:
+        super().__init__(evidence, Uniform(evidence.data.spec), model.history)
+        self._model = model
+
+    def of_candidate(self, candidate: Candidate, raw: Episodes, scaled: Episodes) -> Columns:
+        generator, rows = torch_generator(random_for(raw)), dict(scaled.columns)
+        return {
+            "own_action": self._model.sample(rows, "", generator),
+            "next_action": self._model.sample(rows, "next_", generator),
+        }

@@ -17,9 +17,8 @@ from offbeat.datasets.options import DataOptions
 from offbeat.datasets.storage.places import absolute_name
 from offbeat.errors import InputError, listing
 from offbeat.evaluation.candidates import Candidate, Trained, Uniform
-from offbeat.evaluation.estimates import estimate, score
+from offbeat.evaluation.estimates import estimate, judge, score
 from offbeat.evaluation.evidence import Evidence
-from offbeat.evaluation.verdict import judge
 from offbeat.learners.backend import BackendName
 from offbeat.policy.policy import load_policy
 from offbeat.policy.storage import DESCRIPTION_FILE
@@ -90,9 +89,8 @@ def select(
     given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}
     settings = SelectSettings(**own)
-    entries = list(
-        {each.path: each for path in given for each in _entries(path, settings)}.values()
-    )
+    by_path = {each.path: each for path in given for each in _entries(path, settings)}
+    entries = list(by_path.values())
     if not entries:
         raise InputError("Name at least one run.")
     with ray_session():

@@ -6,10 +6,9 @@ import pytest
 from benchmarks.support.processes import Process, Table
 from offbeat import InputError, OfflineData, select
 from offbeat.datasets.prepare import preparation
-from offbeat.evaluation.estimates import estimate
+from offbeat.evaluation.estimates import estimate, judge
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.importance import ESTIMATORS
-from offbeat.evaluation.verdict import judge
 
 # The best action differs by state. Action 1 leads to state 1, which pays more.
 TWO_STATES = Process(

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from offbeat import InputError
 from offbeat.evaluation.evidence import ReturnDefinition, settle_horizon
-from offbeat.evaluation.importance import ImportanceSums
-from offbeat.evaluation.sums import interval, leaving_out
+from offbeat.evaluation.importance import ImportanceSums, interval, leaving_out
 
 
 def by_loops(episodes, gamma, horizon):

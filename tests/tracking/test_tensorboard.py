@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from offbeat import Callback, InputError, Trainer
-from offbeat.tracking.sinks.progress_import import import_progress, read_numbers
+from offbeat.tracking.sinks.tensorboard_events import import_progress, read_numbers
 from tests.support import OFFBEAT, child_environment
 from tests.tracking.test_mlflow_server import until
 from tests.training.test_checkpoints import interrupt

@@ -103,9 +103,8 @@ class Sink:
         known, facts = self._run.data.params, self._files.facts()
         texts = {_key(name): str(v)[:6000] for name, v in flattened(self._settings).items()}
         tags = {f"resumed.{k}": text for k, text in texts.items() if known.get(k, text) != text}
-        tags |= {
-            f"version.{name}": text for name, text in (facts.versions if facts else {}).items()
-        }
+        if facts:
+            tags |= {f"version.{name}": text for name, text in facts.versions.items()}
         tags["offbeat.folder"] = str(self._files.path)
         if commit := tags.get("version.git_commit"):
             tags["mlflow.source.git.commit"] = commit
@@ -174,9 +173,8 @@ class Sink:
             files.write_link(link := replace(link, model_uri=uri, model_of=checksum, registered={}))
         if self._register_as and self._register_as not in link.registered:
             version = register(self._client, self._register_as, str(link.model_uri), self._id)
-            files.write_link(
-                replace(link, registered=link.registered | {self._register_as: version})
-            )
+            registered = link.registered | {self._register_as: version}
+            files.write_link(replace(link, registered=registered))
 
     def _log_changed(self, values: Mapping[str, float], step: int) -> None:
         known, now = self._client.get_run(self._id).data.metrics, int(time.time() * 1000)
@@ -203,9 +201,8 @@ def _dataset(record: DatasetRecord) -> DatasetInput:
     kind = record.source.partition("://")[0] if "://" in record.source else "local"
     profile = json.dumps({"num_rows": record.accounting["rows"], **record.accounting})
     source = json.dumps({"uri": record.source})
-    dataset = Dataset(
-        record.name[:500], record.digest[:_DIGEST_LENGTH], kind, source, None, profile
-    )
+    name, digest = record.name[:500], record.digest[:_DIGEST_LENGTH]
+    dataset = Dataset(name, digest, kind, source, None, profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])
 
 

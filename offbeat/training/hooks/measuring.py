@@ -24,11 +24,10 @@ class AssessHeldOut(Callback):
         self._sample: dict[str, np.ndarray] = {}
 
     def after_setup(self, trainer: TrainerView) -> None:
-        if trainer.data.held_out_transitions:
+        data, prelearner = trainer.data, trainer.engine.prelearner
+        if data.held_out_transitions:
             with suppress(InputError):  # a transform may leave none of them
-                [stream] = trainer.data.sample(
-                    1, prelearner=trainer.engine.prelearner, held_out=True
-                )
+                [stream] = data.sample(1, prelearner=prelearner, held_out=True)
                 self._sample = stream.peek(_HELD_OUT_ROWS)
 
     def after_updates(self, trainer: TrainerView, result: dict[str, float]) -> None:
@@ -45,9 +44,8 @@ class MeasureSystem(Callback):
     def after_updates(self, trainer: TrainerView, result: dict[str, float]) -> None:
         busy, now = _busy_seconds(), time.monotonic()
         capacity = max(now - self._at, 1e-9) * (psutil.cpu_count() or 1)
-        result["system/cpu_utilization_percentage"] = min(
-            100 * (busy - self._busy) / capacity, 100.0
-        )
+        percentage = 100 * (busy - self._busy) / capacity
+        result["system/cpu_utilization_percentage"] = min(percentage, 100.0)
         result["system/system_memory_usage_percentage"] = float(psutil.virtual_memory().percent)
         result["system/driver_memory_megabytes"] = psutil.Process().memory_info().rss / _MIB
         if torch.cuda.is_initialized():

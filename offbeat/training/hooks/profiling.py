@@ -36,9 +36,8 @@ class Profile(Callback):
         if result["iteration"] == 2:  # the first was slowed by the trace
             self._seconds = self._waited = self._rows = 0.0
         rows = result["num_rows_trained"]
-        seconds = (
-            rows / (trainer.job.batch_size * trainer.group.size) / result["updates_per_second"]
-        )
+        updates = rows / (trainer.job.batch_size * trainer.group.size)
+        seconds = updates / result["updates_per_second"]
         self._seconds, self._rows = self._seconds + seconds, self._rows + rows
         self._waited += seconds * result["data_wait_share"]
 
