@@ -49,8 +49,9 @@ def compare_speed(folder: Path, checkouts: dict[str, Path], rounds: int) -> Iter
     for number in range(rounds):
         for case in ("iql", "sweep"):
             order = list(checkouts)[:: -1 if number % 2 else 1]  # a machine's speed drifts
-            runs = {name: ours(folder, case, True, number, checkouts[name]) for name in order}
-            yield {"case": case} | {name: run["updates_per_second"] for name, run in runs.items()}
+            runs = {n: ours(folder, case, True, number, checkout=checkouts[n]) for n in order}
+            rates = {name: run["updates_per_second"] for name, run in runs.items()}
+            yield {"case": case, **rates, "runs": runs}
 
 
 @benchmark_command(__doc__)

@@ -48,7 +48,9 @@ CASES = [  # we run next to the closest peers, since a shared machine's speed dr
 ]
 
 
-def ours(folder: Path, algo: str, kernels: bool, seed: int, checkout: Path = ROOT) -> Result:
+def ours(
+    folder: Path, algo: str, kernels: bool, seed: int, *flags: str, checkout: Path = ROOT
+) -> Result:
     """With nothing prepared. The rate is the wall clock's, from the second iteration on."""
     is_sweep, updates = algo == "sweep", UPDATES[algo]
     each = {"cql": 30, "sweep": 50}.get(algo, 500)
@@ -69,7 +71,7 @@ def ours(folder: Path, algo: str, kernels: bool, seed: int, checkout: Path = ROO
                 own / "job.yaml",
             ),
             *("--updates", updates, "--updates-per-iteration", each, "--seed", seed),
-            *("--out", own / "run"),
+            *("--out", own / "run", *flags),
             watch_memory=True,
             checkout=checkout,
         )
@@ -147,7 +149,8 @@ def judge(runs: list[Result]) -> list[Target]:
 @click.option("--rows", default=1_000_000)
 @click.option("--only", multiple=True, type=click.Choice(CASES))
 @click.option("--add", is_flag=True, help="Keep the runs that speed.json already has.")
-def main(rounds: int, rows: int, only: tuple[str, ...], add: bool) -> None:
+@click.option("--engine", type=click.Choice(["auto", "ray", "local"]), default="auto")
+def main(rounds: int, rows: int, only: tuple[str, ...], add: bool, engine: str) -> None:
     runs = json.loads((WORK / "speed.json").read_text())["runs"] if add else []
     cases = [case for case in CASES if case in only or not only]
     for library in {case.partition("/")[0] for case in cases} & REQUIREMENTS.keys():
@@ -161,7 +164,7 @@ def main(rounds: int, rows: int, only: tuple[str, ...], add: bool) -> None:
         for seed, case in ((seed, case) for seed in range(rounds) for case in cases):
             (library, algo), before = case.split("/"), arithmetic.matrix_rates()
             if library in OURS:
-                run = ours(folder, algo, library == "offbeat", seed)
+                run = ours(folder, algo, library == "offbeat", seed, "--engine", engine)
             else:
                 run = theirs(folder, library, algo, seed)
             run |= {k: (before[k] + after) / 2 for k, after in arithmetic.matrix_rates().items()}
