@@ -34,6 +34,7 @@ _MOVES = {
     (".runtime.", ".runtime."): "reaper:processes",
     (".evaluation.", ".evaluation."): "yardstick:evidence verdict:estimates behaviour:fitting "
     "sums:importance",
+    (".learners.", ".learners."): "report:state",
     (".learners.", ".learners.feeding."): "feeds batches",
     (".learners.", ".learners.collectives."): "peers rendezvous shared_memory",
     (".learners.", ".learners.distributed."): "actors worker resources",

@@ -14,8 +14,7 @@ from offbeat.errors import InputError
 from offbeat.learners.distributed.resources import Share, Strategy, after_a_loss, plan_share
 from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.learner import Batches, TorchLearner
-from offbeat.learners.report import Report, of_group
-from offbeat.learners.state import LearnerState
+from offbeat.learners.state import LearnerState, Report, of_group
 from offbeat.policy.policy import Policy
 from offbeat.runtime.startup import live_nodes
 

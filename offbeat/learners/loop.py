@@ -12,7 +12,7 @@ from offbeat.learners.backend import Backend, one_call
 from offbeat.learners.feeding.feeds import Columns, Feed, Position
 from offbeat.learners.precision import Precision, matmul_precision
 from offbeat.learners.profiler import Profiler
-from offbeat.learners.report import Report, Stretch
+from offbeat.learners.state import Report, Stretch
 from offbeat.learners.update import Update
 
 Batches = Iterable[Mapping[str, Any]]

@@ -15,7 +15,7 @@ from offbeat.learners.learner import TorchLearner
 from offbeat.learners.loop import Batches, update_members
 from offbeat.learners.optimiser import point_at, views_of
 from offbeat.learners.phase import Differentiated, Evaluated, Tensors, evaluate
-from offbeat.learners.report import Report
+from offbeat.learners.state import Report
 from offbeat.learners.update import Lockstep
 
 _OF_THE_STREAM = ("gamma", "top_fraction")

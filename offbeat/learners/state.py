@@ -1,7 +1,10 @@
-"""Everything that a learner needs in order to carry on, as plain arrays and numbers."""
+"""What a learner hands out, as plain arrays and numbers: its state, and its reports."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,3 +49,39 @@ class LearnerState:
                 raise InputError(f"The networks differ: {name} was {was}, and is now {now}.")
         for name, tensor in live.items():
             tensor.copy_(torch.tensor(self.tensors[name]))
+
+
+class Stretch(NamedTuple):
+    """One call's work."""
+
+    asked: int
+    updates: int
+    rows: int
+    passes: int
+    waited: float
+    started: float
+
+
+class Report(dict[str, float]):
+    """Counts are ints, and the rest are floats.
+
+    `samples` says how many values a metric is the mean of, since a phase may skip updates. For a
+    running statistic it is 0: the value is its latest.
+    """
+
+    def __init__(self, values: Mapping[str, float], samples: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.samples = dict(samples)
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, float], dict[str, int]]]:
+        return Report, (dict(self), self.samples)
+
+
+def of_group(reports: Sequence[Report]) -> Report:
+    """Counts are the group's already. The slowest reader holds everyone up."""
+    values = {
+        name: value if isinstance(value, int) else fmean(report[name] for report in reports)
+        for name, value in reports[0].items()
+    }
+    values["data_wait_share"] = max(report["data_wait_share"] for report in reports)
+    return Report(values, reports[0].samples)

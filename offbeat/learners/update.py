@@ -17,7 +17,7 @@ from offbeat.learners.optimiser import flatten_parameters
 from offbeat.learners.phase import COUNT, Differentiated, PhaseRunner, Tensors, evaluate
 from offbeat.learners.precision import Precision
 from offbeat.learners.randomness import Randomness, without_dropout
-from offbeat.learners.report import Report
+from offbeat.learners.state import Report
 
 
 class Due(NamedTuple):

@@ -14,8 +14,7 @@ from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, TrainingError, WorkerLost
 from offbeat.learners.group import LearnerGroup
 from offbeat.learners.learner import has_kernels
-from offbeat.learners.report import Report
-from offbeat.learners.state import LearnerState
+from offbeat.learners.state import LearnerState, Report
 from offbeat.runtime.startup import start_ray
 from offbeat.training.config.job import Job
 from offbeat.training.inputs import make_prelearner, make_streams

@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any, Protocol
 
 from offbeat.errors import SettingError, suggestion
-from offbeat.learners.report import Report
+from offbeat.learners.state import Report
 from offbeat.training.config.job import Job
 
 DEFAULT_UPDATES = 10_000

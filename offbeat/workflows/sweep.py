@@ -124,6 +124,9 @@ class Sweep:
 
     def _check_members(self) -> None:
         """Each member, finished or not, has to be able to resume as a single run would."""
+        was, now = self.folder.settings().get("init_from"), self._first.to_dict()["init_from"]
+        if was != now and self.folder.members():
+            raise InputError(f"Cannot resume {self.folder.path}: init_from was {was}, not {now}.")
         names = {member.name for member in self.plan.members}
         if gone := [each.path for each in self.folder.members() if each.path.name not in names]:
             raise InputError(f"Cannot resume {gone[0]}: these settings make no such member.")

@@ -34,6 +34,7 @@ def rebuilt(job):
 def test_ordinary_arguments_are_stored():
     texts = dict.fromkeys(["reward_key", "pad_token", "monkey", "author", "tokenizer"], "<pad>")
     arguments = texts | {"max_tokens": 5, "sortKeys": ["a"], "url": "https://host/path"}
+    arguments["cost_key"] = "cost_after_30_days_in_usd"
     assert rebuilt(job_with(**arguments)) == arguments
 
 

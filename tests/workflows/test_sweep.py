@@ -105,6 +105,7 @@ def test_a_resume_that_no_member_could_do_is_refused_and_rewrites_nothing(
         ({"data": str(other)}, "000-iql: the data has changed"),
         ({"algo__hidden": [8]}, r"algo.hidden was \[16\] and is now \[8\]"),
         ({"holdout": 0.5}, "holdout was 0.2 and is now 0.5"),
+        ({"init_from": "/elsewhere"}, "init_from was None, not /elsewhere"),
         ({"algo": "marwil"}, "000-iql: these settings make no such member"),
         *(finished if damage != "result.json" else []),
     ]:

@@ -18,7 +18,8 @@ _SECRET_NAME = re.compile(
     |(access|api|auth)token|(?<!pad_)(?<![be]os_)(?<!unk_)(?<!sep_)(?<!mask_)token)s?(_|$)|^key$""",
     re.VERBOSE,
 )
-_GENERATED_KEY = re.compile(r"(?i)(key|token)s?=(?=\S*\d)\S{20,}$")  # in NAME=VALUE
+# In NAME=VALUE, a long stretch with a digit. A column's name has underscores between its words.
+_GENERATED_KEY = re.compile(r"(?i)(key|token)s?=\S*(?=[^\s_]*\d)[^\s_]{16}\S*$")
 _URIS_OF_A_JOB = ("tracking_uri", "folder", "module_state", "prepare")  # they work without a login
 
 
