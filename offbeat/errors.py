@@ -13,6 +13,10 @@ class InputError(OffbeatError, ValueError):
     """Bad data or configuration. The message names the file, row or setting."""
 
 
+class MissingColumn(InputError):
+    """A data option names a column that the log does not have."""
+
+
 class SettingError(InputError):
     """A problem with one setting; `path` leads to it from the group that raised."""
 

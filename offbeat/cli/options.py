@@ -33,6 +33,10 @@ def switch(flag: str, help: str) -> Decorator:
     return option(flag, is_flag=True, default=None, help=help)
 
 
+def _choice(flag: str, words: str, help: str) -> Decorator:
+    return option(flag, type=click.Choice(words.split()), help=help)
+
+
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 engine_option = option(
     "--engine",
@@ -48,7 +52,7 @@ _DATA_OPTIONS = {
         metavar="ROLE=NAME[,NAME...]",
         help="Say which columns play a role; names may be globs. Roles: obs action reward next_obs "
         "terminated truncated done start episode step time propensity log_propensity mask "
-        "next_mask weight.",
+        "next_mask weight. a.b is a field of the column a, and -a is a with its sign changed.",
     ),
     "categorical": option(
         "--categorical",
@@ -75,6 +79,51 @@ _DATA_OPTIONS = {
         type=click.Choice(["error", "drop-episode"]),
         help="Stop at a bad row, or leave out its episode.  [default: error]",
     ),
+    "derive": option(
+        "--derive", multiple=True, metavar="NAME=SQL", help="Make a column from a row's own."
+    ),
+    "where": option("--where", multiple=True, metavar="SQL", help="Keep the rows where it holds."),
+    "shift": option(
+        "--shift",
+        multiple=True,
+        metavar="NAME=ROWS",
+        help="Take a column from so many rows later in its episode, or earlier if negative.",
+    ),
+    "on_missing": option(
+        "--on-missing",
+        multiple=True,
+        metavar="error|fill|NAME=RULE",
+        help="For missing observations. A rule is median, last or a number.  [default: error]",
+    ),
+    "max_gap": option("--max-gap", metavar="TIME", help="A longer pause ends an episode: 15min."),
+    "episode_per_file": option(
+        "--episode-per-file/--no-episode-per-file",
+        default=None,
+        help="Whether episodes end with their files.",
+    ),
+    "axes": option(
+        "--axes",
+        metavar="step|episode,step|step,env",
+        help="What the first axes of stored arrays are.",
+    ),
+    "names": option("--names", metavar="A,B,...", help="The columns of text with no header."),
+    "encoding": option("--encoding", metavar="NAME", help="Of text files, such as cp1251."),
+    "last_row": _choice(
+        "--last-row", "step observation", "Whether a row with an end flag has a real action."
+    ),
+    "end_flags": _choice(
+        "--end-flags", "all last", "Whether all end flags count, or only on an id's last row."
+    ),
+    "chain": _choice(
+        "--chain",
+        "keep split rejoin",
+        "Where a next observation is not the next row's: go on, end the episode, or reorder.",
+    ),
+    "reset_rows": _choice(
+        "--reset-rows", "keep drop", "For the row after an end, if it only resets the environment."
+    ),
+    "zero_rows": _choice("--zero-rows", "keep drop", "For rows that hold nothing but zeros."),
+    "raw_actions": switch("--raw-actions", "Actions were logged in the environment's units."),
 }
 data_options = together(*_DATA_OPTIONS.values())
 
@@ -83,13 +132,29 @@ def take_data_options(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove the data flags from `flags`, and return those given as `DataOptions` arguments."""
     options = {name: flags.pop(name) for name in _DATA_OPTIONS}
     columns: dict[str, str] = {}
-    for text in options["columns"]:
-        role, equals, names = (part.strip() for part in text.partition("="))
-        if not equals:
-            raise InputError(f"--column takes ROLE=NAME, not {printable(text)!r}.")
+    for role, names in _pairs(options["columns"], "--column takes ROLE=NAME"):
         columns[role] = f"{columns[role]},{names}" if role in columns else names
-    options["columns"] = columns or None
-    return {name: value for name, value in options.items() if value is not None}
+    options["columns"] = columns
+    derived = _pairs(options["derive"], "--derive takes NAME=SQL")
+    options["derive"] = dict(derived)
+    if len(options["derive"]) < len(derived):
+        raise InputError("--derive is given twice for one name. Give each column its own.")
+    options["shift"] = dict(_pairs(options["shift"], "--shift takes NAME=ROWS"))
+    words = options["on_missing"]
+    rules = [word for word in words if word not in ("error", "fill")]
+    rule_of = dict(_pairs(rules, "--on-missing takes error, fill or NAME=RULE"))
+    options["on_missing"] = rule_of or (words and words[-1])
+    return {name: value for name, value in options.items() if value not in (None, (), {})}
+
+
+def _pairs(texts: Iterable[str], usage: str) -> list[tuple[str, str]]:
+    pairs = []
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise InputError(f"{usage}, not {printable(text)!r}.")
+        pairs.append((name, value))
+    return pairs
 
 
 def print_json(result: Any) -> None:

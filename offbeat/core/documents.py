@@ -1,14 +1,14 @@
 """Versioned JSON files that hold one dataclass."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from offbeat import __version__
 from offbeat.core.settings import explain
-from offbeat.errors import InputError
+from offbeat.errors import InputError, listing
 
 Content = TypeVar("Content")
 
@@ -21,6 +21,11 @@ class UnknownVersion(InputError):
 class Format:
     name: str
     version: int
+    oldest: int | None = field(default=None, kw_only=True)  # that is still read, if not `version`
+
+    @property
+    def readable(self) -> range:
+        return range(self.oldest or self.version, self.version + 1)
 
     def header(self) -> dict[str, Any]:
         return {"format": self.name, "format_version": self.version}
@@ -28,10 +33,10 @@ class Format:
     def check(self, document: object, where: str) -> None:
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise InputError(f"{where}: not an {self.name} file.")
-        if (version := document.get("format_version")) != self.version:
+        if (version := document.get("format_version")) not in self.readable:
             raise UnknownVersion(
                 f"{where}: format version {version!r} is not one that offbeat {__version__} reads "
-                f"(it reads {self.version}). Upgrade offbeat."
+                f"(it reads {listing(self.readable)}). Upgrade offbeat."
             )
 
 

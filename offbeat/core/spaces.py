@@ -6,6 +6,8 @@ from itertools import accumulate
 from math import prod
 from typing import Any, Literal, Self
 
+from offbeat.core.preprocessing import Derivation, Filling
+
 Label = bool | int | float | str
 
 MASK_KEY = "action_mask"  # where environments put a mask, in an observation or its info
@@ -73,6 +75,8 @@ class ObservationSpace:
     images: tuple[Field, ...] = ()
     history: int = 1  # the observations that a network sees at once, oldest first
     embedding: int | None = None  # the numbers that a frozen module makes of each, if one does
+    filling: Filling | None = None
+    derivation: Derivation | None = None
 
     @classmethod
     def vector(cls, size: int) -> Self:
@@ -80,13 +84,18 @@ class ObservationSpace:
 
     @property
     def size(self) -> int:
+        """The numbers that a network sees: the fields', and a mark for each that has gaps."""
+        return self.raw_size + (len(self.filling.marked) if self.filling else 0)
+
+    @property
+    def raw_size(self) -> int:
         return sum(field.size for field in self.fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one raw observation, given as an array."""
         parts = self.fields + self.images
-        return (len(parts) == 1 and parts[0].shape) or (self.size + self.pixels,)
+        return (len(parts) == 1 and parts[0].shape) or (self.raw_size + self.pixels,)
 
     @property
     def pixels(self) -> int:
@@ -117,7 +126,7 @@ class ObservationSpace:
 
     def __str__(self) -> str:
         text = len(self.vocabularies)
-        shape = (self.size,) if self.images else self.shape
+        shape = (self.raw_size,) if self.images else self.shape
         numbers = f"shape {shape}" + (f", {text} of them categories" if text else "")
         images = [f"an image of shape {image.shape}" for image in self.images]
         return "; ".join(([numbers] if self.size else []) + images)

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from offbeat.core.preprocessing import Fences
 from offbeat.core.spaces import ActionSpace, Field, ObservationSpace
 
 
@@ -52,15 +53,20 @@ class Statistics:
     obs: Moments = Moments()
     action: Moments = Moments()
     reward: Moments = Moments()
+    fences: Fences = ()  # around the observations, whose moments are of values clipped to them
 
     @property
     def transitions(self) -> int:
         return self.obs.count
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(
-            self.obs + other.obs, self.action + other.action, self.reward + other.reward
-        )
+        moments = self.obs + other.obs, self.action + other.action, self.reward + other.reward
+        fences = []
+        for position in sorted({fence[0] for fence in self.fences + other.fences}):
+            ranges = [f[1:] for f in self.fences + other.fences if f[0] == position]
+            ranges += [(m.low[position], m.high[position]) for m in moments[:1] if m.count]
+            fences.append((position, min(map(min, ranges)), max(map(max, ranges))))
+        return Statistics(*moments, tuple(fences))
 
 
 @dataclass(frozen=True)

@@ -9,3 +9,4 @@ LINE_LENGTH = 128 << 20  # characters in one line of text, quoted CSV cell or JS
 COLUMNS = 100_000  # in a CSV or JSON file
 EXPANSION = 500  # decompressed bytes for each compressed byte...
 EXPANSION_FREE_BYTES = 256 << 20  # ...once this many have come out
+SHIFT = 1000  # rows that a column can be shifted by

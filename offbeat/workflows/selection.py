@@ -181,7 +181,7 @@ def _options_of_run(source: Any, entries: list[Entry]) -> dict[str, Any]:
         for job in (entry.run.settings() for entry in entries if entry.run):
             with suppress(KeyError, TypeError):
                 if list(map(absolute_name, job["data"]["source"])) == names:
-                    own = {name: job["data"][name] for name in DataOptions.model_fields}
+                    own = {n: v for n, v in job["data"].items() if n in DataOptions.model_fields}
                     return own | {"env": job["env"]}
     return {}
 

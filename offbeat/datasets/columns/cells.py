@@ -57,21 +57,29 @@ def leaves(
     """The arrays inside a column of structs or maps, each with the keys that lead to it."""
     if len(keys) > limits.NESTING:
         raise ValueError(f"it is nested more than {limits.NESTING} deep")
-    if is_text(array) and spellings.mostly(array, r"^\{"):
-        array = spellings.parsed_maps(array)
-    if pa.types.is_struct(array.type):
-        children = dict(zip(array.type.names, array.flatten(), strict=True))
-    elif pa.types.is_map(array.type):
-        names = sorted(pc.unique(array.keys).to_pylist(), key=lambda key: natural(str(key)))
-        children = {
-            str(key): pc.map_lookup(array, pa.scalar(key, array.type.key_type), "last")
-            for key in names
-        }
-    else:
+    inner = children(array)
+    if not inner and not pa.types.is_struct(array.type) and not _holds_maps(array):
         yield keys, array
-        return
-    for key, child in children.items():
-        yield from leaves(unwrapped(child), (*keys, key))
+    for key, child in inner.items():
+        yield from leaves(child, (*keys, key))
+
+
+def children(array: pa.Array) -> dict[str, pa.Array]:
+    """The fields of a column of structs, maps or JSON objects. Any other column has none."""
+    if pa.types.is_struct(array.type):
+        return dict(zip(array.type.names, map(unwrapped, array.flatten()), strict=True))
+    if not _holds_maps(array):
+        return {}
+    maps = spellings.parsed_maps(array) if is_text(array) else array
+    names = sorted(pc.unique(maps.keys).to_pylist(), key=lambda key: natural(str(key)))
+    return {
+        str(key): unwrapped(pc.map_lookup(maps, pa.scalar(key, maps.type.key_type), "last"))
+        for key in names
+    }
+
+
+def _holds_maps(array: pa.Array) -> bool:
+    return pa.types.is_map(array.type) or (is_text(array) and spellings.mostly(array, r"^\{"))
 
 
 def cell_shape(array: pa.Array) -> tuple[int, ...]:

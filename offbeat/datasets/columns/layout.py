@@ -14,6 +14,7 @@ import pyarrow as pa
 from offbeat.core.spaces import MASK_KEY, Field, image_axes
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells
+from offbeat.datasets.columns.paths import find_column as find_column
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import Declared
 from offbeat.datasets.roles import Roles, assign_roles, matching, plain
@@ -173,14 +174,6 @@ def _roles(names: Sequence[str], chosen: Roles, declared: Roles, file: str) -> R
     if "log_propensity" in roles and "propensity" in roles:
         del roles["log_propensity" if "propensity" in chosen else "propensity"]
     return roles
-
-
-def find_column(table: pa.Table, name: str) -> int | None:
-    """The position of a column, which later files may spell in another case."""
-    if exact := table.schema.get_all_field_indices(name):
-        return exact[0]
-    names = [plain(other) for other in table.column_names]
-    return names.index(plain(name)) if plain(name) in names else None
 
 
 def _fields(

@@ -19,7 +19,7 @@ from offbeat.datasets.prepare.buckets import plan_buckets, scatter
 from offbeat.datasets.prepare.numbering import number_episodes
 from offbeat.datasets.prepare.seams import find_seams, sort_cut_bucket
 from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
-from offbeat.datasets.prepare.staging import Locator, Piece, Run, group_pieces, pieces_of, stage
+from offbeat.datasets.prepare.staging import Locator, Piece, Run, group_pieces, pieces_in, stage
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import SHARD_MARK, Accounting, Manifest, log_name
@@ -47,11 +47,7 @@ class Preparation:
     ) -> None:
         self.files, self.sources, self.name = files, sources, log_name(sources)
         self._on_ray = placement.prepares_on_ray
-        self.pieces = [
-            piece
-            for file in files.files
-            for piece in pieces_of(file, files.partitions.get(file.path, {}))
-        ]
+        self.pieces = pieces_in(files, options)
         tables, first = self._first_tables()
         self.declared = first.reader.declared(first.part.file)
         self.layout = infer_layout(tables, options, self.declared, first.part.file.name)
@@ -113,6 +109,7 @@ class Preparation:
             weight_sum=summary.weight_sum if "weight" in layout.roles else None,
             profile=profile(summary, vocabulary.choices),
             warnings=(
+                *self.declared.warnings,
                 *checks.column_warnings(layout, vocabulary, self.options),
                 *self._warnings(summary, runs, locator, faults, actions),
             ),

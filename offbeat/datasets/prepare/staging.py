@@ -3,16 +3,18 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from offbeat.datasets.columns.decoder import Decoder
 from offbeat.datasets.columns.layout import ColumnLayout, find_column
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, Fault
+from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers import base, reader_for
-from offbeat.datasets.readers.base import PART_BYTES, Part, Reader, SourceFile, decoding
+from offbeat.datasets.readers.base import PART_BYTES, Hints, Part, Reader, SourceFile, decoding
 from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.sources import Listing
 from offbeat.errors import InputError, printable
 
 
@@ -57,6 +59,15 @@ class Run:
 def pieces_of(file: SourceFile, constants: dict[str, str | None]) -> list[Piece]:
     reader = reader_for(file)
     return [Piece(reader, part, constants) for part in reader.parts(file)]
+
+
+def pieces_in(files: Listing, options: DataOptions) -> list[Piece]:
+    hints = Hints(options.names, options.encoding, options.axes, options.rules)
+    return [
+        piece
+        for file in files.files
+        for piece in pieces_of(replace(file, hints=hints), files.partitions.get(file.path, {}))
+    ]
 
 
 def group_pieces(pieces: Sequence[Piece]) -> list[list[Piece]]:

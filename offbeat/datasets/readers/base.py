@@ -14,7 +14,18 @@ from offbeat.errors import InputError, printable
 TABLE_BYTES = 16 << 20  # readers aim for tables of this size, which bounds their memory
 PART_BYTES = 64 << 20
 HEAD_BYTES = 4096
+FAULT_COLUMN = "(fault)"  # text: why a row is bad, where its cells cannot show it; else null
 _Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Hints:
+    """The data options that a reader needs."""
+
+    names: tuple[str, ...] = ()
+    encoding: str | None = None
+    axes: str | None = None
+    rules: int = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class SourceFile:
     size: int
     modified_ns: int
     label: str = ""  # its path among the log's other files; empty if there are none
+    hints: Hints = Hints()
 
     def open(self) -> pa.NativeFile:
         """The raw bytes, seekable."""
@@ -44,12 +56,16 @@ class Part:
 
 @dataclass(frozen=True)
 class Declared:
-    """What a file states about itself. The user's options override all of it."""
+    """What a file or its layout states about a log. The user's options override all of it."""
 
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # role -> names
     time_limit: int | None = None
     action_space: Literal["discrete", "continuous"] | None = None
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # flat low, high
+    layout: str = ""  # the tool whose layout this is
+    options: Mapping[str, Any] = field(default_factory=dict)  # other data options that it implies
+    notes: tuple[str, ...] = ()  # what was settled, in sentences for the user
+    warnings: tuple[str, ...] = ()  # what was left open, each naming the cause and the option
 
 
 class Reader(ABC):

@@ -1,0 +1,97 @@
+"""Names that stand for a field inside a column, as `a.b` does, or for a negated one, as `-cost`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offbeat.datasets import limits
+from offbeat.datasets.columns import cells, spellings
+from offbeat.datasets.readers.tensors import to_arrow
+from offbeat.datasets.roles import plain
+
+
+def find_column(table: pa.Table, name: str) -> int | None:
+    """The position of a column, which later files may spell in another case."""
+    if exact := table.schema.get_all_field_indices(name):
+        return exact[0]
+    names = [(plain(other), other[:1] == "-") for other in table.column_names]
+    wanted = plain(name), name[:1] == "-"
+    return names.index(wanted) if wanted in names else None
+
+
+def nested_names(table: pa.Table) -> list[str]:
+    """The dotted name of every field, at any depth, of the columns that have fields."""
+
+    def inside(name: str, array: pa.Array, depth: int) -> Iterator[str]:
+        for key, child in cells.children(array).items() if depth < limits.NESTING else ():
+            yield f"{name}.{key}"
+            yield from inside(f"{name}.{key}", child, depth + 1)
+
+    head = table[: spellings.SAMPLE_ROWS]
+    return [
+        path
+        for name, column in zip(head.column_names, head.columns, strict=True)
+        for path in inside(name, cells.unwrapped(column), 0)
+    ]
+
+
+def with_columns(table: pa.Table, names: Iterable[str], flags: Iterable[str] = ()) -> pa.Table:
+    """The table with a column for each nested or negated name that it can supply.
+
+    The negation of one of the `flags` is true where that column is false or 0.
+    """
+    present, flags = set(table.column_names), set(flags)
+    for name in dict.fromkeys(names):
+        if name in present or not (name[:1] == "-" or "." in name):
+            continue
+        if (array := _found(table, name.removeprefix("-"))) is None:
+            continue
+        if name[:1] == "-":
+            array = _negated(array, name in flags)
+        table = table.append_column(name, array)
+    return table
+
+
+def roots(name: str) -> list[str]:
+    """The stored columns that a name may be read from."""
+    steps = name.removeprefix("-").split(".")
+    return [name, *(".".join(steps[:count]) for count in range(len(steps), 0, -1))]
+
+
+def _found(table: pa.Table, name: str) -> pa.Array | None:
+    for root in roots(name)[1:]:
+        if (position := find_column(table, root)) is not None:
+            return _field(cells.unwrapped(table[position]), name[len(root) + 1 :])
+    return None
+
+
+def _field(array: pa.Array, path: str) -> pa.Array:
+    """Null where a cell lacks it. A key may hold dots of its own."""
+    if not path:
+        return array
+    for key, child in cells.children(array).items():
+        if path == key or path.startswith(f"{key}."):
+            return _field(child, path[len(key) + 1 :])
+    return pa.nulls(len(array))
+
+
+def _negated(array: pa.Array, is_flag: bool) -> pa.Array:
+    """A cell that cannot be negated stays as it is, for the checks to name."""
+    is_flag = is_flag or cells.holds_truths(array)
+    shape = cells.cell_shape(array)
+    size = int(np.prod(shape))
+    values = cells.numbers(cells.truths_as_numbers(array) if is_flag else array, size)
+    is_sound = np.isfinite(values).all(axis=1)
+    # A discount of 0.99 says that the episode goes on, as 1 does.
+    values = np.where((values < 0) | (values > 1), values, values == 0) if is_flag else 0 - values
+    values[~is_sound] = 0
+    if not is_flag and cells.holds_whole_numbers(array):
+        values = values.astype(np.int64)
+    negated = pc.if_else(pa.array(is_sound), to_arrow(values.reshape(-1, *shape)), None)
+    if not shape and negated.null_count > array.null_count:
+        with suppress(pa.ArrowException):
+            return pc.coalesce(negated.cast(pa.string()), array.cast(pa.string()))
+    return negated
