@@ -1,0 +1,1 @@
+"""SQL over a row's own columns. Only what has some imports this, as it needs DuckDB and Arrow."""
