@@ -7,27 +7,35 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from offbeat.datasets.readers import reader_for
-from offbeat.datasets.readers.base import SourceFile
+from offbeat.datasets.readers.base import Hints, SourceFile
+from offbeat.datasets.readers.textual.text import WARNING_MARK
 
 
-def saved(folder, content):
+def saved(folder, content, **hints):
     path = folder / "log"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return SourceFile(pafs.LocalFileSystem(), str(path), "log", path.stat().st_size, 0)
+    return SourceFile(
+        pafs.LocalFileSystem(), str(path), "log", path.stat().st_size, 0, "", Hints(**hints)
+    )
 
 
-def tables(folder, content, columns=None):
-    file = saved(folder, content)
+def tables(folder, content, columns=None, **hints):
+    file = saved(folder, content, **hints)
     reader = reader_for(file)
     return [table for part in reader.parts(file) for table in reader.read(part, columns)]
 
 
-def rows(folder, content, columns=None):
-    return [row for table in tables(folder, content, columns) for row in table.to_pylist()]
+def rows(folder, content, columns=None, **hints):
+    return [row for t in tables(folder, content, columns, **hints) for row in t.to_pylist()]
 
 
-def declared(folder, content):
-    file = saved(folder, content)
+def doubts(folder, content, **hints):
+    marks = [table.schema.metadata or {} for table in tables(folder, content, **hints)]
+    return b"".join({mark.get(WARNING_MARK, b"") for mark in marks}).decode()
+
+
+def declared(folder, content, **hints):
+    file = saved(folder, content, **hints)
     return reader_for(file).declared(file)
 
 
@@ -37,4 +45,5 @@ def packed(value):
 
 def use_small_blocks(patch, length):
     patch.setattr("offbeat.datasets.readers.textual.text.BLOCK_LENGTH", length)
+    patch.setattr("offbeat.datasets.readers.textual.csv._LONGEST_BLOCK", 2 * length)
     patch.setattr("offbeat.datasets.readers.textual.json_rows._CHUNK_LENGTH", length)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from offbeat.datasets.readers import base
 from offbeat.datasets.readers.base import Declared, Part, Reader, SourceFile
 from offbeat.datasets.readers.binary import hdf5
-from offbeat.datasets.readers.episodes import checked_steps, end_flag, episode_id, episode_table
+from offbeat.datasets.readers.episodes import checked_steps, stored_episode
 from offbeat.datasets.readers.tensors import Column, as_scalars, read_rows, row_bytes
 
 _STORED_AS = {"obs": "observations", "action": "actions", "reward": "rewards"}
@@ -42,9 +42,9 @@ class D3rlpyV1Reader(Reader):
     def declared(self, file: SourceFile) -> Declared:
         with hdf5.opened(file, self.name) as root:
             if "discrete_action" not in root:
-                return Declared()
+                return Declared(layout=self.name)
             discrete = hdf5.member(root, "discrete_action")[()]
-            return Declared(action_space="discrete" if discrete else "continuous")
+            return Declared(action_space="discrete" if discrete else "continuous", layout=self.name)
 
 
 class D3rlpyV2Reader(Reader):
@@ -66,6 +66,9 @@ class D3rlpyV2Reader(Reader):
                 table for number in part.selector for table in _episode(root, number, part.file)
             )
 
+    def declared(self, file: SourceFile) -> Declared:
+        return Declared(layout=self.name)
+
 
 def _flat_arrays(root: hdf5.Group) -> dict[str, Column]:
     ends = "episode_terminals" if "episode_terminals" in root else "terminals"
@@ -75,14 +78,9 @@ def _flat_arrays(root: hdf5.Group) -> dict[str, Column]:
 
 def _episode(root: hdf5.Group, number: int, file: SourceFile) -> Iterator[pa.Table]:
     arrays = {name: _series(root, f"{stored}_{number}") for name, stored in _STORED_AS.items()}
-    steps = checked_steps(f"episode {number}", arrays)
     terminated = bool(hdf5.member(root, f"terminated_{number}")[()])
-    episode = episode_id(file.label, number)
-    for span in base.table_spans(range(steps), row_bytes(arrays) + len(episode)):
-        rows = {name: read_rows(array, span.start, span.stop) for name, array in arrays.items()}
-        rows["terminated"] = end_flag(terminated, span, steps)
-        rows["truncated"] = end_flag(not terminated, span, steps)
-        yield episode_table(episode, span, rows)
+    ends = {"terminated": terminated, "truncated": not terminated}
+    return stored_episode(file.label, number, arrays, 0, **ends)
 
 
 def _series(root: hdf5.Group, name: str) -> Column:

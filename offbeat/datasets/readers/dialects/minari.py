@@ -5,14 +5,14 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow.fs as pafs
 
 from offbeat.datasets.readers.base import Declared, SourceFile
-from offbeat.datasets.readers.episodes import finite_bounds
+from offbeat.datasets.readers.episodes import discrete_fields, finite_bounds
 
 STORED_AS = {
     "obs": "observations",
@@ -43,14 +43,17 @@ class Metadata:
         spaces = {"obs": entry("observation_space"), "action": entry("action_space")}
         return cls(spaces, int(limit) if limit else None)
 
-    def declared(self) -> Declared:
+    def declared(self, rules: int = 2) -> Declared:
+        discrete = tuple(discrete_fields(self.spaces["obs"], "type", "subspaces"))
+        options = {"categorical": discrete} if discrete and rules > 1 else {}
+        declared = Declared(time_limit=self.time_limit, layout="Minari", options=options)
         space = self.spaces["action"]
         if space.get("type") == "Discrete":
-            return Declared(time_limit=self.time_limit, action_space="discrete")
+            return replace(declared, action_space="discrete")
         if space.get("type") == "Box" and space["dtype"].startswith("float"):
             bounds = finite_bounds(space["low"], space["high"])
-            return Declared({}, self.time_limit, "continuous", bounds)
-        return Declared(time_limit=self.time_limit)
+            return replace(declared, action_space="continuous", action_bounds=bounds)
+        return declared
 
 
 def load_metadata(filesystem: pafs.FileSystem, folder: str) -> Metadata | None:

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Container, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from offbeat.datasets.readers.base import Declared, Part, Reader, SourceFile, decoding, table_spans
@@ -44,12 +45,12 @@ class MinariArrowReader(Reader):
                 for table in storage.read(piece, stored):
                     # A row is a step only once another follows it, so the last is held back.
                     rows = pa.concat_tables([*held, table.select(stored)])
-                    yield from _steps(posixpath.dirname(file.label) or "0", step, rows, metadata)
+                    yield from _steps(file, step, rows, metadata)
                     step, held = step + len(rows) - 1, [rows[-1:]]
 
     def declared(self, file: SourceFile) -> Declared:
         with decoding(file.name, self.name):
-            return _metadata(file).declared()
+            return _metadata(file).declared(file.hints.rules)
 
     def sidecars(self, files: Sequence[SourceFile]) -> list[SourceFile]:
         episodes = {posixpath.dirname(f.path) for f in files if _EPISODE_FILE.search(f.path)}
@@ -66,14 +67,16 @@ def _metadata(file: SourceFile) -> minari.Metadata:
 
 
 def _steps(
-    episode: str, first: int, rows: pa.Table, metadata: minari.Metadata
+    file: SourceFile, first: int, rows: pa.Table, metadata: minari.Metadata
 ) -> Iterator[pa.Table]:
+    episode = posixpath.dirname(file.label) or "0"
     size = rows.nbytes // len(rows) + _pixels(metadata.spaces["obs"])
     for span in table_spans(range(len(rows) - 1), 2 * size + len(episode)):
         columns = {
             role: _in_space(
                 rows[stored].slice(span.start, len(span) + (role == "obs")).combine_chunks(),
                 metadata.spaces.get(role, {}),
+                file.hints.rules,
             )
             for role, stored in minari.STORED_AS.items()
         }
@@ -85,15 +88,24 @@ def _pixels(space: minari.Space) -> int:
     return own + sum(map(_pixels, minari.subspaces(space).values()))
 
 
-def _in_space(stored: pa.Array, space: minari.Space) -> pa.Array:
+def _in_space(stored: pa.Array, space: minari.Space, rules: int) -> pa.Array:
     """A stored column with the field order, shape and pixels of its space."""
     if pa.types.is_struct(stored.type):
         members = minari.subspaces(space) or {field.name: {} for field in stored.type}
-        return struct({name: _in_space(stored.field(name), m) for name, m in members.items()})
+        return struct(
+            {name: _in_space(stored.field(name), m, rules) for name, m in members.items()}
+        )
     if pa.types.is_binary(stored.type):
         if "shape" not in space:
             raise ValueError(f"decoding its frames needs the dataset's {minari.METADATA}")
         return to_arrow(decode_frames(stored.to_pylist(), space["shape"]))
-    if pa.types.is_fixed_size_list(stored.type) and "shape" in space:
-        return nested(stored.flatten(), space["shape"])
+    shape = space.get("shape", _implied_shape(space) if rules > 1 else None)
+    if pa.types.is_fixed_size_list(stored.type) and shape is not None:
+        return nested(stored.flatten(), shape)
     return stored
+
+
+def _implied_shape(space: minari.Space) -> tuple[int, ...] | None:
+    if space.get("type") == "MultiBinary":
+        return tuple(np.ravel(space["n"]).tolist())
+    return np.shape(space["nvec"]) if "nvec" in space else None

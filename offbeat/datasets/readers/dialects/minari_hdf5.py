@@ -13,8 +13,8 @@ from offbeat.datasets.readers.binary import hdf5
 from offbeat.datasets.readers.binary.arrays import NOTES
 from offbeat.datasets.readers.binary.jpeg import JpegFrames
 from offbeat.datasets.readers.dialects import minari
-from offbeat.datasets.readers.episodes import checked_steps, episode_id, episode_table
-from offbeat.datasets.readers.tensors import Column, read_rows, row_bytes
+from offbeat.datasets.readers.episodes import stored_episode
+from offbeat.datasets.readers.tensors import Column, row_bytes, row_count
 
 _EPISODE_GROUP = re.compile(r"episode_(0|[1-9]\d*)")
 
@@ -31,7 +31,8 @@ class MinariHdf5Reader(Reader):
     def parts(self, file: SourceFile) -> list[Part]:
         with hdf5.opened(file, self.name) as root:
             numbers = sorted(_episode_number(name) for name in root if name not in NOTES)
-            steps, arrays = _episode(root, numbers[0], _metadata(file, root))
+            arrays = _episode(root, numbers[0], _metadata(file, root))
+            steps = row_count(arrays["action"]) or 0
             size = max(steps * row_bytes(arrays), file.size // len(numbers))
         return [
             Part(file, part.size, tuple(numbers[index] for index in part.selector))
@@ -44,7 +45,7 @@ class MinariHdf5Reader(Reader):
 
     def declared(self, file: SourceFile) -> Declared:
         with hdf5.opened(file, self.name) as root:
-            return _metadata(file, root).declared()
+            return _metadata(file, root).declared(file.hints.rules)
 
     def sidecars(self, files: Sequence[SourceFile]) -> list[SourceFile]:
         places = (posixpath.split(file.path) for file in files)
@@ -65,25 +66,15 @@ def _metadata(file: SourceFile, root: hdf5.Group) -> minari.Metadata:
 def _tables(root: hdf5.Group, part: Part) -> Iterator[pa.Table]:
     metadata = _metadata(part.file, root)
     for number in part.selector:
-        steps, arrays = _episode(root, number, metadata)
-        episode = episode_id(part.file.label, number)
-        for span in base.table_spans(range(steps), 2 * row_bytes(arrays) + len(episode)):
-            rows = {
-                name: read_rows(array, span.start, span.stop + (name == "obs"))
-                for name, array in arrays.items()
-            }
-            yield episode_table(episode, span, rows)
+        yield from stored_episode(part.file.label, number, _episode(root, number, metadata), 1)
 
 
-def _episode(
-    root: hdf5.Group, number: int, metadata: minari.Metadata
-) -> tuple[int, dict[str, Column]]:
+def _episode(root: hdf5.Group, number: int, metadata: minari.Metadata) -> dict[str, Column]:
     group = hdf5.member(root, f"episode_{number}")
-    arrays = {
+    return {
         role: _in_space(hdf5.column(group, stored), metadata.spaces.get(role, {}))
         for role, stored in minari.STORED_AS.items()
     }
-    return checked_steps(f"episode {number}", arrays, extra_observations=1), arrays
 
 
 def _in_space(stored: Column, space: minari.Space) -> Column:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 
 import pyarrow as pa
 
-from offbeat.datasets.readers.base import Part, SourceFile
+from offbeat.datasets.readers.base import Declared, Part, SourceFile
 from offbeat.datasets.readers.binary.parquet import ParquetReader, first_row
 from offbeat.datasets.readers.packed import is_packed, unpacked
 
@@ -28,6 +28,9 @@ class RllibPackedReader(ParquetReader):
             yield from unpacked(
                 table, packed, lambda _, name: f"{file}: a cell of column {name} is"
             )
+
+    def declared(self, file: SourceFile) -> Declared:
+        return Declared(layout="RLlib columns")
 
 
 def _text_columns(schema: pa.Schema) -> list[str]:

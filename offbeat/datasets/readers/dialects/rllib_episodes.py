@@ -4,6 +4,7 @@ import base64
 import io
 import zlib
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ import pyarrow as pa
 from offbeat.datasets.limits import NESTING, ROW_WIDTH
 from offbeat.datasets.readers.base import Declared, Part, SourceFile, decoding, merged
 from offbeat.datasets.readers.binary.parquet import ParquetReader, first_row
-from offbeat.datasets.readers.episodes import agreed_steps, end_flag, episode_table, finite_bounds
+from offbeat.datasets.readers.episodes import (
+    discrete_fields,
+    end_flag,
+    episode_table,
+    finite_bounds,
+    fitted,
+    measured,
+    with_fault,
+)
 from offbeat.datasets.readers.tensors import cells_to_arrow, read_rows
 
 _BOUND_BYTES = 8 * ROW_WIDTH + 4096  # the widest bounds of a Box, and their header
@@ -33,13 +42,27 @@ class RllibEpisodeReader(ParquetReader):
     def declared(self, file: SourceFile) -> Declared:
         with decoding(file.name, self.name):
             state = _state(_first_item(file))
+            discrete = _discrete_observations(state) if file.hints.rules > 1 else ()
+            declared = Declared(
+                layout=self.name, options={"categorical": discrete} if discrete else {}
+            )
             space = state.get("_action_space") or state["actions"].get("space") or {}
             if space.get("space") == "discrete":
-                return Declared(action_space="discrete")
+                return replace(declared, action_space="discrete")
             if space.get("space") == "box" and np.dtype(space["dtype"]).kind == "f":
                 bounds = finite_bounds(_bound(space["low"]), _bound(space["high"]))
-                return Declared(action_space="continuous", action_bounds=bounds)
-            return Declared()
+                return replace(declared, action_space="continuous", action_bounds=bounds)
+            return declared
+
+
+def _discrete_observations(state: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those that are stored as the space says: a connector may have flattened them."""
+    space = state.get("_observation_space") or state["observations"].get("space") or {}
+    stored = pa.table({"obs": _series(state["observations"])})
+    while any(map(pa.types.is_struct, stored.schema.types)):
+        stored = stored.flatten()
+    whole = {field.name for field in stored.schema if pa.types.is_integer(field.type)}
+    return tuple(name for name in discrete_fields(space, "space", "spaces") if name in whole)
 
 
 def _first_item(file: SourceFile) -> Any:
@@ -64,11 +87,12 @@ def _table(state: Mapping[str, Any]) -> pa.Table:
     columns["action"] = _series(state["actions"])
     columns["reward"] = _series(state["rewards"])
     lengths = {name: len(column) for name, column in columns.items()}
-    count = agreed_steps(f"episode {state['id_']}", lengths, extra_observations=1)
+    count, fault = measured(f"episode {state['id_']}", lengths, extra_observations=1)
+    columns = {name: fitted(cells, count + (name == "obs")) for name, cells in columns.items()}
     steps = range(state["t_started"], state["t_started"] + count)
     columns["terminated"] = end_flag(bool(state["is_terminated"]), steps, steps.stop)
     columns["truncated"] = end_flag(bool(state["is_truncated"]), steps, steps.stop)
-    return episode_table(str(state["id_"]), steps, columns)
+    return with_fault(episode_table(str(state["id_"]), steps, columns), fault)
 
 
 def _series(series: Mapping[str, Any]) -> pa.Array:

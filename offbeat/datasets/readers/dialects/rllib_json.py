@@ -46,9 +46,8 @@ class SampleBatchReader(TextReader):
     def declared(self, file: SourceFile) -> Declared:
         names = self.first_table(file).column_names
         roles = {role: (name,) for role, name in _ROLES.items() if name in names}
-        return Declared(
-            {role: roles[role] for role in roles if _SUPERSEDED_BY.get(role) not in roles}
-        )
+        kept = {role: roles[role] for role in roles if _SUPERSEDED_BY.get(role) not in roles}
+        return Declared(kept, layout="RLlib SampleBatch")
 
 
 def _batches(text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:

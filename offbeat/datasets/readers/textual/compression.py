@@ -32,12 +32,26 @@ def compression_of(head: bytes) -> str | None:
 def contents(file: SourceFile) -> Generator[tuple[str, io.BufferedReader]]:
     """A name for messages and a stream of plain bytes, for the file or each member of a zip."""
     with reported_as(f"{file.name}: {_DAMAGED}"), file.open() as raw:
-        budget = _ExpansionBudget(raw)
-        for name, member in _members(file.name, raw):
-            codec = compression_of(member.read(_MAGIC_BYTES))
-            member.seek(0)
-            plain = member if codec in (None, "zip") else pa.CompressedInputStream(member, codec)
-            yield name, io.BufferedReader(_CheckedStream(name, plain, budget), 1 << 16)
+        yield from _streams(file.name, raw)
+
+
+def check_expansion(file: SourceFile) -> None:
+    """Decompresses the file's start, which finds a bomb far sooner than parsing it would."""
+    enough = 2 * limits.EXPANSION_FREE_BYTES // limits.EXPANSION
+    with reported_as(f"{file.name}: {_DAMAGED}"), file.open() as raw:
+        for _, stream in _streams(file.name, raw):
+            while stream.read(1 << 20):
+                if raw.tell() > enough:
+                    return
+
+
+def _streams(file_name: str, raw: pa.NativeFile) -> Iterator[tuple[str, io.BufferedReader]]:
+    budget = _ExpansionBudget(raw)
+    for name, member in _members(file_name, raw):
+        codec = compression_of(member.read(_MAGIC_BYTES))
+        member.seek(0)
+        plain = member if codec in (None, "zip") else pa.CompressedInputStream(member, codec)
+        yield name, io.BufferedReader(_CheckedStream(name, plain, budget), 1 << 16)
 
 
 def _members(name: str, raw: pa.NativeFile) -> Iterator[tuple[str, Any]]:

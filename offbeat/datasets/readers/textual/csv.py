@@ -5,41 +5,62 @@ from collections.abc import Container, Iterable, Iterator
 from functools import reduce
 from itertools import chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from offbeat.datasets import limits
-from offbeat.datasets.readers.textual.csv_layout import SEPARATORS, CsvLayout, find_layout
+from offbeat.datasets.readers.base import runs
+from offbeat.datasets.readers.textual.csv_layout import (
+    SEPARATORS,
+    CsvLayout,
+    find_layout,
+    named_layout,
+    squeezed,
+)
 from offbeat.datasets.readers.textual.decimal_marks import DecimalMarks
+from offbeat.datasets.readers.textual.given_names import ADVICE
 from offbeat.datasets.readers.textual.text import Block, Text, TextReader
-from offbeat.errors import InputError
+from offbeat.errors import InputError, printable
 
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 _STAND_IN = "\x1f"  # for a separator that is not ASCII, which Arrow does not take
+# Each column of a table has a fixed cost, so wider files are cut into longer blocks.
+_COLUMN_LENGTH, _LONGEST_BLOCK = 16 << 10, 32 << 20
+_DEEPER = np.array([(byte in b"[{(") - (byte in b"]})") for byte in range(256)], np.int8)
 
 
 class CsvReader(TextReader):
     name = "CSV"
 
     def recognises_text(self, text: Text) -> bool:
-        return find_layout(_sample(text, text.blocks())) is not None
+        return find_layout(_sample(text, text.blocks()), len(text.hints.names)) is not None
 
     def read_text(self, text: Text, columns: Container[str] | None) -> Iterator[pa.Table]:
         blocks = text.blocks()
         sample = _sample(text, blocks)
-        layout = find_layout(sample)
+        layout = find_layout(sample, len(text.hints.names))
         if layout is None:
             raise InputError(f"{text.name}: not a CSV table of two or more columns.")
         _check_width(text, layout.width)
+        if text.hints.names:
+            layout = named_layout(text, sample, layout)
         if not layout.has_header:
-            raise text.error(layout.header_line, "expected column names, but found values.")
+            problem = f"expected column names, but found {len(layout.names):,} values. {ADVICE}"
+            raise text.error(layout.header_line, problem)
         body = Block(layout.header_line + 1, sample.split("\n", layout.header_line)[-1])
         wanted = [name for name in layout.names if columns is None or name in columns]
         marks = DecimalMarks(text.name, layout.separator)
-        parser = _Parser(text, layout)
+        parser, rows_before = _Parser(text, layout), 0
+        if text.hints.rules > 1:
+            blocks = _joined(blocks, min(layout.width * _COLUMN_LENGTH, _LONGEST_BLOCK))
         for block in parser.whole_rows(chain([body], blocks)):
-            yield marks.normalised(_tidied(parser.table(block)), wanted or layout.names)
+            table = marks.normalised(_tidied(parser.table(block)), wanted or layout.names)
+            if text.hints.rules > 1 and any(bracket in block.text for bracket in "[{("):
+                _check_nesting(text, table, rows_before)
+            rows_before += len(table)
+            yield table
 
 
 def _sample(text: Text, blocks: Iterator[Block]) -> str:
@@ -52,9 +73,29 @@ def _sample(text: Text, blocks: Iterator[Block]) -> str:
     return sample
 
 
+def _joined(blocks: Iterable[Block], length: int) -> Iterator[Block]:
+    for run in runs(blocks, lambda block: len(block.text), length):
+        yield Block(run[0].first_line, "".join(block.text for block in run))
+
+
 def _check_width(text: Text, width: int) -> None:
     if width > limits.COLUMNS:
         raise InputError(f"{text.name}: more than the limit of {limits.COLUMNS:,} columns.")
+
+
+def _check_nesting(text: Text, table: pa.Table, rows_before: int) -> None:
+    """Only the cells that begin as a list or an object and have enough brackets are measured."""
+    crowded = rf"^(array\(|tensor\()?([\[{{(][^\[{{(]*){{{limits.NESTING + 1}}}"
+    for name, cells in zip(table.column_names, table.columns, strict=True):
+        if (pc.max(pc.binary_length(cells)).as_py() or 0) <= limits.NESTING:
+            continue
+        for row in pc.indices_nonzero(pc.match_substring_regex(cells, crowded)).to_pylist():
+            marks = np.frombuffer(cells[row].as_buffer(), np.uint8)
+            if _DEEPER[marks].cumsum().max() > limits.NESTING:
+                raise InputError(
+                    f"{text.name}, data row {rows_before + row} (counted from 0), column "
+                    f"{printable(name)}: nested deeper than the limit of {limits.NESTING}."
+                )
 
 
 class _Parser:
@@ -104,6 +145,8 @@ class _Parser:
 
     def _unpadded(self, lines: str) -> str:
         """Arrow takes a quote only as the very first character of a cell."""
+        if self._layout.is_aligned:
+            return squeezed(lines)
         separator, padding = self._separator, self._padding
         tight = rf'^(?:(?:{_QUOTED}|[^"{separator}\n]*)[{separator}\n])*$'
         if '"' not in lines or pc.match_substring_regex(lines, tight).as_py():

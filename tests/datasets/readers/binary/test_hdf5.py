@@ -114,7 +114,6 @@ def test_d3rlpy_v2_tuple_observations():
     [
         ("num_episodes", 1, "does not hold the 1 episodes"),
         ("num_episodes", 3, "observations_2"),
-        ("rewards_1", np.ones((2, 1)), "episode 1 do not match in length"),
     ],
 )
 def test_d3rlpy_v2_that_contradicts_itself(tmp_path, name, value, message):

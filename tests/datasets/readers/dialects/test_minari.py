@@ -49,8 +49,8 @@ def test_only_data_files_remain_of_a_namespace():
 
 def test_the_time_limit_and_action_space_are_declared():
     cartpole, pendulum = (data_files(MINARI / name)[0] for name in ("cartpole", "pendulum"))
-    assert declared(cartpole) == Declared({}, 11, "discrete")
-    assert declared(pendulum) == Declared({}, 3, "continuous", ((-2.0,), (2.0,)))
+    assert declared(cartpole) == Declared({}, 11, "discrete", layout="Minari")
+    assert declared(pendulum) == Declared({}, 3, "continuous", ((-2.0,), (2.0,)), "Minari")
 
 
 def test_an_older_file_with_raw_frames_and_metadata_in_attributes(tmp_path):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from offbeat.datasets.readers.base import Declared
+from offbeat.datasets.readers.base import FAULT_COLUMN, Declared
 from offbeat.errors import InputError
 from tests.datasets.readers.binary_files import (
     FIXTURES,
@@ -40,7 +40,9 @@ def test_episodes_give_the_recorded_steps(file, lengths):
 
 
 def test_episodes_declare_their_action_space():
-    assert declared(RLLIB / "cartpole-episodes.parquet") == Declared(action_space="discrete")
+    assert declared(RLLIB / "cartpole-episodes.parquet") == Declared(
+        action_space="discrete", layout="RLlib episodes"
+    )
     assert declared(RLLIB / "nested-episodes.parquet").action_bounds == ((-2.0,), (2.0,))
 
 
@@ -59,10 +61,11 @@ def test_pickled_infos_are_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("series", ["observations", "actions", "rewards"])
-def test_a_short_series_is_refused(tmp_path, series):
+def test_a_short_series_makes_a_bad_row(tmp_path, series):
     path = edited_episode(tmp_path, lambda state: state[series]["data"].pop())
-    with pytest.raises(InputError, match=r"log\.parquet: .*cartpole0 do not match in length"):
-        read(path)
+    count = 6 + (series == "observations")
+    fault = f"episode cartpole0 has 6 steps, so it needs {count} {series} and has {count - 1}"
+    assert read(path)[FAULT_COLUMN] == [fault] + [None] * 5
 
 
 def test_packed_columns_are_unpacked(monkeypatch):

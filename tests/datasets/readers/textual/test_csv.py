@@ -131,8 +131,16 @@ def test_line_numbers_run_across_blocks(tmp_path, monkeypatch):
 
 
 def test_a_file_without_a_header_is_refused(tmp_path):
-    with pytest.raises(InputError, match="line 1: expected column names"):
+    with pytest.raises(InputError, match=r"line 1: expected column names.*--names"):
         rows(tmp_path, "0.5,1,left\n0.25,2,right\n")
+
+
+@pytest.mark.parametrize("cell", ["[" * 17 + "1" + "]" * 17, "[[]" * 17, "{a:" * 100_000], ids=len)
+def test_nesting_limit(tmp_path, cell):
+    text = f"a;b\n[{'[1] ' * 50}];1\n{cell};2\n"
+    with pytest.raises(InputError, match=r"data row 1 .*column a: nested deeper than the limit"):
+        rows(tmp_path, text)
+    assert rows(tmp_path, text, rules=1)[1]["a"] == cell
 
 
 @pytest.mark.parametrize("title", ["", "Title\n"])

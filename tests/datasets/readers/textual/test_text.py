@@ -8,8 +8,9 @@ import pyarrow as pa
 import pytest
 
 from offbeat.datasets import limits
+from offbeat.datasets.readers import reader_for
 from offbeat.errors import InputError
-from tests.datasets.readers.text_files import rows
+from tests.datasets.readers.text_files import doubts, rows, saved, use_small_blocks
 
 CSV = "obs,action\n1.5,café\n2,€\n"
 JSON = '{"obs": "1.5", "action": "café"}\n{"obs": "2", "action": "€"}\n'
@@ -105,6 +106,50 @@ def test_utf_16_without_a_mark_in_other_scripts(tmp_path, encoding, name, cell):
 
 def test_windows_1252_that_shows_late(tmp_path):
     assert rows(tmp_path, LONG + b"1,caf\xe9\n")[-1] == {"obs": "1", "action": "café"}
+
+
+@pytest.mark.parametrize("text", [CSV, JSON])
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("нагрев", "cp1251"), ("ソフト", "cp932"), ("加热", "gbk"), ("é", "cp037"), ("é", "utf-16")],
+)
+def test_a_named_encoding(tmp_path, text, word, encoding):
+    data = text.replace("café", word).replace("€", "x").encode(encoding)
+    assert rows(tmp_path, gzip.compress(data), encoding=encoding)[0]["action"] == word
+    assert not doubts(tmp_path, data, encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "named"), [("utf-8-sig", "cp1251"), ("utf-16", "utf-8"), ("utf-16-be", "utf-16")]
+)
+def test_what_the_file_shows_completes_or_outranks_the_name(tmp_path, saved_as, named):
+    assert rows(tmp_path, CSV.encode(saved_as), encoding=named) == ROWS
+
+
+@pytest.mark.parametrize("start", [b"obs,action\n", LONG], ids=["early", "late"])
+def test_a_guessed_encoding_is_warned_of(tmp_path, monkeypatch, start):
+    use_small_blocks(monkeypatch, 50_000)
+    warning = doubts(tmp_path, start + "1,нагрев\n".encode("cp1251"))
+    assert all(part in warning for part in ("log: it is not UTF-8", "'íàãðåâ'", "--encoding"))
+
+
+def test_utf_8_is_warned_of_only_under_another_name(tmp_path):
+    assert not doubts(tmp_path, CSV)
+    assert "looks like UTF-8" in doubts(tmp_path, CSV, encoding="cp1251")
+
+
+@pytest.mark.parametrize("named", [None, "utf-8", "ascii"])
+def test_bytes_that_the_encoding_lacks_are_refused(tmp_path, named):
+    with pytest.raises(InputError, match=r"log: damaged, or not in .*--encoding"):
+        rows(tmp_path, b"a,b\n1,\x81\x8d\n", encoding=named)
+
+
+def test_a_bomb_is_refused_before_any_row_is_parsed(tmp_path, monkeypatch):
+    file = saved(tmp_path, COMPRESSORS["zst"](b"a,b\n" + b"1,2\n" * 2_000_000))
+    reader = reader_for(file)
+    monkeypatch.setattr(limits, "EXPANSION_FREE_BYTES", 7_000_000)
+    with pytest.raises(InputError, match="log: expands to more than 500 times"):
+        reader.parts(file)
 
 
 def test_truncated_utf_16(tmp_path):
