@@ -41,7 +41,8 @@ def offbeat(
         "PYTHONPATH": str(checkout),
         "RAY_ADDRESS": "local",
     }
-    return measure([sys.executable, "-P", "-m", "offbeat", *arguments, "--json"], env, watch_memory)
+    command = [sys.executable, "-P", "-m", "offbeat", *arguments, "--json"]
+    return measure(command, env, watch_memory, cwd=checkout)  # Ray's workers import from there too
 
 
 def steady_rates(run: Path, after: int = 0) -> Result:

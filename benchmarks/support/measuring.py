@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from tempfile import TemporaryFile
 
 import psutil
@@ -60,13 +61,16 @@ class StealMeter:
 
 
 def measure(
-    command: Sequence[object], env: Mapping[str, str] | None = None, watch_memory: bool = False
+    command: Sequence[object],
+    env: Mapping[str, str] | None = None,
+    watch_memory: bool = False,
+    cwd: Path | None = None,
 ) -> Measured:
     """Run the command to its end. If it fails, raise with its standard error."""
     arguments, steal = list(map(str, command)), StealMeter()
     with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
         started, started_at = time.perf_counter(), time.time()
-        with subprocess.Popen(arguments, env=env, stdout=output, stderr=errors) as job:
+        with subprocess.Popen(arguments, env=env, cwd=cwd, stdout=output, stderr=errors) as job:
             try:
                 memory = PeakMeter(psutil.Process(job.pid))
                 while job.returncode is None:

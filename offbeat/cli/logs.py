@@ -1,6 +1,8 @@
 """offbeat inspect, convert and record"""
 
 import logging
+from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import click
@@ -8,6 +10,7 @@ from click import option
 
 from offbeat.cli import options
 from offbeat.cli.options import COUNT, SEED, print_json, show, take_data_options
+from offbeat.errors import InputError
 
 _reading = options.together(options.engine_option, options.data_options, options.json_option)
 
@@ -15,18 +18,38 @@ _reading = options.together(options.engine_option, options.data_options, options
 @click.command()
 @click.argument("data", nargs=-1, required=True)
 @option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
+@option("--save", type=Path, metavar="FILE", help="Write what was understood as a new job file.")
 @_reading
 def inspect(data: tuple[str, ...], env: str | None, as_json: bool, **flags: Any) -> None:
     """Check the log DATA, and show what is understood of it."""
     from offbeat.datasets.inspection import inspection_facts, inspection_lines
     from offbeat.datasets.offline_data import OfflineData
+    from offbeat.datasets.storage.places import absolute_name
 
     engine: Any = flags["engine"] or "auto"
-    log = OfflineData(list(data), env=env, engine=engine, **take_data_options(flags))
-    if as_json:
-        print_json(inspection_facts(log))
-    else:
-        click.echo("\n".join(inspection_lines(log)))
+    reading = take_data_options(flags)
+    log = OfflineData(list(data), env=env, engine=engine, **reading)
+    facts, lines = inspection_facts(log), list(inspection_lines(log))
+    if flags["save"]:
+        units = {name: True for name in ("normalized_actions", "raw_actions") if name in reading}
+        is_store = log.members[0].store.place.name in data
+        sources = [absolute_name(data[0])] if is_store else list(facts["sources"])
+        job = {"data": {"source": sources, **facts["options"], **units}}
+        _save(job | ({"env": env} if env else {}), flags["save"])
+        lines.append(
+            f"Saved. To train: offbeat train --config {quote(str(flags['save']))} --algo NAME"
+        )
+    show(facts, lines, as_json)
+
+
+def _save(job: dict[str, Any], file: Path) -> None:
+    import yaml
+
+    try:
+        with file.expanduser().open("x", encoding="utf-8") as text:
+            yaml.safe_dump(job, text, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be written: {error.strerror}.") from None
 
 
 @click.command()

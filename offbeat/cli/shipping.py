@@ -8,7 +8,7 @@ import click
 from click import option
 
 import offbeat
-from offbeat.cli.options import COUNT, PORT, json_option, show
+from offbeat.cli.options import COUNT, PORT, data_options, json_option, show, take_data_options
 
 
 @click.command()
@@ -32,12 +32,21 @@ def export(run: str, kind: Any, out: str, as_json: bool) -> None:
 @click.argument("run")
 @click.argument("data", nargs=-1, required=True)
 @option("--out", required=True, metavar="OUT", help="A new .parquet file, or a new folder.")
+@data_options
 @json_option
-def predict(run: str, data: tuple[str, ...], out: str, as_json: bool) -> None:
-    """Add the action of RUN's policy to every row of the table DATA."""
-    from offbeat.deployment import predicting
+def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
+    """Add the action of RUN's policy to every row of the table DATA.
 
-    result = predicting.predict(offbeat.load_policy(run), data, out)
+    The table is read with the run's data options, but for --where, and flags override them.
+    """
+    from offbeat.datasets.options import merged
+    from offbeat.deployment import predicting
+    from offbeat.training.config.remembered import data_options_of, stored_job
+
+    policy, job = offbeat.load_policy(run), stored_job(run)
+    remembered = data_options_of(job) if job else {}
+    remembered.pop("where", None)  # it chose what to learn from, and may need the outcome
+    result = predicting.predict(policy, data, out, **merged(remembered, take_data_options(flags)))
     line = f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}."
     show(result, [line], as_json)
 

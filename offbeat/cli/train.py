@@ -101,7 +101,7 @@ def job_settings(
     **flags: Any,
 ) -> dict[str, Any]:
     """The job file's settings, overridden by the flags, and those by --set."""
-    from offbeat.core.settings import flattened
+    from offbeat.datasets.options import merged
     from offbeat.training.config.job_files import parse_assignment, read_yaml, with_overrides
 
     base, assigned = read_yaml(config) if config else {}, dict(map(parse_assignment, assignments))
@@ -116,9 +116,28 @@ def job_settings(
     }
     nested["tensorboard.enabled"] = flags.pop("tensorboard") or flags["ui"] == "tensorboard" or None
     nested["mlflow.register_as"] = flags.pop("register", None)
-    given = flattened(options.take_data_options(flags), "data.") | nested | flags
-    settings = with_overrides(base, {key: v for key, v in given.items() if v is not None})
-    return with_overrides(settings, assigned)
+    reading = options.take_data_options(flags)
+    _refuse_clash(base.get("algo"), flags["algo"], config or stored)
+    settings = with_overrides(
+        base, {key: v for key, v in (nested | flags).items() if v is not None}
+    )
+    stored_data = settings["data"] if isinstance(settings.get("data"), dict) else {}
+    both = merged(stored_data, reading)
+    return with_overrides(settings, {f"data.{name}": both[name] for name in reading} | assigned)
+
+
+def _refuse_clash(stored: Any, name: str | None, file: Path) -> None:
+    from offbeat.algos.registry import setting_names
+
+    if not (name and isinstance(stored, dict)) or stored.get("name") in (None, name):
+        return
+    if foreign := sorted(stored.keys() - setting_names(name) - {"name", "preset"}):
+        raise InputError(
+            f"--algo {printable(name)} clashes with {file}, which is written for {stored['name']} "
+            f"and sets {listing(f'algo.{key}' for key in foreign)}. {printable(name)} has no such "
+            f"setting. Take that out of the file, or pass --set 'algo={{name: {printable(name)}}}' "
+            "in place of --algo."
+        )
 
 
 def _mixed_log(text: str) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def prepare_files(
     """`identity` is anything whose `repr` changes when the files' rows do."""
     if out is None:
         # It changes no row. Only a store that the user keeps has to remember it.
-        options = options.model_copy(update={"normalized_actions": False})
+        options = options.model_copy(update={"normalized_actions": False, "raw_actions": False})
     settings = options.model_dump(exclude={"on_bad_rows"})
     key = (MANIFEST_FORMAT.version, __version__, identity, files.partitions, settings)
     fingerprint = hashlib.sha256(repr(key).encode()).hexdigest()
@@ -85,7 +85,8 @@ def _finished(place: Place, fingerprint: str, options: DataOptions) -> PreparedS
         if is_store(place):
             store = PreparedStore.open(place)
             # A job that must stop at bad rows reads the log again, so as to name them.
-            acceptable = options.on_bad_rows != "error" or not store.manifest.accounting.dropped
+            dropped = store.manifest.accounting.dropped
+            acceptable = options.on_bad_rows != "error" or "bad row" not in dropped
             if acceptable and store.manifest.fingerprint == fingerprint:
                 return store
     return None

@@ -10,6 +10,7 @@ from typing import Any
 from offbeat.core.spaces import Discrete, choices_of, entry_names
 from offbeat.core.spec import Moments
 from offbeat.datasets.offline_data import OfflineData
+from offbeat.datasets.options import as_flags
 from offbeat.datasets.storage.store import Histogram, Manifest
 from offbeat.errors import listing, printable
 
@@ -28,6 +29,10 @@ def inspection_facts(data: OfflineData) -> dict[str, Any]:
         **asdict(manifest.accounting),
         "return_mean": data.return_mean,
         "warnings": data.warnings,
+        "layout": manifest.layout or None,
+        "recognised": manifest.recognised,
+        "notes": manifest.notes,
+        "options": understood_options(manifest),
         "sources": manifest.sources,
         "formats": manifest.formats,
         "files": manifest.files,
@@ -42,6 +47,16 @@ def inspection_facts(data: OfflineData) -> dict[str, Any]:
         "lengths": _distribution(profile.lengths, profile.length_histogram),
         "returns": returns if manifest.has_rewards else None,
     }
+
+
+def understood_options(manifest: Manifest) -> dict[str, Any]:
+    """The data options that read the log in the same way with nothing left to recognise."""
+    options = manifest.options.given
+    chosen = options.pop("columns", {})
+    roles = {role: [] for role, names in chosen.items() if not names} | manifest.columns
+    if "weight" not in chosen:  # naming it would silence the check of whether it is one
+        roles.pop("weight", None)
+    return {"columns": {role: list(names) for role, names in roles.items()}} | options
 
 
 def inspection_lines(data: OfflineData) -> Iterator[str]:
@@ -149,6 +164,10 @@ def describe_log(manifest: Manifest) -> Iterator[str]:
     counts, limit = manifest.accounting, manifest.options.time_limit
     files = f", {manifest.files:,} files" if manifest.files > 1 else ""
     yield labelled("Data", f"{manifest.name} ({', '.join(manifest.formats)}{files})")
+    if manifest.layout or manifest.recognised:
+        found = filter(None, (manifest.layout, as_flags(manifest.recognised)))
+        yield labelled("Recognised", printable(": ".join(found), 400))
+    yield from (labelled("Settled", note) for note in manifest.notes)
     roles = (f"{role}={listing(names, 8)}" for role, names in manifest.columns.items())
     yield labelled("Columns", "  ".join(roles))
     if manifest.ignored_columns:
@@ -156,6 +175,14 @@ def describe_log(manifest: Manifest) -> Iterator[str]:
     if texts := [field for field in manifest.observations.fields if field.categories is not None]:
         sizes = (f"{printable(field.name)} ({len(field.categories or ()):,})" for field in texts)
         yield labelled("Categories", listing(sizes, 20, width=200))
+    if (filling := manifest.observations.filling) and filling.marked:
+        names = entry_names(manifest.observations.fields)
+        rules = {
+            at: "last value" if at in filling.carried else _figure(filling.values[at])
+            for at in filling.marked
+        }
+        filled = listing((f"{names[at]} ({rule})" for at, rule in rules.items()), 10)
+        yield labelled("Filled", f"{filled}; each has a mark that tells where")
     dropped = "".join(f", {rows:,} {reason}" for reason, rows in counts.dropped.items())
     yield labelled(
         "Rows",

@@ -10,3 +10,4 @@ COLUMNS = 100_000  # in a CSV or JSON file
 EXPANSION = 500  # decompressed bytes for each compressed byte...
 EXPANSION_FREE_BYTES = 256 << 20  # ...once this many have come out
 SHIFT = 1000  # rows that a column can be shifted by
+REJOINED_ROWS = 20_000_000  # putting them in order takes about 100 bytes a row

@@ -15,7 +15,7 @@ import pyarrow as pa
 from offbeat.core.environments import EnvFacts
 from offbeat.core.spaces import ActionSpace
 from offbeat.datasets.cache import cache_root, prepare, prepare_files, writing_to
-from offbeat.datasets.options import DataOptions
+from offbeat.datasets.options import DataOptions, merged
 from offbeat.datasets.readers.base import SourceFile, decoding, table_spans
 from offbeat.datasets.readers.binary.arrays import tables_from_arrays
 from offbeat.datasets.readers.dialects.minari import local_dataset
@@ -27,7 +27,7 @@ from offbeat.errors import InputError, OffbeatError, TrainingError
 from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.startup import start_ray
 
-_FREE_ONCE_PREPARED = ("normalized_actions", "on_bad_rows")
+_FREE_ONCE_PREPARED = ("normalized_actions", "raw_actions", "on_bad_rows", "rules")
 _SIZING_ROWS = 100
 
 
@@ -89,13 +89,18 @@ def _option(space: ActionSpace) -> str:
 
 
 def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
-    manifest, defaults = store.manifest, DataOptions()
-    applied = manifest.options.model_copy(update={"action_space": _option(manifest.actions)})
-    for name in (each for each in DataOptions.model_fields if each not in _FREE_ONCE_PREPARED):
-        if getattr(options, name) not in (getattr(defaults, name), getattr(applied, name)):
+    manifest = store.manifest
+    applied = manifest.options.model_dump(mode="json") | {"action_space": _option(manifest.actions)}
+    applied.setdefault("episode_end", manifest.options.episode_end)
+    roles = {role: list(names) for role, names in manifest.columns.items()}
+    for name, value in options.given.items():
+        forms = [applied[name], *([roles | applied[name]] if name == "columns" else [])]
+        fits = any(merged({name: form}, {name: value}) == {name: form} for form in forms)
+        if not fits and name not in _FREE_ONCE_PREPARED:
             raise InputError(
                 f"{store.place.name}: this store was prepared with {name} = "
-                f"{getattr(applied, name)!r}. To change that, convert the original log again."
+                f"{getattr(manifest.options, name)!r}. "
+                "To change that, convert the original log again."
             )
     return store
 

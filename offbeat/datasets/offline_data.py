@@ -1,6 +1,7 @@
 """The Python face of a log: prepared, split and ready to stream."""
 
 import hashlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -75,7 +76,11 @@ class OfflineData:
             census = take_census(store, split, self.placement)
             self.members.append(Member(store, log.weight, split, census))
             self.warnings += store.manifest.warnings
-            normalized.add(own.normalized_actions or store.manifest.options.normalized_actions)
+            applied = store.manifest.options
+            is_normalized = own.normalized_actions or applied.normalized_actions
+            normalized.add(is_normalized and not own.raw_actions)
+            if not (is_normalized or own.raw_actions or applied.raw_actions):
+                self.warnings += _rllib_unit_warnings(store.manifest, self.env)
         if len(normalized) > 1:
             raise InputError("Logs can be mixed only if all or none have normalized actions.")
         self._check_split(holdout)
@@ -209,6 +214,19 @@ class OfflineData:
             return space
         self.warnings += bounds_warnings(logged, space, owner)
         return space
+
+
+def _rllib_unit_warnings(manifest: Manifest, env: EnvFacts | None) -> Iterator[str]:
+    """RLlib logs actions before it maps them from [-1, 1] to the bounds, unless told otherwise."""
+    space = env.actions if env else manifest.actions
+    if not (manifest.layout.startswith("RLlib") and isinstance(space, Continuous)):
+        return
+    if not (env or manifest.action_bounds_declared) or {*space.low, *space.high} != {-1, 1}:
+        yield (
+            "RLlib logs continuous actions normalized to [-1, 1] by default, and the file cannot "
+            "say whether these are. If so, pass --normalized-actions, with --env unless the file "
+            "states the bounds. If they are in the environment's units, pass --raw-actions."
+        )
 
 
 def _own_row_bytes(prelearner: OfflinePreLearner, block: Block) -> int:

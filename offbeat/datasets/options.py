@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_serializer
 
 from offbeat.core.settings import Settings
 from offbeat.datasets import limits
@@ -120,12 +120,24 @@ class DataOptions(Settings):
             ) from None
         return name and codecs.lookup(name).name
 
+    @model_serializer(mode="wrap")
+    def _without_unsaid_end(self, dump: Any) -> Any:
+        """Written down, the default of `episode_end` would override what a layout says."""
+        values = dump(self)
+        if "episode_end" not in self.model_fields_set:
+            values.pop("episode_end", None)
+        return values
+
     @property
     def given(self) -> dict[str, Any]:
-        """Those that differ from the defaults, as a job file holds them."""
-        return self.model_dump(
-            mode="json", exclude_defaults=True, include={*DataOptions.model_fields}
-        )
+        """The data options that say something, as a job file holds them."""
+        unsaid = DataOptions().model_dump(mode="json")
+        values = self.model_dump(mode="json", include=set(DataOptions.model_fields))
+        return {name: value for name, value in values.items() if value != unsaid.get(name)}
+
+    @property
+    def fills(self) -> bool:
+        return self.on_missing not in (None, "error")
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
-from offbeat.errors import InputError, listing, printable, suggestion
+from offbeat.errors import InputError, MissingColumn, listing, printable, suggestion
 
 Roles = dict[str, tuple[str, ...]]
 
@@ -53,6 +54,7 @@ _OUTCOME = re.compile(
 _ROW_NUMBERS = re.compile(r"(unnamed|index_level)_\d+")  # a pandas index in CSV or Parquet
 
 
+@lru_cache(maxsize=1 << 18)
 def plain(name: str) -> str:
     """A column name without the case, padding and punctuation that people vary."""
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", unicodedata.normalize("NFC", name))
@@ -84,20 +86,35 @@ def assign_roles(
             continue
         taken = {name for names in roles.values() for name in names}
         free = [name for name in columns if name not in taken]
-        if role == "next_obs" and ("obs" in chosen or role not in declared):
+        if role == "next_obs" and (
+            role not in declared or not _as_declared(roles, chosen, declared)
+        ):
             roles[role] = _next_columns(roles["obs"], free, file)
         elif role == "next_mask" and not (roles["mask"] and role in declared):
             roles[role] = _next_columns(roles["mask"], free, file)
         elif role in declared:
-            roles[role] = tuple(name for name in declared[role] if name in free)
+            available = set(free)
+            roles[role] = tuple(name for name in declared[role] if name in available)
         elif role == "time" and roles.get("step"):
             continue
         else:
             roles[role] = _known(role, free, file) or _prefixed(role, free)
-    for role, noun in (("obs", "observation"), ("action", "action")):
-        if not roles[role]:
-            raise missing_column(role, noun, columns, file)
+    if not roles["obs"] and "obs" not in chosen:
+        error = missing_column("obs", "observation", columns, file)
+        raise InputError(f"{error} If decisions were made with no context, pass --one-step.")
+    if not roles["action"]:
+        raise missing_column("action", "action", columns, file)
     return {role: roles[role] for role in ROLES if roles.get(role)}
+
+
+def _as_declared(roles: Roles, chosen: Mapping[str, Sequence[str]], declared: Roles) -> bool:
+    return "obs" not in chosen or roles["obs"] == declared.get("obs")
+
+
+def named_columns(role: str, columns: Sequence[str]) -> list[str]:
+    """Those that have one of the role's known names, or its prefix."""
+    known = _NAMES[role].split()
+    return [name for name in columns if plain(name) in known] + list(_prefixed(role, columns))
 
 
 def missing_column(role: str, noun: str, columns: Sequence[str], where: str) -> InputError:
@@ -112,19 +129,23 @@ def matching(
 ) -> tuple[str, ...]:
     """The columns that a user's names and globs stand for."""
     found: list[str] = []
+    exact = set(columns)
     for pattern in patterns:
-        matches = (
-            [name for name in columns if name == pattern]
-            or [name for name in columns if _fits_glob(name, pattern)]
-            or [name for name in columns if plain(name) == plain(pattern) and "*" not in pattern]
-        )
+        matches = [pattern] if pattern in exact else loosely_matching(pattern, columns)
         if not matches:
-            raise InputError(
+            raise MissingColumn(
                 f"{file}: there is no column {printable(pattern)!r}, which {flag} names. "
                 + suggestion(pattern, columns)
             )
         found += _in_order(matches)
     return tuple(dict.fromkeys(found))
+
+
+def loosely_matching(pattern: str, columns: Sequence[str]) -> list[str]:
+    """As a glob, or else in another case or with other punctuation."""
+    return [name for name in columns if _fits_glob(name, pattern)] or [
+        name for name in columns if plain(name) == plain(pattern) and "*" not in pattern
+    ]
 
 
 def outcome_columns(columns: Sequence[str]) -> list[str]:
@@ -168,17 +189,24 @@ def _prefixed(role: str, columns: Sequence[str]) -> tuple[str, ...]:
 
 def _next_columns(obs: Sequence[str], columns: Sequence[str], file: str) -> tuple[str, ...]:
     """The partner of each observation column, if every one has a partner."""
-    by_plain = {plain(name): name for name in columns}
-    partners = []
-    for name in map(plain, obs):
-        head, _, tail = name.partition("_")
-        spellings = (f"next_{name}", f"new_{name}", f"{name}_next", f"{head}_next_{tail}")
-        partners += [by_plain[spelling] for spelling in spellings if spelling in by_plain][:1]
+    partners = list(partners_of(obs, columns).values())
     if len(partners) == len(obs):
         return tuple(partners)
     if len(obs) == 1 and plain(obs[0]) in _NAMES["obs"].split():
         return _known("next_obs", columns, file)
     return ()
+
+
+def partners_of(obs: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
+    """For those of the observation's columns that have one, the column of its next value."""
+    by_plain, partners = {plain(name): name for name in columns}, {}
+    for column in obs:
+        name = plain(column)
+        head, _, tail = name.partition("_")
+        spellings = (f"next_{name}", f"new_{name}", f"{name}_next", f"{head}_next_{tail}")
+        if found := [by_plain[spelling] for spelling in spellings if spelling in by_plain]:
+            partners[column] = found[0]
+    return partners
 
 
 def _in_order(names: list[str]) -> tuple[str, ...]:

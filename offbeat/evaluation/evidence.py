@@ -102,6 +102,11 @@ class Evidence:
             )
         warnings, counts = [], data.accounting
         segment = horizon if counts.episodes == 1 else None
+        if pieces := [each.name for each in data.manifests if each.is_fragmented]:
+            raise InputError(
+                f"{pieces[0]}: its rows are in no order and cannot be joined into whole episodes, "
+                "so it shows no returns to compare a policy's with."
+            )
         if counts.episodes == 1 and not (horizon and 2 * horizon <= counts.transitions):
             raise InputError(
                 f"{data.manifests[0].name}: it is one episode, so it has only one start. Pass "

@@ -17,6 +17,7 @@ from offbeat.learners.group import LearnerGroup, check_resources
 from offbeat.policy.policy import Policy
 from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
+from offbeat.training.config.remembered import has_first_rules
 from offbeat.training.engine import Asked, Engine
 from offbeat.training.hooks.measuring import AssessHeldOut, MeasureSystem, WatchValueRange
 from offbeat.training.hooks.profiling import Profile
@@ -48,6 +49,8 @@ class Trainer:
         self.job = job
         self.folder = RunFolder(job.out or fresh_run_path(job.algo.name))
         self.folder.refuse_if_used(job.resume)
+        if job.resume and has_first_rules(self.folder.path / "job.yaml"):
+            self.job = job.model_copy(update={"data": job.data.model_copy(update={"rules": 1})})
         self.status = "new"  # then starting and running, and at last finished, stopped or failed
         self.result: dict[str, Any] = {}
         self.setup_seconds = 0.0

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,11 +11,12 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from offbeat.core.settings import Settings
-from offbeat.datasets.inspection import announce
+from offbeat.datasets.inspection import announce, labelled
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.options import DataOptions
-from offbeat.datasets.storage.places import absolute_name
-from offbeat.errors import InputError, listing
+from offbeat.datasets.options import as_flags, merged
+from offbeat.datasets.storage.places import Place, absolute_name
+from offbeat.datasets.storage.store import is_store
+from offbeat.errors import InputError, MissingColumn, listing, printable
 from offbeat.evaluation.candidates import Candidate, Trained, Uniform
 from offbeat.evaluation.estimates import estimate, judge, score
 from offbeat.evaluation.evidence import Evidence
@@ -26,6 +27,7 @@ from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
+from offbeat.training.config.remembered import data_options_of
 from offbeat.training.hooks.reporting import never_fatal
 
 logger = logging.getLogger(__name__)
@@ -155,10 +157,7 @@ def _open(
     source: Any, entries: list[Entry], env: str | None, options: dict[str, Any]
 ) -> tuple[OfflineData, list[str]]:
     """The log, holding out the episodes that none of the runs has trained on."""
-    inherited = _options_of_run(source, entries)
-    env, options = env or inherited.pop("env", None), inherited | options
-    options.pop("env", None)
-    data = OfflineData(source, env=env, **options)
+    data, env, options, notes = _as_remembered(source, entries, env, options)
     splits = {entry.path: split for entry in entries if (split := entry.split_of(data))}
     # With one seed, a smaller share of the episodes is part of every larger one.
     seed = next((seed for share, seed in splits.values() if share), 0)
@@ -170,20 +169,50 @@ def _open(
         f"{listing(seen, 3, 200)} trained on episodes that are judged here, which flatters a "
         "policy. Train with --holdout, or judge on another log."
     )
-    return data, [warning] if seen else []
+    return data, [*notes, *([warning] if seen else [])]
 
 
-def _options_of_run(source: Any, entries: list[Entry]) -> dict[str, Any]:
-    """A run's own log is read as that run read it."""
+def _as_remembered(
+    source: Any, entries: list[Entry], env: str | None, given: dict[str, Any]
+) -> tuple[OfflineData, str | None, dict[str, Any], list[str]]:
+    """The log, read with `given` over a run's options. Also the env, all options and warnings."""
     paths = [source] if isinstance(source, str | os.PathLike) else source
-    if isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths):
-        names = [absolute_name(os.fspath(path)) for path in paths]
-        for job in (entry.run.settings() for entry in entries if entry.run):
-            with suppress(KeyError, TypeError):
-                if list(map(absolute_name, job["data"]["source"])) == names:
-                    own = {n: v for n, v in job["data"].items() if n in DataOptions.model_fields}
-                    return own | {"env": job["env"]}
-    return {}
+    is_named = isinstance(paths, list | tuple) and all(
+        isinstance(p, str | os.PathLike) for p in paths
+    )
+    names = [absolute_name(os.fspath(path)) for path in paths] if is_named else []
+    jobs = [job for entry in entries if entry.run and (job := entry.run.settings())]
+    trained_here = [job for job in jobs if _sources(job) == names]
+    [job, *_] = [*trained_here, *jobs, {}]
+    is_prepared = len(names) == 1 and is_store(Place.parse(paths[0]))
+    remembered = data_options_of(job) if job and (trained_here or not is_prepared) else {}
+    env, options, notes = env or job.get("env"), merged(remembered, given), []
+    try:
+        data = OfflineData(source, env=env, **options)
+    except MissingColumn as error:
+        if trained_here or not remembered:
+            raise
+        # Such as a log that offbeat recorded, whose columns have the usual names.
+        try:
+            data, options = OfflineData(source, env=env, **given), given
+        except InputError:
+            raise MissingColumn(
+                f"{error} That option is the run's, and a flag overrides it."
+            ) from None
+        return data, env, options, [f"The log is read without the run's data options. {error}"]
+    if shown := {name: value for name, value in remembered.items() if name != "rules"}:
+        logger.info("%s", labelled("From the run", printable(as_flags(shown), 400)))
+    if remembered.get("normalized_actions") and not (trained_here or given.get("raw_actions")):
+        notes.append(
+            "The log's actions are taken as normalized, as the run's were. If they are in the "
+            "environment's units, pass --raw-actions."
+        )
+    return data, env, options, notes
+
+
+def _sources(job: dict[str, Any]) -> list[str] | None:
+    source = job.get("data", {}).get("source")
+    return list(map(absolute_name, source)) if isinstance(source, list) and source else None
 
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:

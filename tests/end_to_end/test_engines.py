@@ -17,7 +17,7 @@ from tests.training.test_checkpoints import interrupt
 
 @pytest.mark.parametrize("window_rows", [None, pytest.param(96, marks=pytest.mark.slow)])
 def test_both_engines_end_on_the_same_weights_and_resume_each_other(
-    make_job, tmp_path, ray_running, window_rows
+    make_job, tmp_path, ray_running, window_rows, monkeypatch
 ):
     log = write_log(tmp_path / "long.parquet", **random_log([150, 30, 20]))
     with small_pieces(60):  # an episode then spans blocks, which MARWIL's returns link
@@ -27,11 +27,12 @@ def test_both_engines_end_on_the_same_weights_and_resume_each_other(
         settings = {"data": str(log), "algo": "marwil", "updates": 20, "window_rows": window_rows}
         return make_job(out, engine=engine, resume=True, **settings)
 
-    received = pipelines.blocks_received
+    executions, on_ray = [], pipelines._ray_blocks
+    monkeypatch.setattr(pipelines, "_ray_blocks", lambda *a: executions.append(a) or on_ray(*a))
     expected = Trainer(job("local", "whole")).fit()
-    assert (expected["engine"], pipelines.blocks_received) == ("local", received)
+    assert (expected["engine"], executions) == ("local", [])
     results = [Trainer(job("ray", "on-ray")).fit()]
-    assert pipelines.blocks_received > received
+    assert executions
     for first, second in [("ray", "local"), ("local", "ray")]:
         interrupt(job(first, first), 1)
         results.append(Trainer(job(second, first)).fit())

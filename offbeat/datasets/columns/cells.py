@@ -195,8 +195,38 @@ def instants(array: pa.Array) -> np.ndarray:
     return numbers(array)[:, 0]
 
 
+def holds_times(array: pa.Array) -> bool:
+    """Whether `instants` gives microseconds, and not the cells' own numbers."""
+    kind = array.type
+    return holds_categories(array) or pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+
+
 def absent(array: pa.Array) -> np.ndarray:
     return array.is_null().to_numpy(zero_copy_only=False)
+
+
+def without_missing_words(array: pa.Array) -> pa.Array:
+    """Text with null for NA, n/a and their like."""
+    if not is_text(array):
+        return array
+    return pc.if_else(spellings.matches(array, f"^({spellings.MISSING})$"), None, array)
+
+
+def only_lacks_values(array: pa.Array, values: np.ndarray) -> np.ndarray:
+    """The rows whose NaNs among `values` stand for missing numbers, and not for wrong cells."""
+    if is_text(array):
+        is_listed = spellings.matches(array, spellings.LIST_WITH_GAPS).fill_null(False)
+        has_digits = spellings.matches(array, r"\d").fill_null(False)
+        fits = ~np.isnan(values).all(axis=1) | ~has_digits.to_numpy(zero_copy_only=False)
+        return absent(array) | (is_listed.to_numpy(zero_copy_only=False) & fits)
+    if is_list(array):
+        inner = array
+        while is_list(inner):
+            inner = inner.flatten()
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        fits = (lengths == values.shape[1]) | ~np.isnan(values).all(axis=1)
+        return blank(array) | (fits & (not is_text(inner)))
+    return absent(array) | pa.types.is_floating(array.type)
 
 
 def blank(array: pa.Array) -> np.ndarray:

@@ -10,7 +10,10 @@ from offbeat.core.spaces import Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, rows
 from offbeat.datasets.columns.layout import ColumnLayout
-from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, has, to_arrow
+from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, Flags, has, to_arrow
+from offbeat.datasets.columns.shifts import shifted_roles
+from offbeat.datasets.columns.watching import Watch
+from offbeat.datasets.readers.base import FAULT_COLUMN
 from offbeat.errors import InputError, printable
 from offbeat.policy.observations import category_text
 
@@ -36,13 +39,18 @@ class Decoder:
         # One set for each number of the action. Each stops growing once too large to be labels.
         self.action_values: list[set[float]] = [set() for _ in range(_labelled_entries(layout))]
         self.actions_written_whole = True
+        self.watch = Watch()
 
-    def decode(self, table: pa.Table, file: str) -> pa.Table:
+    def decode(self, table: pa.Table, file: str, kept: np.ndarray | None = None) -> pa.Table:
+        """`kept` marks the rows that --where keeps."""
         layout, source = self.layout, CheckedTable(table, file, self.layout.fields)
         layout.refuse_late_roles(table, file)
-        action, no_action = self._fields(source, "action", layout.action, optional=True)
-        source.acted = ~no_action
-        flags = _flags(source, layout) | no_action * np.uint8(rows.NO_ACTION)
+        if kept is not None:
+            source.unread = ~kept
+        if FAULT_COLUMN in table.column_names:
+            causes = table[FAULT_COLUMN]
+            source.reject(~cells.absent(causes), "", lambda row: causes[row].as_py())
+        action, flags = self._actions_and_flags(source)
         columns = {"obs": self._fields(source, "obs", layout.obs)[0], "action": action}
         if layout.pixels:
             columns["pixels"] = self._pixels(source, layout.pixels)[0]
@@ -51,22 +59,53 @@ class Decoder:
             if layout.pixels:
                 columns["next_pixels"], blank = self._pixels(source, layout.next_pixels, True)
                 lacking = blank | (lacking & bool(layout.obs))
-            flags |= lacking * np.uint8(rows.NO_NEXT_OBS)
+            flags |= lacking * Flags(rows.NO_NEXT_OBS)
         columns |= _masks(source, layout, action) | _measures(source, layout, action)
-        arrays = {name: to_arrow(values) for name, values in columns.items()}
-        if "episode" in layout.roles:
-            arrays |= _episode_ids(source, layout.roles["episode"])
+        if "reward" in shifted_roles(layout):
+            flags |= cells.absent(source.column(layout.roles["reward"][0])) * Flags(
+                rows.BLANK_REWARD
+            )
+        ids = _episode_ids(source, layout.roles["episode"]) if "episode" in layout.roles else {}
+        flags |= source.bad * Flags(rows.BAD) | source.unread * Flags(rows.LEFT_OUT)
+        flags = self.watch.see(layout, columns, flags, ids["key"].to_numpy() if ids else None)
+
+        sound = ~has(flags, rows.BAD | rows.LEFT_OUT)
+        source.acted &= sound
         self._note_actions(source, action)
+        flags |= source.bad * Flags(rows.BAD)
         for key, codes in source.codes:
-            sound = np.unique(codes[np.isfinite(codes) & ~source.bad]).astype(int)
-            self.sound_codes.setdefault(key, set()).update(sound.tolist())
-        arrays["flags"] = pa.array(flags | source.bad * np.uint8(rows.BAD))
+            counted = source.acted if key[0] == "action" else sound
+            seen = np.unique(codes[np.isfinite(codes) & counted & ~source.bad]).astype(int)
+            self.sound_codes.setdefault(key, set()).update(seen.tolist())
 
         found = sorted(Fault(self.rows + row, *rest) for row, *rest in source.faults)
         self.faults = (self.faults + found)[:FAULTS_SHOWN]
         self.bad_rows += int(source.bad.sum())
         self.rows += len(table)
-        return pa.table(arrays)
+        arrays = {name: to_arrow(values) for name, values in columns.items()}
+        return pa.table(arrays | ids | {"flags": pa.array(flags)})
+
+    def _actions_and_flags(self, source: CheckedTable) -> tuple[np.ndarray, np.ndarray]:
+        layout, unread = self.layout, source.unread
+        is_final = np.zeros(len(unread), bool)
+        if layout.options.last_row == "observation":
+            is_final = has(
+                _flags(source, layout), rows.DONE if "done" in layout.roles else rows.ENDED
+            )
+            source.unread = unread | is_final
+        action, no_action = self._fields(source, "action", layout.action, optional=True)
+        source.unread, no_action = unread, no_action | is_final
+        source.acted = ~no_action
+        shift = shifted_roles(layout).get("action", 0)
+        # A row that is to get a later row's action is not yet known to be a final observation.
+        bits = rows.NO_ACTION * (shift <= 0) | rows.BLANK_ACTION * (shift != 0)
+        flags = _flags(source, layout) | no_action * Flags(bits)
+        # Beside a column for one kind of end, `done` is no longer bare: it adds the other kind.
+        if "terminated" in layout.roles or "truncated" in layout.roles:
+            bare = has(flags, rows.DONE) & ~has(flags, rows.TERMINATED | rows.TRUNCATED)
+            flags[bare] |= rows.TRUNCATED if "terminated" in layout.roles else rows.TERMINATED
+            self.watch.bare_ends += int(np.count_nonzero(bare & ~unread))
+        return action, flags
 
     def words(self, role: str, index: int) -> set[str]:
         """A field's categories, without those that only bad rows hold."""
@@ -80,12 +119,18 @@ class Decoder:
         if not fields:  # all of the observation is images, and Parquet has no empty lists
             return np.zeros((len(source.table), 1), np.float32), np.zeros(len(source.table), bool)
         arrays = source.leaves(fields)
+        options, is_obs = self.layout.options, role == "obs"
+        fills = is_obs and options.fills
         for index, field in enumerate(fields):
             if field.categories is not None:
                 arrays[index] = cells.texts(arrays[index])
-            elif field.boolean:
+            elif fills:
+                arrays[index] = cells.without_missing_words(arrays[index])
+            if field.boolean:
                 arrays[index] = cells.truths_as_numbers(arrays[index])
-        lacking = np.logical_and.reduce([cells.absent(array) for array in arrays]) & optional
+        lacking = np.zeros(len(source.table), bool)
+        if optional and all(array.null_count for array in arrays):
+            lacking = np.logical_and.reduce([cells.absent(array) for array in arrays])
         # An action may turn out to be a label, which float32 could round.
         dtype = np.float64 if role == "action" and self.action_values else np.float32
         parts = []
@@ -93,9 +138,17 @@ class Decoder:
             if field.categories is None:
                 values = cells.numbers(array, field.size, dtype)
             else:
-                values = self._codes((role, index), field, array, source.file).astype(dtype)
+                words = array.fill_null("") if is_obs and options.rules > 1 else array
+                if (unused := lacking | source.unread).any():
+                    words = pc.if_else(unused, None, words)
+                values = self._codes((role, index), field, words, source.file).astype(dtype)
                 source.codes.append(((role, index), values[:, 0]))
-            parts.append(source.finite(values, field.name, array, excused=lacking))
+            if fills and field.categories is None and (gaps := np.isnan(values)).any():
+                gaps &= (cells.only_lacks_values(array, values) & ~lacking)[:, None]
+                known = source.finite(np.where(gaps, 0, values), field.name, array, excused=lacking)
+                parts.append(np.where(gaps, values, known))
+            else:
+                parts.append(source.finite(values, field.name, array, excused=lacking))
         return parts[0] if len(parts) == 1 else np.hstack(parts), lacking
 
     def _pixels(
@@ -122,7 +175,10 @@ class Decoder:
         if not numeric or not source.acted.any():
             return
         if self.actions_written_whole:
-            self.actions_written_whole = all(map(cells.holds_whole_numbers, source.leaves(numeric)))
+            taken = source.leaves(numeric)
+            if source.unread.any():
+                taken = [array.filter(~source.unread) for array in taken]
+            self.actions_written_whole = all(map(cells.holds_whole_numbers, taken))
         if self.action_values and self.actions_written_whole:
             too_large = (np.abs(action) >= _LARGEST_EXACT_INTEGER).any(axis=1)
             cause = "an integer this large cannot be an action; store such labels as words"
@@ -146,16 +202,12 @@ def too_many_categories(field: Field, where: str) -> InputError:
 
 
 def _flags(source: CheckedTable, layout: ColumnLayout) -> np.ndarray:
-    flags = np.zeros(len(source.table), np.uint8)
+    flags = np.zeros(len(source.table), Flags)
     for role, bit in _FLAG_BITS.items():
         for name in layout.roles.get(role, ()):
             values = source.scalar(name, truths=True)
             source.reject((values != 0) & (values != 1), name, partial(_not_a_flag, values))
-            flags |= (values == 1) * np.uint8(bit)
-    # Beside a column for one kind of end, `done` is no longer bare: it adds the other kind.
-    if "terminated" in layout.roles or "truncated" in layout.roles:
-        other = rows.TRUNCATED if "terminated" in layout.roles else rows.TERMINATED
-        flags[has(flags, rows.DONE) & ~has(flags, rows.TERMINATED | rows.TRUNCATED)] |= other
+            flags |= (values == 1) * Flags(bit)
     return flags
 
 
@@ -177,7 +229,7 @@ def _masks(source: CheckedTable, layout: ColumnLayout, action: np.ndarray) -> di
         values, name = np.hstack(parts), fields[0].name
         allowed = values == 1
         source.reject(((values != 0) & ~allowed).any(axis=1), name, "a mask holds only 0 and 1")
-        if role == "mask":
+        if role == "mask" and not {"action", "mask"} & shifted_roles(layout).keys():
             forbidden = source.acted & ~(allowed & (action == np.arange(layout.mask_size))).any(1)
             source.reject(forbidden, name, lambda row: f"it forbids the action {action[row, 0]:g}")
         found[role] = allowed
@@ -191,15 +243,25 @@ def _measures(
     names = {role: columns[0] for role, columns in layout.roles.items()}
     found = {"reward": np.zeros(len(source.table))}
     if "reward" in names:
-        found["reward"] = source.scalar(names["reward"])
+        acted = source.acted
+        if "reward" in shifted_roles(layout):
+            source.acted = acted & ~cells.absent(source.column(names["reward"]))
+        found["reward"], source.acted = source.scalar(names["reward"]), acted
     if "weight" in names:
         found["weight"] = source.scalar(names["weight"]).astype(np.float32)
         source.reject(found["weight"] < 0, names["weight"], "a weight cannot be negative")
-    if name := names.get("step") or names.get("time"):
-        array = source.column(name)
-        order = cells.instants(array)
-        source.reject(~np.isfinite(order) & source.acted, name, partial(_not_an_instant, array))
-        found["order"] = np.where(np.isfinite(order), order, np.inf)  # unnumbered rows go last
+    ordering = {"order": names.get("step") or names.get("time")}
+    if layout.options.max_gap:
+        ordering["time"] = names.get("time")
+    parsed: dict[str, np.ndarray] = {}
+    for column, name in ordering.items():
+        if name and name not in parsed:
+            array = source.column(name)
+            order = cells.instants(array)
+            source.reject(~np.isfinite(order) & source.acted, name, partial(_not_an_instant, array))
+            parsed[name] = np.where(np.isfinite(order), order, np.inf)  # unnumbered rows go last
+        if name:
+            found[column] = parsed[name]
     # Training does not need propensities, so an unreadable one is kept as NaN and warned of.
     if "log_propensity" in names:
         found["log_propensity"] = _of_action(source.column(names["log_propensity"]), action)

@@ -3,9 +3,10 @@
 import json
 import pickletools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -13,17 +14,22 @@ import pyarrow as pa
 
 from offbeat.core.spaces import MASK_KEY, Field, image_axes
 from offbeat.datasets import limits
-from offbeat.datasets.columns import cells
+from offbeat.datasets.columns import cells, paths
+from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.paths import find_column as find_column
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.readers.base import Declared
-from offbeat.datasets.roles import Roles, assign_roles, matching, plain
-from offbeat.errors import InputError, listing, printable
+from offbeat.datasets.readers.base import FAULT_COLUMN, Declared
+from offbeat.datasets.roles import Roles, assign_roles, matching, named_columns, partners_of, plain
+from offbeat.errors import InputError, MissingColumn, listing, printable
 
 _EPISODE_ROLES = (
     *("next_obs", "next_mask", "terminated", "truncated", "done"),
     *("start", "episode", "step", "time"),
 )
+FLAG_ROLES = ("terminated", "truncated", "done", "start")
+FILE_COLUMN = "(file)"  # the episode id that --episode-per-file adds
+_STRAY_SHARE = 0.1  # a key that fewer rows have is no part of the observation
+_DEFAULT_OPTIONS = DataOptions()
 _UNUSABLE = {
     "pickled_object": "it holds pickled Python objects, which offbeat never loads",
     "variable_shape": "its cells differ in shape",
@@ -46,14 +52,28 @@ class ColumnLayout:
     mask: tuple[Field, ...] = ()
     next_mask: tuple[Field, ...] = ()
     may_be_choices: bool = True  # false if the first rows already rule out discrete actions
+    options: DataOptions = _DEFAULT_OPTIONS
+    deriver: Deriver | None = None
+    sources: tuple[str, ...] = ()  # read for the sake of derived, nested or negated columns
+    indirect: tuple[str, ...] = ()  # the nested and negated columns
+    has_dates: bool = False  # in its time column, which may hold plain numbers instead
 
     def __contains__(self, name: object) -> bool:
         """Whether to read a column: one that the first rows lack has yet to be judged."""
-        return name not in self.ignored
+        return name not in self._ignored
+
+    @cached_property
+    def _ignored(self) -> frozenset[str]:
+        return frozenset(self.ignored)
+
+    def shaped(self, table: pa.Table) -> pa.Table:
+        """The table with the nested and negated columns that play a role."""
+        flags = [name for role in FLAG_ROLES for name in self.roles.get(role, ())]
+        return paths.with_columns(table, self.indirect, flags)
 
     def refuse_late_roles(self, table: pa.Table, file: str) -> None:
         """Stop at a column that would have played a role, had the log's first rows had it."""
-        first = [*self.columns, *self.ignored]
+        first = list(dict.fromkeys([*self.columns, *self.ignored, *self.sources, FAULT_COLUMN]))
         known = set(map(plain, first))
         late = [
             name
@@ -72,6 +92,12 @@ class ColumnLayout:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for names in self.roles.values() for name in names))
+
+    @property
+    def stored_columns(self) -> list[str]:
+        """Those that are read from the files as they are."""
+        made = {FILE_COLUMN, *self.options.derive, *self.indirect}
+        return [*(name for name in self.columns if name not in made), *self.sources]
 
     @property
     def action_size(self) -> int:
@@ -100,16 +126,28 @@ Layout = ColumnLayout  # its released name
 
 
 def infer_layout(
-    tables: Sequence[pa.Table], options: DataOptions, declared: Declared, file: str
+    tables: Sequence[pa.Table],
+    options: DataOptions,
+    declared: Declared,
+    file: str,
+    deriver: Deriver | None = None,
 ) -> ColumnLayout:
-    """`tables` are the first of the log, and `file` holds the very first."""
-    names = tables[0].column_names
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    """`tables` are the first of the log, as `deriver` leaves them. `file` holds the very first."""
+    stored = [name for name in tables[0].column_names if name != FAULT_COLUMN]
+    if repeated := [name for name, count in Counter(stored).items() if count > 1]:
         raise InputError(f"{file}: several columns are named {listing(repeated)}.")
-    chosen = {**options.columns, **dict.fromkeys(_EPISODE_ROLES if options.one_step else (), ())}
+    chosen = _chosen(tables[0], options, declared, file)
+    named = [name for each in (chosen, declared.columns) for part in each.values() for name in part]
+    observed_as = chosen.get("obs") or declared.columns.get("obs") or named_columns("obs", stored)
+    named += _indirect_partners(observed_as, tables[0])
+    tables = [paths.with_columns(table, named) for table in tables]
+    names = [name for name in tables[0].column_names if name != FAULT_COLUMN]
     roles = _roles(names, chosen, dict(declared.columns), file)
-    categorical = matching(options.categorical, names, "--categorical", file)
-    observed = _fields(tables, roles["obs"], categorical, file)
+    if options.episode_per_file and not options.one_step:
+        roles["episode"] = tuple(dict.fromkeys((FILE_COLUMN, *roles.get("episode", ()))))
+    nested = paths.nested_names(tables[0]) if "." in "".join(options.categorical) else []
+    categorical = set(matching(options.categorical, names + nested, "--categorical", file))
+    observed = _fields(tables, roles["obs"], categorical, file, options) if "obs" in roles else {}
     action = _fields(tables, roles["action"], (), file)
     mask = tuple(_fields(tables, roles["mask"], (), file)) if "mask" in roles else ()
     next_mask = _partners(mask, roles, "mask", "mask", file)
@@ -117,12 +155,19 @@ def infer_layout(
         mask = tuple(field for field in observed if field.keys[-1:] == (MASK_KEY,))
         next_mask = _partners(mask, roles, "obs", "observation", file)
     pixels = tuple(f for f, cell in observed.items() if cells.holds_bytes(cell) and image_axes(f))
-    obs = tuple(field for field in observed if field not in pixels + mask)
+    others = {*pixels, *mask}
+    obs = tuple(field for field in observed if field not in others)
     kind = options.action_space or declared.action_space
     used = {name for columns in roles.values() for name in columns}
+    direct = set(stored)
+    indirect = tuple(name for name in names if name in used and name not in direct)
+    read = {plain(root) for name in indirect for root in paths.roots(name)}
+    sources = [name for name in stored if plain(name) in read and name not in options.derive]
+    sources += deriver.inputs if deriver else ()
+    used.update(sources)
     layout = ColumnLayout(
         roles,
-        tuple(name for name in names if name not in used),
+        tuple(name for name in stored if name not in used and name != FILE_COLUMN),
         obs,
         _partners(obs, roles, "obs", "observation", file),
         tuple(action),
@@ -133,9 +178,55 @@ def infer_layout(
         mask,
         next_mask,
         kind == "discrete" or (not kind and all(map(cells.holds_whole_numbers, action.values()))),
+        options,
+        deriver,
+        tuple(sources),
+        indirect,
+        any(cells.holds_times(cells.unwrapped(tables[0][name])) for name in roles.get("time", ())),
     )
     _check_actions(layout, file)
+    _check_derived(layout, file)
     return layout
+
+
+def _chosen(table: pa.Table, options: DataOptions, declared: Declared, file: str) -> Roles:
+    """The roles that the options settle, one way or the other."""
+    chosen = paths.spelled_out(options.columns, table, file)
+    if options.one_step:
+        chosen |= dict.fromkeys(_EPISODE_ROLES, ())
+        if not (declared.columns.get("obs") or named_columns("obs", table.column_names)):
+            chosen.setdefault("obs", ())
+    elif chosen.get("obs") == ():
+        raise InputError(f"{file}: a log with no observation needs --one-step.")
+    elif options.max_gap and "time" not in chosen:
+        for role in ("time", "step"):
+            named = declared.columns.get(role) or named_columns(role, table.column_names)
+            chosen.setdefault(role, tuple(named[:1]))
+        if not chosen["time"]:
+            raise MissingColumn(
+                f"{file}: --max-gap needs times. Name them with --column time=NAME."
+            )
+    return chosen
+
+
+def _indirect_partners(obs: Sequence[str], table: pa.Table) -> list[str]:
+    """Next observations that are themselves nested or negated."""
+    indirect = [name for name in obs if name[:1] == "-" or "." in name]
+    if not indirect and "next" not in table.column_names:
+        return []
+    partners = partners_of(obs, [*paths.nested_names(table), *table.column_names])
+    return [f"-{partner}" if name[:1] == "-" else partner for name, partner in partners.items()]
+
+
+def _check_derived(layout: ColumnLayout, file: str) -> None:
+    derived = set(map(plain, layout.options.derive))
+    pairs = zip(layout.roles.get("obs", ()), layout.roles.get("next_obs", ()), strict=False)
+    for now, later in pairs:
+        if plain(now) in derived and plain(later) not in derived and now in layout.sources:
+            raise InputError(
+                f"{file}: --derive changes {printable(now)} but not {printable(later)}. Derive "
+                "both, or pass --column next_obs= with no name."
+            )
 
 
 def _partners(
@@ -177,22 +268,34 @@ def _roles(names: Sequence[str], chosen: Roles, declared: Roles, file: str) -> R
 
 
 def _fields(
-    tables: Sequence[pa.Table], columns: Sequence[str], categorical: Sequence[str], file: str
+    tables: Sequence[pa.Table],
+    columns: Sequence[str],
+    categorical: Container[str],
+    file: str,
+    observing: DataOptions | None = None,
 ) -> dict[Field, pa.Array]:
-    """The columns' fields, each with its first cells."""
-    fields = {}
+    """The columns' fields, each with its first cells. Observations come with the options."""
+    fields, fills = {}, observing and observing.fills
     for name in columns:
         holders = [(table, at) for table in tables if (at := find_column(table, name)) is not None]
         table, at = max(holders, key=lambda pair: len(pair[0]) - pair[0][pair[1]].null_count)
         try:
             refuse_unusable(table.field(at))
-            for keys, array in cells.leaves(cells.unwrapped(table[at])):
+            found = list(cells.leaves(cells.unwrapped(table[at])))
+            if observing and observing.rules > 1 and not fills:
+                found = _without_stray_keys(found)
+            for keys, array in found:
+                if fills and not cells.holds_categories(
+                    known := cells.without_missing_words(array)
+                ):
+                    array = known
                 shape = cells.cell_shape(array)
                 if not keys:
                     shape = tensor_shape(table.field(at), shape)
                 if 0 in shape or len(shape) > limits.NESTING:
                     raise ValueError(f"its cells have the shape {shape}")
-                is_text = not shape and (name in categorical or cells.holds_categories(array))
+                is_label = name in categorical or ".".join((name, *keys)) in categorical
+                is_text = not shape and (is_label or cells.holds_categories(array))
                 is_boolean = not is_text and cells.holds_truths(array)
                 fields[Field(name, shape, keys, () if is_text else None, is_boolean)] = array
         except (ValueError, pa.ArrowException) as error:
@@ -204,6 +307,13 @@ def _fields(
             f"it must hold from 1 to {limits.ROW_WIDTH:,}."
         )
     return fields
+
+
+def _without_stray_keys(leaves: list[tuple[Any, pa.Array]]) -> list[tuple[Any, pa.Array]]:
+    """Where few rows have a key, those are the odd ones, and not the rest."""
+    counts = [len(array) - array.null_count for _, array in leaves]
+    least = _STRAY_SHARE * max(counts, default=0)
+    return [leaf for leaf, count in zip(leaves, counts, strict=True) if count >= least]
 
 
 def refuse_unusable(field: pa.Field) -> None:

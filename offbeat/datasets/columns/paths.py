@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +11,14 @@ import pyarrow.compute as pc
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, spellings
 from offbeat.datasets.readers.tensors import to_arrow
-from offbeat.datasets.roles import plain
+from offbeat.datasets.roles import Roles, loosely_matching, matching, plain
 
 
 def find_column(table: pa.Table, name: str) -> int | None:
     """The position of a column, which later files may spell in another case."""
     if exact := table.schema.get_all_field_indices(name):
         return exact[0]
-    names = [(plain(other), other[:1] == "-") for other in table.column_names]
+    names = [(plain(other), other[:1] == "-") for other in table.schema.names]
     wanted = plain(name), name[:1] == "-"
     return names.index(wanted) if wanted in names else None
 
@@ -95,3 +96,26 @@ def _negated(array: pa.Array, is_flag: bool) -> pa.Array:
         with suppress(pa.ArrowException):
             return pc.coalesce(negated.cast(pa.string()), array.cast(pa.string()))
     return negated
+
+
+def spelled_out(chosen: Roles, table: pa.Table, file: str) -> Roles:
+    """The patterns, with those for nested or negated columns replaced by what they match."""
+    stored, nested = table.column_names, cache(partial(nested_names, table))
+    exact = set(stored)
+
+    def names(pattern: str, role: str) -> tuple[str, ...]:
+        if pattern in exact:
+            return (pattern,)
+        if pattern[:1] == "-":
+            inner = names(pattern[1:].strip(), role)
+            found = matching(inner, [*stored, *nested()], f"--column {role}", file)
+            return tuple(f"-{name}" for name in found)
+        if "." not in pattern or (pattern not in nested() and loosely_matching(pattern, stored)):
+            return (pattern,)
+        found = matching([pattern], [*stored, *nested()], f"--column {role}", file)
+        return tuple(name for name in found if name.rpartition(".")[0] not in found)
+
+    return {
+        role: tuple(name for pattern in patterns for name in names(pattern, role))
+        for role, patterns in chosen.items()
+    }

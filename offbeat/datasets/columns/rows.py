@@ -1,8 +1,8 @@
 """The uniform table that every log is turned into before its episodes are put together.
 
 Columns: `obs`, `action`, `reward` and `flags`; where the log has them, `next_obs`, `episode_id`
-with its hash `key`, `order`, `log_propensity`, `weight`, and `pixels` and `mask` with their `next_`
-forms; and later `row`, the row's number in the whole log.
+with its hash `key`, `order`, `time`, `log_propensity`, `weight`, and `pixels` and `mask` with their
+`next_` forms; and later `row`, the row's number in the whole log.
 """
 
 from collections.abc import Callable
@@ -13,13 +13,21 @@ import pyarrow as pa
 
 from offbeat.core.spaces import Field
 from offbeat.datasets.columns import cells
-from offbeat.datasets.columns.layout import find_column
+from offbeat.datasets.columns.paths import find_column
 from offbeat.datasets.readers.tensors import to_arrow as to_arrow
 from offbeat.errors import InputError, listing, printable
 
 # Bits of the `flags` column.
 TERMINATED, TRUNCATED, DONE, START, NO_ACTION, NO_NEXT_OBS, BAD = (1 << bit for bit in range(7))
 UNPLACED = 1 << 7  # a bad row that was sorted last for want of a step or time
+LEFT_OUT = 1 << 8  # by --where, or as a row of zeros
+IDLE = 1 << 9  # its action and reward are 0, as placeholders are
+AFTER_END = 1 << 10  # the row before it in the file has an end flag...
+CONTINUES = 1 << 11  # ...and that row's next observation is this one's observation
+BLANK_ACTION, BLANK_REWARD = 1 << 12, 1 << 13  # an empty cell, which --shift may yet replace
+UNFIT = 1 << 14  # once shifted, it has no reward, or an action that its mask forbids
+Flags = np.uint16
+END_ROLES = ("terminated", "truncated", "done")
 ENDED = TERMINATED | TRUNCATED | DONE
 FAULTS_SHOWN = 10
 
@@ -38,8 +46,33 @@ def has(flags: np.ndarray, bits: int) -> np.ndarray:
 
 
 def with_flag(table: pa.Table, bit: int, where: np.ndarray) -> pa.Table:
-    flags = to_numpy(table["flags"]) | where * np.uint8(bit)
-    return table.set_column(table.column_names.index("flags"), "flags", pa.array(flags))
+    return with_values(table, flags=to_numpy(table["flags"]) | where * Flags(bit))
+
+
+def with_values(table: pa.Table, **columns: np.ndarray) -> pa.Table:
+    """The table with these columns replaced or added."""
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    return pa.table(present | {name: to_arrow(values) for name, values in columns.items()})
+
+
+def chain_breaks(table: pa.Table) -> np.ndarray:
+    """The rows whose observation is not the next observation that the row before them logs."""
+    breaks = np.zeros(len(table), bool)
+    for name in ("obs", "pixels"):
+        if f"next_{name}" in table.column_names:
+            expected, found = to_numpy(table[f"next_{name}"])[:-1], to_numpy(table[name])[1:]
+            breaks[1:] |= differ(expected, found)
+    breaks[1:] &= ~has(to_numpy(table["flags"])[:-1], NO_NEXT_OBS)
+    return breaks
+
+
+def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Row by row, by more than rounding."""
+    unequal = (first != second).any(axis=1)
+    if first.dtype.kind == "f":
+        close = np.isclose(first[unequal], second[unequal], 1e-4, 1e-6, equal_nan=True)
+        unequal[unequal] = ~close.all(axis=1)
+    return unequal
 
 
 def episode_starts(flags: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
@@ -89,6 +122,7 @@ class CheckedTable:
         self._known = {(field.column, field.keys) for field in fields}
         self.acted = np.ones(len(table), bool)
         self.bad = np.zeros(len(table), bool)
+        self.unread = np.zeros(len(table), bool)  # rows whose cells may hold anything
         self.faults: list[tuple[int, str, str]] = []
         self.codes: list[tuple[tuple[str, int], np.ndarray]] = []  # of each field of categories
 
@@ -111,8 +145,10 @@ class CheckedTable:
         for (name, keys), array in found.items():
             if (name, keys) in self._known:
                 continue
-            cause = f"the key {listing(keys)} is not in" if keys else "the cell is no map, unlike"
-            self.reject(~cells.absent(array), name, f"{cause} the log's first rows")
+            cause = "the cell is no map, unlike the log's first rows"
+            if keys:
+                cause = f"the key {listing(keys)} is not in most of the log's first rows"
+            self.reject(~cells.absent(array), name, cause)
         return arrays
 
     def finite(
@@ -135,6 +171,7 @@ class CheckedTable:
         return self.finite(cells.numbers(array), name, array, excused=~self.acted)[:, 0]
 
     def reject(self, where: np.ndarray, name: str, cause: str | Callable[[int], str]) -> None:
+        where = where & ~self.unread
         for row in np.flatnonzero(where & ~self.bad)[:FAULTS_SHOWN].tolist():
             self.faults.append((row, name, cause if isinstance(cause, str) else cause(row)))
         self.bad |= where

@@ -16,6 +16,8 @@ _AMOUNT = r"^[^\pL\d]{0,3}\d[\d.,\s]*([^\pL\d]?\s?\pL{0,3})$"  # such as $5, 12%
 PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\0"
 WHOLE = rf"^[\[( ]*[+\-\x{{2212}}]?{_DIGITS}[\]) ]*$"
 LIST = r"^(array|tensor)?[\[(][\[(\s\"']*([-+.\d\])]|np\.|(nan|inf|null)\b)"
+MISSING = r"na|n/a|#n/a|<na>|nan|null|none|missing|--?|\?|\."
+LIST_WITH_GAPS = rf"^[\[\s]*(([-+.\de]+|{MISSING})([\[\],;\s]+|$))*\]*$"
 # [1,5 2,5] may be two numbers or four, and an accountant's (5) is negative.
 _TIGHT_COMMA, _LOOSE_SEPARATOR = r"\d,\d", r"\d(\s+|\s*;\s*|,\s+)[-+\d]"
 _BRACKETED = r"^\(\s*[\d.]+\s*\)$"

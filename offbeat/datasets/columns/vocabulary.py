@@ -27,7 +27,8 @@ class Vocabulary:
         """What gives stored rows their meaning, in a form that no later release changes."""
         space = self.observations
         fields = [(f.name, f.shape, f.categories) for f in space.fields + space.images]
-        return json.dumps([fields, [choice.labels for choice in self.choices]]).encode()
+        marked = [space.filling.marked] if space.filling else []
+        return json.dumps([fields, [choice.labels for choice in self.choices], *marked]).encode()
 
     def encode(self, table: pa.Table, run: Decoder) -> pa.Table:
         """Replace a run's own codes with the log's, and give actions their stored type."""
@@ -40,6 +41,9 @@ class Vocabulary:
                     own_words = list(run.vocabularies["obs", index])
                     values[:, at] = recode(values[:, at], own_words, words)
             columns[name] = to_arrow(values)
+        if filling := self.observations.filling:
+            for name in {"obs", "next_obs"} & columns.keys():
+                columns[name] = to_arrow(filling.apply(to_numpy(columns[name])))
         action = to_numpy(columns["action"])
         if not self.choices:
             return pa.table(columns | {"action": to_arrow(action.astype(np.float32, copy=False))})
@@ -71,7 +75,10 @@ def settle(
         field if field.categories is None else replace(field, categories=words("obs", index, field))
         for index, field in enumerate(layout.obs)
     )
-    observations, names = ObservationSpace(fields, layout.pixels), listing(layout.roles["action"])
+    observed = [field.column for field in fields + layout.pixels + layout.mask]
+    derivation = layout.deriver and layout.deriver.derivation(list(dict.fromkeys(observed)))
+    observations = ObservationSpace(fields, layout.pixels, derivation=derivation)
+    names = listing(layout.roles["action"])
     has_text = any(field.categories is not None for field in layout.action)
     if kind == "continuous" and (has_text or layout.mask):
         cause = "are text" if has_text else "have a mask (--column mask= switches it off)"

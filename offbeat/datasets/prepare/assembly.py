@@ -1,6 +1,7 @@
 """Last step of preparing: sorted rows become episodes, by the rules in docs/data.md."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 
 import numpy as np
@@ -11,6 +12,7 @@ from offbeat.datasets.columns import rows
 from offbeat.datasets.columns.rows import episode_starts, has, misplaced_gaps, to_arrow, to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.seams import Seam
+from offbeat.datasets.prepare.signs import Signs, signs_of
 
 _CROWD = 8  # this many rows of an episode at one step mean that episodes were mixed up
 
@@ -54,6 +56,10 @@ class Tally:
     late_starts: Sightings = field(default_factory=Sightings)  # a first step numbered above 1
     next_obs_differs: Sightings = field(default_factory=Sightings)
     unusable_propensities: Sightings = field(default_factory=Sightings)
+    unfit: Sightings = field(default_factory=Sightings)
+    dropped: Counter[str] = field(default_factory=Counter)  # by edits, which `rows` leaves out
+    loose_ends: int = 0  # episodes that stop with no flag
+    signs: Signs = field(default_factory=Signs)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
@@ -89,7 +95,9 @@ class Assembler:
         self.last_steps = np.maximum(self.lasts - ~self.acted[self.lasts], self.begins)
         self.end_flags = self.flags[self.lasts] | self.flags[self.last_steps]
 
-    def assemble(self, options: DataOptions, has_steps: bool) -> Assembled:
+    def assemble(
+        self, options: DataOptions, has_steps: bool, roles: Collection[str] = ()
+    ) -> Assembled:
         misplaced = misplaced_gaps(self.flags, self.starts) | (options.one_step & ~self.acted)
         bad = has(self.flags, rows.BAD) | misplaced
         spoiled = np.logical_or.reduceat(bad, self.begins)
@@ -134,8 +142,13 @@ class Assembler:
             no_action=self._seen(misplaced & ~self.acted),
             no_next_obs=self._seen(misplaced & self.acted),
             reused_ids=self._seen(self.starts & (reuse[self.episode] > 0)),
+            unfit=self._seen(has(self.flags, rows.UNFIT)),
+            loose_ends=int((finished & ~has(self.end_flags, rows.ENDED)).sum()),
         )
-        self._check(tally, kept, has_steps)
+        breaks = rows.chain_breaks(self.table)
+        self._check(tally, kept, breaks, has_steps)
+        if options.rules > 1 and not options.one_step:
+            tally.signs = signs_of(self.table, self.starts, counted, breaks, set(roles))
 
         columns = {
             "episode_id": self.table["episode_id"],
@@ -199,7 +212,7 @@ class Assembler:
         filled[lacking] = to_numpy(self.table[name])[following]
         return to_arrow(filled)
 
-    def _check(self, tally: Tally, kept: np.ndarray, has_steps: bool) -> None:
+    def _check(self, tally: Tally, kept: np.ndarray, breaks: np.ndarray, has_steps: bool) -> None:
         """Note rows that do not follow from the one before them."""
         follows = kept & ~self.starts
         if has_steps:
@@ -213,12 +226,7 @@ class Assembler:
             tally.crowded_steps = int((self.own & (repeats + 1 >= _CROWD)).sum())
             tally.late_starts = self._seen(kept & (self.step == 0) & whole & (order > 1))
             tally.missing_steps = self._seen(follows & whole & (gap > 1) & (gap == np.floor(gap)))
-        if "next_obs" in self.table.column_names:
-            expected, obs = to_numpy(self.table["next_obs"])[:-1], to_numpy(self.table["obs"])[1:]
-            differs = (expected != obs).any(axis=1) & follows[1:]
-            differs &= ~has(self.flags[:-1], rows.NO_NEXT_OBS)
-            differs[differs] = ~np.isclose(expected[differs], obs[differs], 1e-4, 1e-6).all(axis=1)
-            tally.next_obs_differs = self._seen(np.append(differs, False))
+        tally.next_obs_differs = self._seen(np.append((breaks & follows)[1:], False))
         if "log_propensity" in self.table.column_names:
             usable = np.isfinite(to_numpy(self.table["log_propensity"]))
             tally.unusable_propensities = self._seen(kept & self.acted & ~usable)

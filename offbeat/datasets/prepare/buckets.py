@@ -66,7 +66,8 @@ def _steps_by_id(candidates: np.ndarray, table: pa.Table) -> tuple[np.ndarray, n
     """The readable steps of the candidates' rows, by candidate and then in file order."""
     ids, listed = _look_up(candidates, to_numpy(table["key"]))
     steps = to_numpy(table["order"])
-    unreadable = np.isinf(steps) & has(to_numpy(table["flags"]), rows.BAD)
+    flags = to_numpy(table["flags"])
+    unreadable = np.isinf(steps) & has(flags, rows.BAD | rows.LEFT_OUT)
     picked = np.flatnonzero(listed & ~unreadable)
     picked = picked[np.argsort(ids[picked], kind="stable")]
     return ids[picked], steps[picked]
@@ -141,8 +142,11 @@ def plan_buckets(
     return Buckets(np.unique(bounds), spills, reused)
 
 
-def scatter(buckets: Buckets, vocabulary: Vocabulary, task: tuple[Run, int, Place]) -> None:
-    """Write a run again as one record batch a bucket."""
+def scatter(buckets: Buckets, vocabulary: Vocabulary, task: tuple[Run, int, Place]) -> int:
+    """Write a run again as one record batch a bucket.
+
+    Returns how many rows it leaves out, which are those that can have cut no episode.
+    """
     (run, first_row, spill), bounds = task, buckets.bounds
     table = buckets.reused.with_starts(_keyed(run, vocabulary.encode(run.read(), run.decoded)))
     keys = _sort_keys(table, first_row, np.arange(run.rows))
@@ -154,6 +158,12 @@ def scatter(buckets: Buckets, vocabulary: Vocabulary, task: tuple[Run, int, Plac
     bucket = np.searchsorted(bounds["key"], keys["key"], "right")
     cut = np.isin(keys["key"], buckets.cut_keys)
     bucket[cut] = np.searchsorted(bounds, keys[cut], "right")
+    flags = to_numpy(table["flags"])
+    are_steps = ~has(flags, rows.NO_ACTION | rows.BLANK_ACTION) & (
+        not run.decoded.layout.options.one_step
+    )
+    gone = has(flags, rows.LEFT_OUT) & ~are_steps
+    bucket[gone] = len(bounds) + 1
     by_bucket = np.argsort(bucket, kind="stable")
     edges = np.searchsorted(bucket[by_bucket], np.arange(len(bounds) + 2))
     [batch] = table.combine_chunks().to_batches()
@@ -162,6 +172,7 @@ def scatter(buckets: Buckets, vocabulary: Vocabulary, task: tuple[Run, int, Plac
             writer.write(batch.take(by_bucket[edges[index] : edges[index + 1]]))
     # Deleting now keeps the scratch space near one copy of the log.
     run.place.filesystem.delete_file(run.place.path)
+    return int(gone.sum())
 
 
 def _keyed(run: Run, table: pa.Table) -> pa.Table:

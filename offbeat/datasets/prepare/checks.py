@@ -1,46 +1,83 @@
 """What a user should be told about a log that can be trained on all the same."""
 
+import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from unicodedata import normalize
 
 import numpy as np
 
 from offbeat.core.spaces import Continuous, entry_names
 from offbeat.core.spec import Moments
-from offbeat.datasets.columns.layout import ColumnLayout
-from offbeat.datasets.columns.spellings import count_numbers
+from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
+from offbeat.datasets.columns.rows import Fault
+from offbeat.datasets.columns.spellings import MISSING, count_numbers
 from offbeat.datasets.columns.vocabulary import Vocabulary
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.prepare.assembly import Tally
+from offbeat.datasets.prepare.assembly import Sightings, Tally
+from offbeat.datasets.prepare.dirty_values import Spikes
+from offbeat.datasets.prepare.layouts import is_stream_id
 from offbeat.datasets.prepare.sharding import Summary
 from offbeat.datasets.prepare.staging import Locator
-from offbeat.datasets.roles import matching, outcome_columns
+from offbeat.datasets.readers.base import Declared
+from offbeat.datasets.roles import (
+    loosely_matching,
+    named_columns,
+    outcome_columns,
+    partners_of,
+    plain,
+)
 from offbeat.errors import listing, printable
 
 _MANY_EPISODES = 3
 _MANY_NUMBERS = 3
+_FEW_VALUES, _FEW_CHOICES = 100, 10
+_LARGE_CELL = 1000
+_SPIKES_SHOWN = 5
+_SAYS_MISSING = re.compile(rf"NaN|'({MISSING})' is not a number", re.IGNORECASE)
 _BOUNDS_SLACK = 1e-4  # of the range; float32 logs land a hair outside float64 bounds
 
 
-def episode_end_warnings(tally: Tally, options: DataOptions) -> Iterator[str]:
+def is_fragmented(tally: Tally, options: DataOptions) -> bool:
+    """Whether rows that came in no order have mostly been left as pieces of episodes."""
+    flagged = tally.returns.count - tally.loose_ends
+    are_many = tally.loose_ends > tally.rows / 5 or tally.loose_ends > flagged > 0
+    return options.chain == "rejoin" and are_many
+
+
+def episode_end_warnings(
+    tally: Tally, options: DataOptions, roles: Container[str] = ()
+) -> Iterator[str]:
+    if is_fragmented(tally, options):
+        yield (
+            "The rows are in no order, and their observations do not show which follows which. "
+            "Each transition is sound, but the episodes and returns are those of pieces, so no "
+            "policy can be judged on this log. If it has episode ids and step numbers, name them "
+            "with --column episode=NAME --column step=NAME."
+        )
+        return
     if options.one_step:
         return
     longest, limit = max(tally.lengths), options.time_limit
     sharing = tally.unexplained_lengths[longest]
     if longest != limit and sharing >= max(_MANY_EPISODES, 2 * tally.lengths[longest - 1]):
-        if longest > 1:
+        # Where a column tells terminations from other ends, the limit changes nothing.
+        is_flagged = "terminated" in roles and options.episode_end == "truncated"
+        if longest > 1 and not is_flagged:
             yield (
                 f"{sharing:,} of the longest episodes have exactly {longest:,} steps, and the time "
                 f"limit is {f'{limit:,}' if limit else 'not known'}. If they were cut off there, "
                 f"pass --time-limit {longest}, so that their ends are not taken for terminations."
             )
-        elif not tally.terminated_episodes:
+        elif longest == 1 and not tally.terminated_episodes:
             yield "Every episode has one step. If each row is its own decision, pass --one-step."
     elif limit and longest > limit:
         yield f"An episode has {longest:,} steps, more than the --time-limit of {limit:,}."
     # Where every end is flagged as a truncation, the log has settled the question.
-    if len(tally.lengths) > 1 and tally.unexplained_lengths and not tally.terminated_episodes:
+    is_open = tally.unexplained_lengths and not (tally.terminated_episodes or options.max_gap)
+    if len(tally.lengths) > 1 and is_open and "terminated" not in roles:
         yield (
             "Episode lengths vary, but no episode terminates. If the shorter ones really ended, "
             "pass --episode-end terminated, or name the end flag with --column terminated=NAME."
@@ -56,9 +93,12 @@ def column_warnings(
             f"Left out {listing(outcomes)}: such a name suggests an outcome, which a policy cannot "
             "know when it acts. To use it, list it in --column obs=... or --column action=..."
         )
-    intended = matching(options.categorical, [*layout.columns, *layout.ignored], "", "")
     texts = [
-        (f.name, f.categories) for f in vocabulary.observations.fields if f.column not in intended
+        (field.name, field.categories)
+        for field in vocabulary.observations.fields
+        if not any(
+            loosely_matching(name, [field.column, field.name]) for name in options.categorical
+        )
     ]
     for name, choice in zip(entry_names(layout.action), vocabulary.choices, strict=False):
         if all(isinstance(label, str) for label in choice.labels):
@@ -77,6 +117,92 @@ def column_warnings(
             )
 
 
+def role_warnings(layout: ColumnLayout, declared: Declared, summary: Summary) -> Iterator[str]:
+    """Columns that may have been given the wrong role, or none."""
+    roles, options, rewards = layout.roles, layout.options, summary.statistics.reward
+    if "obs" not in roles and "obs" not in options.columns and layout.ignored:
+        yield (
+            "No column is taken as the observation, so the policy has no context. If it should "
+            f"see any of {listing(layout.ignored)}, name them with --column obs=NAME."
+        )
+    if "obs" in roles and not ("next_obs" in {*roles, *options.columns} or options.one_step):
+        later = [*partners_of(roles["obs"], layout.ignored).values()]
+        later += [*named_columns("next_obs", layout.ignored), *declared.columns.get("next_obs", ())]
+        if later:
+            yield (
+                f"{listing(dict.fromkeys(later), 4)} is not read, since not every column of the "
+                "observation has a next value, so the following row stands in. If the rows are not "
+                "in order, name one for each with --column next_obs=NAME,..."
+            )
+    if "reward" in roles and rewards.low == rewards.high == (0,):
+        lost = (
+            summary.tally.returns.low != summary.tally.returns.high or summary.tally.returns.low[0]
+        )
+        yield f"Every reward in {printable(roles['reward'][0])} is 0" + (
+            ", but for the last rows of truncated episodes, which are not trained on. If those "
+            "episodes really ended, pass --episode-end terminated."
+            if lost
+            else ", so only --algo bc can learn from this log. If the reward is elsewhere, name it "
+            "with --column reward=NAME, or make it with --derive."
+        )
+    if (
+        roles.get("weight")
+        and "weight" not in options.columns
+        and plain(roles["weight"][0]) == "weight"
+    ):
+        name, mean = (
+            printable(roles["weight"][0]),
+            summary.weight_sum / summary.statistics.transitions,
+        )
+        if not 0.5 <= mean <= 2:
+            yield (
+                f"The column {name} weights each row's loss, but it averages {mean:.3g}, where "
+                f"sample weights average about 1. If it is a measurement, list it in --column "
+                f"obs=..., or pass --column weight= with no name. "
+                f"--column weight={name} confirms it."
+            )
+
+
+def filling_hint(layout: ColumnLayout, faults: Sequence[Fault]) -> str:
+    observed = {field.name for field in layout.obs + layout.next_obs}
+    lacks = any(f.column in observed and _SAYS_MISSING.search(f.cause) for f in faults)
+    return " --on-missing fill fills missing observations." * (lacks and not layout.options.fills)
+
+
+def spike_warnings(
+    spikes: Mapping[str, list[Spikes]], layout: ColumnLayout, locator: Locator
+) -> Iterator[str]:
+    for role, found in spikes.items():
+        fields = layout.obs if role == "obs" else layout.action
+        names = entry_names(fields)
+        for each in found[:_SPIKES_SHOWN]:
+            name = printable(names[each.entry])
+            more = f" (and {each.count - 1:,} more rows)" if each.count > 1 else ""
+            what = "a logger's code for no reading" if each.is_sentinel else "a spike"
+            emptied = shlex.quote(f"{name}=nullif({name}, {each.value:.10g})")
+            mend = f"--derive {emptied} --on-missing fill"
+            if role != "obs" or name.endswith("]") or not each.is_sentinel:
+                mend = "--derive or --where"
+            yield (
+                f"{locator.place(each.first_row)}{more}, column {name}: {each.value:.7g} is "
+                f"absurdly large beside the rest, which run from {each.low:.4g} to "
+                f"{each.high:.4g}, and looks like {what}. It is clipped, so that it cannot spoil "
+                f"the scaling. To treat it otherwise, pass {mend}."
+            )
+        if rest := found[_SPIKES_SHOWN:]:
+            yield f"Spikes are clipped in {listing(names[each.entry] for each in rest)} too."
+
+
+def unexpected(tally: Tally, layout: ColumnLayout) -> Tally:
+    """Without what the options account for: ids that name several episodes, and skipped steps."""
+    options, ids = layout.options, layout.roles.get("episode", ())
+    is_cut = options.where or options.max_gap or options.chain in ("split", "rejoin")
+    are_streams = all(name == FILE_COLUMN or is_stream_id(name) for name in ids)
+    if is_cut or are_streams or options.axes == "step,env" or options.reset_rows == "drop":
+        tally = replace(tally, reused_ids=Sightings())
+    return replace(tally, next_obs_differs=Sightings()) if options.chain == "keep" else tally
+
+
 def _spelling_twins(words: Sequence[str]) -> list[str]:
     """The first words that are alike but for case, character width, spacing or a full stop."""
     groups = defaultdict(list)
@@ -92,7 +218,8 @@ def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:
         ),
         "a duplicate step: its number repeats within the episode": tally.duplicate_steps,
         "missing steps: the step number jumps": tally.missing_steps,
-        "the next observation differs from the next row's observation": tally.next_obs_differs,
+        "the next observation differs from the next row's observation. --chain split ends "
+        "episodes there, and --chain keep goes on": tally.next_obs_differs,
         "the propensity is missing, zero or not a number": tally.unusable_propensities,
     }
     for finding, seen in findings.items():
@@ -116,8 +243,64 @@ def value_warnings(summary: Summary, layout: ColumnLayout, locator: Locator) -> 
     for role, noun in (("obs", "observation"), ("action", "action")):
         moments = getattr(summary.statistics, role)
         constant = np.flatnonzero(np.equal(moments.low, moments.high))
-        if len(constant) and moments.count > 1 and names[role]:
+        constant = constant[constant < len(names[role])]  # not the marks of missing values
+        if len(constant) and moments.count > 1:
             yield f"Constant {noun} columns: {listing(names[role][at] for at in constant)}."
+
+
+def shape_warnings(summary: Summary, layout: ColumnLayout) -> Iterator[str]:
+    if _is_one_hot(summary):
+        column = printable(layout.action[0].name)
+        yield (
+            "The actions look one-hot, but each number is taken as an action of its own, so a "
+            "policy may set several or none. Make the chosen action's label with --derive, as in "
+            f"'{column}=list_position({column}, 1) - 1' for one column of lists."
+        )
+    for field in layout.obs:
+        if len(field.shape) > 2 and field.size > _LARGE_CELL:
+            yield (
+                f"{printable(field.name)} has the shape {field.shape} and is taken as plain "
+                "numbers. An image is uint8, with two or three axes."
+            )
+
+
+def whole_action_warnings(
+    values: set[float], summary: Summary, layout: ColumnLayout
+) -> Iterator[str]:
+    """For continuous actions. `values` are all that they take, if they may be choices."""
+    if layout.options.action_space is not None:
+        return
+    if 0 < len(values) <= _FEW_VALUES and all(map(float.is_integer, values)):
+        yield (
+            f"The actions ({listing(sorted(values), 5)}) are whole numbers written as floats, and "
+            "are taken as continuous. If they are choices, pass --action-space discrete."
+        )
+        return
+    sample = np.concatenate(summary.action_samples)
+    taken = {
+        name: np.unique(each)
+        for name, each in zip(entry_names(layout.action), sample.T, strict=False)
+    }
+    choices = [
+        f"{printable(name)} ({listing(seen.astype(int), 5)})"
+        for name, seen in taken.items()
+        if 1 < len(seen) <= min(_FEW_CHOICES, len(sample) / 4) and (seen == seen.round()).all()
+    ]
+    if choices and not _is_one_hot(summary):
+        yield (
+            f"The action has only a few whole numbers in {listing(choices, 4, 200)}, but all of it "
+            "is taken as continuous, so a policy may answer with numbers between them. Round those "
+            "when acting, or choose the columns with --column action=NAME. --action-space "
+            "continuous ends this warning."
+        )
+
+
+def _is_one_hot(summary: Summary) -> bool:
+    taken = summary.statistics.action
+    is_flags = len(taken.mean) > 1 and min(taken.low) >= 0 and max(taken.high) == 1
+    share = np.array(taken.mean)
+    is_binary = is_flags and np.allclose(taken.variance, share * (1 - share))
+    return is_binary and bool(np.isclose(sum(taken.mean), 1))
 
 
 def bounds_warnings(logged: Moments, space: Continuous, owner: str) -> Iterator[str]:

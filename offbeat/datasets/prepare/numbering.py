@@ -18,13 +18,16 @@ SORTED_AT_ONCE = 2_000_000  # rows
 _SAMPLES_PER_SORT = 32
 
 
-def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOptions) -> None:
-    """Write each row's episode number beside its run, reading only flags and order."""
+def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOptions) -> bool:
+    """Write each row's episode number beside its run, reading only flags and order.
+
+    Returns whether the rows came in order.
+    """
     counter = _EpisodeCounter(layout, options)
     for run, (flags, order) in zip(runs, _flags_and_order(runs), strict=True):
         _write(run, counter.number(flags, order))
     if counter.first_out_of_order is None:
-        return
+        return True
     # The flags of such a log make sense only after sorting.
     locator = Locator(runs)
     ties = _renumber_sorted(runs, _EpisodeCounter(layout, options))
@@ -34,9 +37,11 @@ def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOpti
             f"{locator.place(counter.first_out_of_order)}, column "
             f"{printable(layout.roles[role][0])}: the {role} falls back within an episode, and "
             f"sorting cannot mend that, since {ties:,} of {locator.rows:,} rows repeat another's. "
-            "Name the column that tells episodes apart with --column episode=NAME. "
+            "Name the column that tells episodes apart with --column episode=NAME, or pass "
+            "--episode-per-file if each file is one. "
             f"To go by file order, pass --column {role}= with no name."
         )
+    return False
 
 
 def episode_numbers(run: Run) -> np.ndarray:
@@ -54,7 +59,7 @@ class _EpisodeCounter:
         records_timeouts = {"truncated", "start", "step"} & layout.roles.keys()
         self._limit = None if records_timeouts else options.time_limit
         self._rows = self._episodes = self._steps_since_start = 0
-        self._last_flags, self._last_order = np.zeros(0, np.uint8), -np.inf
+        self._last_flags, self._last_order = np.zeros(0, rows.Flags), -np.inf
 
     def number(self, flags: np.ndarray, order: np.ndarray) -> np.ndarray:
         with_context = np.concatenate([self._last_flags, flags])
@@ -101,7 +106,8 @@ def _renumber_sorted(runs: Sequence[Run], counter: _EpisodeCounter) -> int:
         ranked, numbers = np.argsort(order, kind="stable"), np.empty(len(order), np.int64)
         flags, order = flags[ranked], order[ranked]
         numbers[ranked] = counter.number(flags, order)
-        ties += int(((order[1:] == order[:-1]) & ~has(flags[1:], rows.NO_ACTION)).sum())
+        steps = order[~has(flags, rows.NO_ACTION | rows.LEFT_OUT)]
+        ties += int((steps[1:] == steps[:-1]).sum())
         shares = np.split(numbers, np.cumsum([len(picked) for picked in picks[:-1]], dtype=int))
         for run, picked, share in zip(runs, picks, shares, strict=True):
             if len(picked):

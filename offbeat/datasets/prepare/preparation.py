@@ -1,38 +1,44 @@
 """Preparing a log: read, check, sort into episodes and write shards, in bounded memory."""
 
 import hashlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-import pyarrow as pa
-
 from offbeat._moved import formerly_here
-from offbeat.core.spaces import ActionSpace, Continuous, space_of_choices
-from offbeat.datasets.columns.layout import infer_layout
+from offbeat.core.preprocessing import Fences
+from offbeat.core.spaces import ActionSpace, Continuous, Discrete, space_of_choices
+from offbeat.datasets.columns.layout import FILE_COLUMN
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.vocabulary import Vocabulary, settle
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.prepare import checks
+from offbeat.datasets.prepare import checks, findings
 from offbeat.datasets.prepare.buckets import plan_buckets, scatter
+from offbeat.datasets.prepare.dirty_values import Spikes, find_filling, find_spikes
+from offbeat.datasets.prepare.editing import AS_ZEROS, BY_WHERE, edits_for
+from offbeat.datasets.prepare.findings import Finding
 from offbeat.datasets.prepare.numbering import number_episodes
-from offbeat.datasets.prepare.seams import find_seams, sort_cut_bucket
+from offbeat.datasets.prepare.reading import Reading
+from offbeat.datasets.prepare.rejoining import rejoin
+from offbeat.datasets.prepare.seams import edit_cut_buckets, find_seams, sort_cut_bucket
 from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
-from offbeat.datasets.prepare.staging import Locator, Piece, Run, group_pieces, pieces_in, stage
+from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_in, stage
+from offbeat.datasets.prepare.streams import of_first_rows
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
-from offbeat.datasets.storage.store import SHARD_MARK, Accounting, Manifest, log_name
-from offbeat.errors import InputError, listing, printable
+from offbeat.datasets.storage.store import Accounting, Manifest, log_name
+from offbeat.errors import InputError, listing
 from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
 
 SHARD_BYTES = 16 << 20
-_SAMPLE_ROWS = 200
-_FEW_VALUES = 100
-_LARGE_CELL = 1000
 
 __getattr__ = formerly_here("offbeat.runtime.engines")
+
+
+class _ReadAgain(Exception):
+    """A check has changed how the log is to be read."""
 
 
 class Preparation:
@@ -46,44 +52,79 @@ class Preparation:
         placement: Placement = AUTO,
     ) -> None:
         self.files, self.sources, self.name = files, sources, log_name(sources)
-        self._on_ray = placement.prepares_on_ray
+        self._given, self._on_ray = options, placement.prepares_on_ray
+        self._settled: list[Finding] = []
+        self._choices: tuple[Discrete, ...] = ()  # if some labels proved to be placeholders
         self.pieces = pieces_in(files, options)
-        tables, first = self._first_tables()
-        self.declared = first.reader.declared(first.part.file)
-        self.layout = infer_layout(tables, options, self.declared, first.part.file.name)
-        # Flags for both kinds of end outrank a stated limit, which recorders often overrun.
-        flagged = {"terminated", "truncated"} <= self.layout.roles.keys()
-        stated = {
-            "time_limit": options.time_limit or (None if flagged else self.declared.time_limit),
-            "action_space": options.action_space or self.declared.action_space,
-        }
-        self.options = options.model_copy(update=stated)
+        self._read()
 
     def run(self, out: Place, scratch: Place, fingerprint: str) -> Manifest:
         """Write the shards into `out`, and return their manifest."""
-        layout = self.layout
+        while True:  # each new attempt has one more option set, whose check then stands down
+            try:
+                return self._attempt(out, scratch, fingerprint)
+            except _ReadAgain:
+                for folder in (out, scratch):
+                    folder.remove_folder()
+                    folder.make_folder()
+                self._read()
+
+    def _read(self) -> None:
+        self._reading = reading = Reading(self.pieces, self._given, self.name, self._settled)
+        self.declared, self.layout, self.options = reading.declared, reading.layout, reading.options
+        self._open: list[Finding] = []
+        self._came_in_order = True
+
+    def _check(self, found: Iterable[Finding]) -> None:
+        for finding in found if self.options.rules > 1 else ():
+            if finding.is_settled:
+                self._settled.append(finding)
+                raise _ReadAgain
+            self._open.append(finding)
+
+    def _attempt(self, out: Place, scratch: Place, fingerprint: str) -> Manifest:
+        layout, reading = self.layout, self._reading
+        self._check(of_first_rows(layout, reading.sample, reading.file))
         on_ray = self._on_ray(sum(piece.part.size for piece in self.pieces))
         tasks = list(enumerate(group_pieces(self.pieces)))
         staged = map_items(partial(stage, layout, scratch), tasks, on_ray=on_ray)
         runs = [run for some in staged for run in some]
-        locator = Locator(runs)
+        locator, watches = Locator(runs), [run.decoded.watch for run in runs]
         faults = [
             replace(fault, row=first_row + fault.row)
             for run, first_row in zip(runs, locator.run_first_rows, strict=True)
             for fault in run.decoded.faults
         ]
         if faults and self.options.on_bad_rows == "error":
-            raise locator.refusal(faults, sum(run.decoded.bad_rows for run in runs))
-        decoded = [run.decoded for run in runs]
-        vocabulary = settle(layout, decoded, self.options.action_space, self.name)
-        if self.options.normalized_actions and vocabulary.choices:
-            raise InputError(f"{self.name}: --normalized-actions needs continuous actions.")
-        summary = self._write_shards(runs, locator, vocabulary, out, scratch)
+            bad_rows = sum(run.decoded.bad_rows for run in runs)
+            raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults))
+        self._check(findings.zero_rows(layout, watches))
+        vocabulary = self._vocabulary(runs)
+        spikes = {"obs": find_spikes(runs, "obs", layout.obs)}
+        if not vocabulary.choices:
+            spikes["action"] = find_spikes(runs, "action", layout.action)
+        fences = {name: _fences(name, found) for name, found in spikes.items() if found}
+        summary = self._write_shards(runs, locator, vocabulary, fences, out, scratch)
+        tally = summary.tally
+        self._check(findings.of_episodes(layout, tally, watches))
         faults += self._misplaced_gaps(summary)
         self._refuse_unusable(summary, locator, faults)
+        self._drop_placeholder_labels(vocabulary, summary)
 
-        tally, actions = summary.tally, self._action_space(vocabulary, summary)
+        actions = self._action_space(vocabulary, summary)
         dropped = {"bad row": tally.bad_rows, "in an episode with a bad row": tally.rows_beside_bad}
+        warnings = (
+            *self.declared.warnings,
+            *sorted(set().union(*(run.warnings for run in runs)))[:3],
+            *map(str, self._open),
+            *checks.column_warnings(layout, vocabulary, self.options),
+            *checks.role_warnings(layout, self.declared, summary),
+            *checks.spike_warnings(spikes, layout, locator),
+            *self._warnings(summary, runs, locator, faults, actions),
+        )
+        roles = {
+            r: tuple(n for n in names if n != FILE_COLUMN) for r, names in layout.roles.items()
+        }
         return Manifest(
             fingerprint=fingerprint,
             digest=hashlib.sha256(b"".join(summary.digests) + vocabulary.identity()).hexdigest(),
@@ -91,7 +132,7 @@ class Preparation:
             formats=tuple(dict.fromkeys(piece.reader.name for piece in self.pieces)),
             files=len(self.files.files),
             options=self.options,
-            columns=layout.roles,
+            columns={role: names for role, names in roles.items() if names},
             ignored_columns=layout.ignored,
             observations=vocabulary.observations,
             action_fields=layout.action,
@@ -101,59 +142,80 @@ class Preparation:
                 rows=locator.rows,
                 transitions=tally.transitions,
                 final_observations=tally.final_observations,
-                dropped={reason: count for reason, count in dropped.items() if count},
+                dropped=dict(Counter(dropped) + tally.dropped),
                 episodes=tally.returns.count,
                 terminated_episodes=tally.terminated_episodes,
             ),
             statistics=summary.statistics,
             weight_sum=summary.weight_sum if "weight" in layout.roles else None,
             profile=profile(summary, vocabulary.choices),
-            warnings=(
-                *self.declared.warnings,
-                *checks.column_warnings(layout, vocabulary, self.options),
-                *self._warnings(summary, runs, locator, faults, actions),
-            ),
+            warnings=warnings,
             shards=tuple(summary.shards),
             mask_fields=layout.mask,
             late_starts=tally.late_starts.count,
+            layout=self.declared.layout,
+            recognised=reading.recognised,
+            notes=reading.notes,
+            fences=fences,
+            is_fragmented=checks.is_fragmented(tally, self.options),
         )
 
-    def _first_tables(self) -> tuple[list[pa.Table], Piece]:
-        """Enough rows to tell what the columns hold, and the piece that the first come from."""
-        tables: list[pa.Table] = []
-        for piece in self.pieces:
-            for table in piece.tables():
-                if SHARD_MARK in (table.schema.metadata or {}):
-                    raise InputError(
-                        f"{piece.part.file.name}: this is one shard of a prepared store. Give the "
-                        "store's folder; if that has no manifest, prepare the log again."
-                    )
-                if not tables:
-                    first = piece
-                tables.append(table)
-                if sum(map(len, tables)) >= _SAMPLE_ROWS:
-                    return tables, first
-        if not tables:
-            raise InputError(f"{self.name}: the log is empty: it has zero rows.")
-        return tables, first
+    def _vocabulary(self, runs: list[Run]) -> Vocabulary:
+        found = settle(
+            self.layout, [run.decoded for run in runs], self.options.action_space, self.name
+        )
+        if self.options.normalized_actions and found.choices:
+            raise InputError(f"{self.name}: --normalized-actions needs continuous actions.")
+        filling = find_filling(runs, self.layout, self.name)
+        return Vocabulary(
+            replace(found.observations, filling=filling), self._choices or found.choices
+        )
+
+    def _drop_placeholder_labels(self, vocabulary: Vocabulary, summary: Summary) -> None:
+        """An action that only the rows which an edit removed had taken is not one to choose."""
+        options, counts = self.options, summary.tally.action_counts
+        taken = tuple(
+            Discrete(tuple(label for code, label in enumerate(choice.labels) if counts[part, code]))
+            for part, choice in enumerate(vocabulary.choices)
+        )
+        is_edited = options.shift or options.reset_rows == "drop"
+        if is_edited and taken != vocabulary.choices and not self.layout.mask and not self._choices:
+            self._choices = taken
+            raise _ReadAgain
 
     def _write_shards(
-        self, runs: list[Run], locator: Locator, vocabulary: Vocabulary, out: Place, scratch: Place
+        self,
+        runs: list[Run],
+        locator: Locator,
+        vocabulary: Vocabulary,
+        fences: dict[str, Fences],
+        out: Place,
+        scratch: Place,
     ) -> Summary:
-        layout, has_steps = self.layout, "step" in self.layout.roles
+        layout, options = self.layout, self.options
         on_ray = self._on_ray(locator.rows * layout.row_bytes)
-        if "episode" not in layout.roles:
-            number_episodes(runs, layout, self.options)
+        can_rejoin = options.chain == "rejoin" and "next_obs" in layout.roles
+        is_rejoined = can_rejoin and rejoin(runs, vocabulary)
+        roles = tuple(
+            role for role in layout.roles if not (is_rejoined and role in ("step", "time"))
+        )
+        has_steps = "step" in roles
+        if "episode" not in roles and not is_rejoined:
+            self._came_in_order = number_episodes(runs, layout, options)
         bucket_rows = max(1, SHARD_BYTES // layout.row_bytes)
         buckets = plan_buckets(runs, locator.run_first_rows, bucket_rows, steps_restart=has_steps)
         spilling = list(zip(runs, locator.run_first_rows, buckets.spills, strict=True))
-        list(map_items(partial(scatter, buckets, vocabulary), spilling, on_ray=on_ray))
+        gone = sum(map_items(partial(scatter, buckets, vocabulary), spilling, on_ray=on_ray))
+        zeros = sum(run.decoded.watch.zero_rows for run in runs) * (options.zero_rows == "drop")
         cut = [bucket for bucket in range(len(buckets)) if buckets.is_cut(bucket)]
         list(map_items(partial(sort_cut_bucket, buckets, has_steps, scratch), cut, on_ray=on_ray))
-        seams = find_seams(scratch, cut)
+        edits = edits_for(layout, vocabulary.observations.filling, self._reading.max_gap)
 
         total = Summary()
-        write = ShardWriter(buckets, self.options, has_steps, scratch, out)
+        total.tally.dropped = Counter({AS_ZEROS: zeros, BY_WHERE: gone - zeros})
+        total.tally.dropped += edit_cut_buckets(scratch, cut, edits)
+        seams = find_seams(scratch, cut)
+        write = ShardWriter(buckets, options, has_steps, scratch, out, roles, edits, fences)
         tasks = [(bucket, seams.get(bucket)) for bucket in range(len(buckets))]
         for summary in map_items(write, tasks, on_ray=on_ray):
             total.absorb(summary)
@@ -162,11 +224,15 @@ class Preparation:
     def _misplaced_gaps(self, summary: Summary) -> list[Fault]:
         cause = "the cell is empty (null or NaN), although the episode goes on"
         gaps = {"action": summary.tally.no_action, "next_obs": summary.tally.no_next_obs}
-        return [
+        faults = [
             Fault(seen.first_row, self.layout.roles[role][0], cause)
             for role, seen in gaps.items()
             if seen.count
         ]
+        if (unfit := summary.tally.unfit).count:
+            cause = "after --shift it has no reward, or an action that its mask forbids"
+            faults.append(Fault(unfit.first_row, "", cause))
+        return faults
 
     def _refuse_unusable(self, summary: Summary, locator: Locator, faults: list[Fault]) -> None:
         tally = summary.tally
@@ -181,6 +247,8 @@ class Preparation:
             raise InputError(
                 f"{self.name}: no row has both an action and a next observation. "
                 "If each row is a whole decision, pass --one-step."
+                + " A row that --where leaves out cuts its episode, so if it belongs to another, "
+                "name the episodes with --column episode=NAME." * bool(self.options.where)
             )
         if tally.crowded_steps or 4 * tally.duplicate_steps.count > tally.rows:
             raise InputError(
@@ -218,31 +286,38 @@ class Preparation:
             )
         if self.files.skipped:
             yield f"Passed over files that are not data: {listing(self.files.skipped)}."
-        yield from checks.episode_end_warnings(tally, self.options)
-        yield from checks.continuity_warnings(tally, locator)
-        yield from checks.value_warnings(summary, self.layout, locator)
-        taken = summary.statistics.action
-        is_flags = len(taken.mean) > 1 and min(taken.low) >= 0 and max(taken.high) == 1
-        share = np.array(taken.mean)
-        is_binary = is_flags and np.allclose(taken.variance, share * (1 - share))
-        if is_binary and np.isclose(sum(taken.mean), 1):
+        layout, options = self.layout, self.options
+        if self._reads_files_as_one():
             yield (
-                "The actions look one-hot, but each number is taken as an action of its own, so a "
-                "policy may set several or none. Log the chosen action's label instead."
+                f"Nothing marks episodes, so the {len(self.files.files):,} files are read as one "
+                "long run. If each is an episode, pass --episode-per-file. Otherwise "
+                "--no-episode-per-file ends this warning."
             )
-        for field in self.layout.obs:
-            if len(field.shape) > 2 and field.size > _LARGE_CELL:
-                yield (
-                    f"{printable(field.name)} has the shape {field.shape} and is taken as plain "
-                    "numbers. An image is uint8, with two or three axes."
-                )
+        yield from checks.episode_end_warnings(tally, options, layout.roles)
+        yield from checks.continuity_warnings(checks.unexpected(tally, layout), locator)
+        yield from checks.value_warnings(summary, layout, locator)
+        yield from checks.shape_warnings(summary, layout)
         if isinstance(actions, Continuous):
             yield from checks.bounds_warnings(summary.statistics.action, actions, "the file")
             values = set().union(*(seen for run in runs for seen in run.decoded.action_values))
-            are_whole = 0 < len(values) <= _FEW_VALUES and all(map(float.is_integer, values))
-            if are_whole and self.options.action_space is None:
-                yield (
-                    f"The actions ({listing(sorted(values), 5)}) are whole numbers written as "
-                    "floats, and are taken as continuous. If they are choices, pass "
-                    "--action-space discrete."
-                )
+            yield from checks.whole_action_warnings(values, summary, layout)
+
+    def _reads_files_as_one(self) -> bool:
+        roles, options = self.layout.roles, self.options
+        marks = {"episode", "next_obs", "terminated", "truncated", "done", "start", "step"}
+        runs_on = "time" in roles and self._came_in_order
+        is_told = options.episode_per_file is not None or options.one_step or options.time_limit
+        return len(self.files.files) > 1 and not (marks & roles.keys() or runs_on or is_told)
+
+
+def _fences(name: str, spikes: list[Spikes]) -> Fences:
+    """Observations keep room on both sides, for real values that the log happens to lack."""
+    room = float(name == "obs")
+    return tuple(
+        (
+            each.entry,
+            each.low - room * (each.high - each.low),
+            each.high + room * (each.high - each.low),
+        )
+        for each in spikes
+    )

@@ -1,6 +1,7 @@
 """What a bucket must know of its neighbours when an episode runs across them."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from offbeat.datasets.columns import rows
 from offbeat.datasets.columns.rows import episode_starts, has, misplaced_gaps, to_numpy
 from offbeat.datasets.prepare.buckets import Buckets
+from offbeat.datasets.prepare.editing import Edit, edited
 from offbeat.datasets.storage.places import Place
 
 OVERLAP = 64  # the most steps that a window can look back or ahead across a cut
@@ -40,15 +42,24 @@ class Seam:
 
 def sort_cut_bucket(buckets: Buckets, steps_restart: bool, scratch: Place, bucket: int) -> None:
     table = buckets.gather(bucket, steps_restart=steps_restart)
-    with _sorted(scratch, bucket).writer() as file, pa.ipc.new_file(file, table.schema) as out:
-        out.write(table)
+    _sorted(scratch, bucket).write_table(table)
+
+
+def edit_cut_buckets(scratch: Place, cut: Sequence[int], edits: Sequence[Edit]) -> Counter[str]:
+    """One after another, since an edit may reach across a cut. Returns the rows dropped."""
+    dropped, places = Counter[str](), [_sorted(scratch, bucket) for bucket in cut if edits]
+    for place, table in zip(
+        places, edited(map(Place.read_table, places), edits, dropped), strict=True
+    ):
+        place.write_table(table)
+    return dropped
 
 
 def find_seams(scratch: Place, cut_buckets: Iterable[int]) -> dict[int, Seam]:
     """Walk the sorted cut buckets in order, reading only their keys, flags and rewards."""
     seams: dict[int, Seam] = {}
     span, episodes_of_key = Span(), 0
-    keys, flags = np.zeros(0, np.uint64), np.zeros(0, np.uint8)
+    keys, flags = np.zeros(0, np.uint64), np.zeros(0, rows.Flags)
     for bucket in cut_buckets:
         table = _sorted(scratch, bucket).read_table()
         if not len(table):

@@ -1,18 +1,21 @@
 """Writing one bucket as a shard, and the figures that the manifest keeps of the shards."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
+from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import Discrete
 from offbeat.core.spec import Moments, Statistics, floats
 from offbeat.datasets.columns.rows import to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.assembly import Assembler, Tally
 from offbeat.datasets.prepare.buckets import Buckets
+from offbeat.datasets.prepare.editing import Edit, edited
 from offbeat.datasets.prepare.seams import Seam, with_overlap
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import (
@@ -90,24 +93,32 @@ class ShardWriter:
     has_steps: bool
     scratch: Place
     out: Place
+    roles: tuple[str, ...] = ()
+    edits: Sequence[Edit] = ()
+    fences: Mapping[str, Fences] = field(default_factory=dict)  # for obs and action
 
     def __call__(self, task: tuple[int, Seam | None]) -> Summary:
         bucket, seam = task
-        if seam is None:
-            table, before, after = self.buckets.gather(bucket, steps_restart=self.has_steps), 0, 0
-        else:
+        dropped, before, after = Counter[str](), 0, 0
+        if seam is not None:
             table, before, after = with_overlap(self.scratch, bucket, seam)
-        if not len(table):
+        elif self.buckets.is_cut(bucket):  # it has no seam because it has no rows
             return Summary()
+        else:
+            gathered = self.buckets.gather(bucket, steps_restart=self.has_steps)
+            [table] = edited([gathered], self.edits, dropped)
+        if not len(table):
+            return Summary(Tally(dropped=dropped))
         assembler = Assembler(table, seam or Seam(), before, after)
-        assembled = assembler.assemble(self.options, self.has_steps)
+        assembled = assembler.assemble(self.options, self.has_steps, self.roles)
+        assembled.tally.dropped = dropped
         shard = assembled.shard
         summary = Summary(assembled.tally, return_sample=assembled.returns[:SAMPLE_SIZE])
         if not len(shard):
             return summary
 
         trained, action = trained_rows(shard), to_numpy(shard["action"])
-        summary.statistics, summary.weight_sum = measure(shard, trained)
+        summary.statistics, summary.weight_sum = measure(shard, trained, self.fences)
         decisions = action[to_numpy(shard["has_action"]) & ~to_numpy(shard["overlap"])]
         if action.dtype.kind == "i":
             for part, codes in enumerate(np.atleast_2d(decisions.T)):
@@ -115,9 +126,10 @@ class ShardWriter:
                 summary.tally.action_counts.update({(part, code): n for code, n in counts})
         else:
             stride = 1 + len(decisions) * len(self.buckets) // SAMPLE_SIZE
-            summary.action_samples = [decisions[::stride, :HISTOGRAM_DIMENSIONS].copy()]
+            sample = fenced(decisions[::stride], self.fences.get("action", ()))
+            summary.action_samples = [sample[:, :HISTOGRAM_DIMENSIONS].copy()]
         for role in ("obs", "action", "reward"):
-            values = to_numpy(shard[role])
+            values = fenced(to_numpy(shard[role]), self.fences.get(role, ()))
             if values.dtype.kind == "f" and (found := find_outlier(values, assembled.source_rows)):
                 summary.outliers[role] = found
 

@@ -1,18 +1,26 @@
 """First step of preparing: read each run of the log's files once, into a scratch file."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from offbeat.datasets.columns.decoder import Decoder
-from offbeat.datasets.columns.layout import ColumnLayout, find_column
+from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout, find_column
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, Fault
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers import base, reader_for
-from offbeat.datasets.readers.base import PART_BYTES, Hints, Part, Reader, SourceFile, decoding
+from offbeat.datasets.readers.base import (
+    PART_BYTES,
+    WARNING_MARK,
+    Hints,
+    Part,
+    Reader,
+    SourceFile,
+    decoding,
+)
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.errors import InputError, printable
@@ -33,11 +41,15 @@ class Piece:
                 if name not in table.column_names:
                     constant = pa.repeat(pa.scalar(value, pa.string()), len(table))
                     table = table.append_column(name, constant)
-            for name in layout.columns if layout and self.reader.sparse else ():
-                if find_column(table, name) is None:
-                    table = table.append_column(name, pa.nulls(len(table)))
             if len(table):
-                yield table
+                yield self.with_absent(table, layout.stored_columns) if layout else table
+
+    def with_absent(self, table: pa.Table, names: Iterable[str]) -> pa.Table:
+        """In a sparse format, a column that no row of this table fills is an empty one."""
+        for name in names if self.reader.sparse else ():
+            if find_column(table, name) is None:
+                table = table.append_column(name, pa.nulls(len(table)))
+        return table
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Run:
     place: Place
     decoded: Decoder
     files: list[tuple[str, int]]  # name and number of rows, in order
+    warnings: set[str] = field(default_factory=set)  # the reader's
 
     @property
     def rows(self) -> int:
@@ -88,15 +101,30 @@ def stage(layout: ColumnLayout, scratch: Place, task: tuple[int, list[Piece]]) -
                     open_files.close()
                     runs.append(Run(scratch / f"run-{number}-{len(runs)}", Decoder(layout), []))
                 with decoding(name, piece.reader.name):
-                    decoded = runs[-1].decoded.decode(table, name)
+                    decoded = _decoded(runs[-1].decoded, table, piece.part.file)
                 if is_new:
                     file = open_files.enter_context(runs[-1].place.writer())
                     writer = open_files.enter_context(pa.ipc.new_file(file, decoded.schema))
                     size = 0
                 writer.write(decoded)
                 runs[-1].files.append((name, len(table)))
+                runs[-1].warnings.update(warnings_in(table))
                 size += decoded.nbytes
     return runs
+
+
+def warnings_in(table: pa.Table) -> list[str]:
+    said = (table.schema.metadata or {}).get(WARNING_MARK)
+    return [printable(said.decode(errors="replace"), 1000)] if said else []
+
+
+def _decoded(decoder: Decoder, table: pa.Table, file: SourceFile) -> pa.Table:
+    layout, kept = decoder.layout, None
+    if layout.deriver:
+        table, kept = layout.deriver.apply(table, file.name)
+    if layout.options.episode_per_file:
+        table = table.append_column(FILE_COLUMN, pa.repeat(file.label or "0", len(table)))
+    return decoder.decode(layout.shaped(table), file.name, kept)
 
 
 class Locator:
@@ -120,15 +148,16 @@ class Locator:
         return f"{self._names[index]}, row {row - self._first_rows[index]}"
 
     def describe(self, fault: Fault) -> str:
-        return f"{self.place(fault.row)}, column {printable(fault.column)}: {fault.cause}"
+        column = f", column {printable(fault.column)}" if fault.column else ""
+        return f"{self.place(fault.row)}{column}: {fault.cause}"
 
-    def refusal(self, faults: Sequence[Fault], total: int) -> InputError:
+    def refusal(self, faults: Sequence[Fault], total: int, hint: str = "") -> InputError:
         lines = [self.describe(fault) for fault in sorted(faults)[:FAULTS_SHOWN]]
         if total > len(lines):
             lines.append(f"and {total - len(lines):,} more bad rows")
         advice = (
             "Data rows count from 0. Mend the log, or leave out "
-            "the episodes with bad rows with --on-bad-rows drop-episode."
+            "the episodes with bad rows with --on-bad-rows drop-episode." + hint
         )
         if total == 1:
             return InputError(f"{lines[0]}. {advice}")

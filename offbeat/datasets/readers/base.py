@@ -15,6 +15,7 @@ TABLE_BYTES = 16 << 20  # readers aim for tables of this size, which bounds thei
 PART_BYTES = 64 << 20
 HEAD_BYTES = 4096
 FAULT_COLUMN = "(fault)"  # text: why a row is bad, where its cells cannot show it; else null
+WARNING_MARK = b"offbeat.warning"  # in a table's metadata: a sentence that names its file
 _Item = TypeVar("_Item")
 
 

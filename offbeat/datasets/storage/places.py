@@ -81,6 +81,14 @@ class Place:
         with self.reader() as file:
             return pa.ipc.open_file(file).read_all()
 
+    def write_table(self, table: pa.Table) -> None:
+        """Under another name at first, since the table may be mapped from the file it replaces."""
+        draft = self.sibling(f".{self.basename}.new") if self.is_local else self
+        with draft.writer() as file, pa.ipc.new_file(file, table.schema) as out:
+            out.write(table)
+        if self.is_local:
+            self.filesystem.move(draft.path, self.path)
+
     def writer(self) -> pa.NativeFile:
         return self.filesystem.open_output_stream(self.path, compression=None)
 

@@ -1,14 +1,16 @@
 """A prepared store: its manifest and its shards. docs/formats.md gives the format."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offbeat.core.documents import DocumentFormat
+from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import OBSERVATION_PARTS, ActionSpace, Field, ObservationSpace, parts_of
 from offbeat.core.spec import Moments, Statistics
 from offbeat.datasets.columns.rows import to_numpy
@@ -98,6 +100,11 @@ class Manifest:
     shards: tuple[ShardInfo, ...]
     mask_fields: tuple[Field, ...] = ()
     late_starts: int = 0  # episodes whose first step is numbered above 1
+    layout: str = ""  # the tool whose layout was recognised
+    recognised: dict[str, Any] = field(default_factory=dict)  # the options that it gave
+    notes: tuple[str, ...] = ()  # what checks settled
+    fences: dict[str, Fences] = field(default_factory=dict)  # that keep spikes out of `statistics`
+    is_fragmented: bool = False  # its rows are in no order, and whole episodes cannot be told
 
     @property
     def name(self) -> str:
@@ -112,7 +119,7 @@ def log_name(sources: tuple[str, ...]) -> str:
     return listing(sources, most=3, width=300)
 
 
-MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 1, Manifest)
+MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 2, Manifest, oldest=1)
 
 
 @dataclass(frozen=True)
@@ -196,8 +203,16 @@ def trained_rows(shard: pa.Table) -> np.ndarray:
     return to_numpy(shard["transition"]) & ~to_numpy(shard["overlap"])
 
 
-def measure(shard: pa.Table, rows: np.ndarray) -> tuple[Statistics, float]:
+def measure(
+    shard: pa.Table, rows: np.ndarray, fences: Mapping[str, Fences] | None = None
+) -> tuple[Statistics, float]:
     """The statistics of the marked rows, and the sum of their weights."""
-    moments = [Moments.of(to_numpy(shard[name])[rows]) for name in ("obs", "action", "reward")]
+    fences = fences or {}
+    obs, action, reward = (
+        Moments.of(fenced(to_numpy(shard[name])[rows], fences.get(name, ())))
+        for name in ("obs", "action", "reward")
+    )
     weights = to_numpy(shard["weight"])[rows] if "weight" in shard.schema.names else rows
-    return Statistics(*moments), float(weights.sum(dtype=np.float64))
+    return Statistics(obs, action, reward, fences.get("obs", ())), float(
+        weights.sum(dtype=np.float64)
+    )

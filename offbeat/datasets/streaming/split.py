@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.core.documents import DocumentFormat
+from offbeat.core.preprocessing import Fences
 from offbeat.core.spec import Statistics
 from offbeat.datasets.cache import cache_root
 from offbeat.datasets.columns.rows import hashed, to_numpy
@@ -67,14 +68,16 @@ def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO)
     if not split.share:
         counts = tuple(shard.transitions for shard in manifest.shards)
         return Census(counts, manifest.statistics, manifest.weight_sum or sum(counts), 0)
-    key = hashlib.sha256(json.dumps([manifest.digest, split.share, split.seed]).encode())
+    key = hashlib.sha256(
+        json.dumps([manifest.digest, split.share, split.seed, manifest.fences]).encode()
+    )
     folder = cache_root() / "splits"
     file = folder / f"{key.hexdigest()[:32]}.json"
     with suppress(InputError, OSError):
         return _CENSUS_FORMAT.loads(file.read(), file.name)
 
     on_ray = placement.prepares_on_ray(sum(shard.bytes for shard in manifest.shards))
-    parts = list(map_items(partial(_count, split), store.shards, on_ray=on_ray))
+    parts = list(map_items(partial(_count, split, manifest.fences), store.shards, on_ray=on_ray))
     census = Census(
         tuple(part.statistics.transitions for part in parts),
         sum((part.statistics for part in parts), Statistics()),
@@ -87,10 +90,10 @@ def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO)
     return census
 
 
-def _count(split: Split, place: Place) -> Census:
+def _count(split: Split, fences: dict[str, Fences], place: Place) -> Census:
     shard = read_shard(place)
     held_out = split.held_out(shard)
-    statistics, weight_sum = measure(shard, trained_rows(shard) & ~held_out)
+    statistics, weight_sum = measure(shard, trained_rows(shard) & ~held_out, fences)
     begins = (to_numpy(shard["step"]) == 0) & ~to_numpy(shard["overlap"])
     episodes = 0 if split.continuing_steps else int((begins & held_out).sum())
     return Census((statistics.transitions,), statistics, weight_sum, episodes)

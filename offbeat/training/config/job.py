@@ -84,7 +84,10 @@ class DataSettings(DataOptions):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in DataOptions.model_fields}
+        unsaid = {"episode_end"} - self.model_fields_set
+        return {
+            name: getattr(self, name) for name in DataOptions.model_fields if name not in unsaid
+        }
 
     @pydantic.model_validator(mode="after")
     def _has_a_log(self) -> Self:

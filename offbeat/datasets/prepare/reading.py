@@ -1,0 +1,123 @@
+"""How a log is read: the user's options, over what checks have settled, over its layout's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offbeat.datasets.columns import cells
+from offbeat.datasets.columns.deriving import Deriver
+from offbeat.datasets.columns.layout import FILE_COLUMN, infer_layout
+from offbeat.datasets.columns.shifts import check_shifts
+from offbeat.datasets.options import DataOptions, merged, seconds_in
+from offbeat.datasets.prepare.findings import Finding
+from offbeat.datasets.prepare.layouts import recognise
+from offbeat.datasets.prepare.staging import Piece, warnings_in
+from offbeat.datasets.storage.store import SHARD_MARK
+from offbeat.errors import InputError, printable
+
+_SAMPLE_ROWS = 200
+_UNIX_TIME_UNITS = (1, 1e3, 1e6, 1e9)  # a second's worth
+
+
+class Reading:
+    """Creating one reads only the first rows. `settled` are the findings of earlier attempts."""
+
+    def __init__(
+        self,
+        pieces: Sequence[Piece],
+        given: DataOptions,
+        name: str,
+        settled: Sequence[Finding] = (),
+    ) -> None:
+        tables, first, deriver = _first_tables(pieces, given, name)
+        self.file, self.sample = first.part.file.name, tables[0]
+        declared = first.reader.declared(first.part.file)
+        self.declared = declared = recognise(tables[0], declared, given, first.reader.name)
+        implied = dict(declared.options)
+        for finding in settled:
+            implied = merged(implied, finding.options)
+        own = given.given
+        if categorical := [*implied.get("categorical", ()), *given.categorical]:
+            own["categorical"] = tuple(dict.fromkeys(categorical))
+        options = DataOptions(**merged(implied, own))
+        if options.episode_per_file:
+            tables = [
+                table.append_column(FILE_COLUMN, pa.repeat("", len(table))) for table in tables
+            ]
+        try:
+            layout = infer_layout(tables, options, declared, self.file, deriver)
+        except InputError as error:  # a wrong encoding garbles the columns' names
+            raise type(error)(" ".join([str(error), *warnings_in(tables[0])])) from None
+        # Flags for both kinds of end outrank a stated limit, which recorders often overrun.
+        flagged = {"terminated", "truncated"} <= layout.roles.keys()
+        stated = {
+            "time_limit": options.time_limit or (None if flagged else declared.time_limit),
+            "action_space": options.action_space or declared.action_space,
+        }
+        self.options = options.model_copy(update=stated)
+        self.layout = replace(layout, options=self.options)
+        check_shifts(self.layout)
+
+        columns = {
+            role: names
+            for role, names in declared.columns.items()
+            if role not in options.columns and names and layout.roles.get(role) == names
+        }
+        overridden = own.keys() - {"shift", "columns", "categorical"}
+        self.recognised: dict[str, Any] = merged(
+            {"columns": columns} if columns else {},
+            {name: value for name, value in declared.options.items() if name not in overridden},
+        )
+        self.notes = (*declared.notes, *map(str, settled))
+
+    @property
+    def max_gap(self) -> float | None:
+        """In the units that the time column is decoded to."""
+        gap = self.options.max_gap
+        if gap is None or "time" not in self.layout.roles:
+            return None
+        if self.layout.has_dates:
+            return 1e6 * (seconds_in(gap) if isinstance(gap, str) else gap)
+        if not isinstance(gap, str):
+            return gap
+        [name] = self.layout.roles["time"]
+        times = cells.instants(cells.unwrapped(self.layout.shaped(self.sample)[name]))
+        for unit in _UNIX_TIME_UNITS:
+            if 5e8 < np.nanmedian(times) / unit < 5e9:
+                return seconds_in(gap) * unit
+        raise InputError(
+            f"{self.file}: {printable(name)} holds plain numbers, whose unit is not known. Give "
+            f"--max-gap as a number in that unit, and not as {printable(gap)}."
+        )
+
+
+def _first_tables(
+    pieces: Sequence[Piece], options: DataOptions, name: str
+) -> tuple[list[pa.Table], Piece, Deriver | None]:
+    """Enough rows to tell what the columns hold, and the piece that the first come from."""
+    tables: list[pa.Table] = []
+    first = deriver = None
+    for piece in pieces:
+        file = piece.part.file.name
+        for table in piece.tables():
+            if SHARD_MARK in (table.schema.metadata or {}):
+                raise InputError(
+                    f"{file}: this is one shard of a prepared store. Give the store's folder; "
+                    "if that has no manifest, prepare the log again."
+                )
+            first = first or piece
+            if options.derive or options.where:
+                deriver = deriver or Deriver.of(table, options.derive, options.where, file)
+                table, kept = deriver.apply(piece.with_absent(table, deriver.inputs), file)
+                table = table if kept is None else table.filter(kept)
+            tables += [table] if len(table) else []
+            if sum(map(len, tables)) >= _SAMPLE_ROWS:
+                return tables, first, deriver
+    if first is None:
+        raise InputError(f"{name}: the log is empty: it has zero rows.")
+    if not tables:
+        raise InputError(f"{name}: --where keeps none of its rows.")
+    return tables, first, deriver

@@ -1,0 +1,30 @@
+"""The data options that a run was trained with, for the commands that come after it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from offbeat.datasets.options import DataOptions
+from offbeat.training.config.job_files import read_yaml
+
+
+def data_options_of(job: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say something, from a stored job's settings."""
+    data = job.get("data") or {}
+    own = {name: value for name, value in data.items() if name in DataOptions.model_fields}
+    return DataOptions(**{"rules": 1} | own).given  # release 0.1.0 stored no rules
+
+
+def stored_job(policy: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of the run that is or holds this policy or checkpoint; empty if none does."""
+    folder = Path(policy).expanduser().absolute()
+    runs = (each for each in (folder, *folder.parents[:2]) if (each / "progress.txt").exists())
+    run = next(runs, None)
+    return read_yaml(run / "job.yaml") if run and (run / "job.yaml").is_file() else {}
+
+
+def has_first_rules(stored: Path) -> bool:
+    """Whether this job or sweep file is of a run whose log is read as release 0.1.0 read it."""
+    data = read_yaml(stored).get("data") if stored.is_file() else None
+    return isinstance(data, Mapping) and data.get("rules", 1) == 1
