@@ -53,7 +53,7 @@ def understood_options(manifest: Manifest) -> dict[str, Any]:
     """The data options that read the log in the same way with nothing left to recognise."""
     options = manifest.options.given
     chosen = options.pop("columns", {})
-    roles = {role: [] for role, names in chosen.items() if not names} | manifest.columns
+    roles = {role: tuple(names) for role, names in chosen.items() if not names} | manifest.columns
     if "weight" not in chosen:  # naming it would silence the check of whether it is one
         roles.pop("weight", None)
     return {"columns": {role: list(names) for role, names in roles.items()}} | options

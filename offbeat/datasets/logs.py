@@ -90,7 +90,8 @@ def _option(space: ActionSpace) -> str:
 
 def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
     manifest = store.manifest
-    applied = manifest.options.model_dump(mode="json") | {"action_space": _option(manifest.actions)}
+    applied = manifest.options.model_dump(mode="json")
+    applied["action_space"] = _option(manifest.actions)
     applied.setdefault("episode_end", manifest.options.episode_end)
     roles = {role: list(names) for role, names in manifest.columns.items()}
     for name, value in options.given.items():

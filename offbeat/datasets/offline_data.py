@@ -85,8 +85,8 @@ class OfflineData:
             raise InputError("Logs can be mixed only if all or none have normalized actions.")
         self._check_split(holdout)
 
-        statistics = sum((member.census.statistics for member in self.members), Statistics())
         observations, actions = common_spaces(self.members)
+        statistics = sum((member.census.statistics for member in self.members), Statistics())
         actions = self._bounded(actions, statistics.action, normalized.pop())
         if self.env:
             self.env.check_fits(observations, actions, "the log")

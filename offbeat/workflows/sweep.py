@@ -23,6 +23,7 @@ from offbeat.tracking.run_files import SWEEP_FORMAT, RunFiles
 from offbeat.tracking.tracker import Tracker
 from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
+from offbeat.training.config.remembered import has_first_rules
 from offbeat.training.config.secrets import without_secrets
 from offbeat.training.hooks import reporting
 from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data, session_of
@@ -57,6 +58,9 @@ class Sweep:
         assert self._first.out is not None
         self.folder = SweepFolder(self._first.out.parent)
         self.folder.refuse_if_used(self._resume)
+        if self._resume and has_first_rules(self.folder.sweep_file):
+            self._given = with_overrides(settings, {"data.rules": 1})
+            self.plan = Plan.of(self._given)
         self._signals, self._shown_at = SignalGuard(), time.monotonic()
         if export := self.plan.stages.export:
             check_exportable(export.format)

@@ -66,6 +66,10 @@ def leaves(
 
 def children(array: pa.Array) -> dict[str, pa.Array]:
     """The fields of a column of structs, maps or JSON objects. Any other column has none."""
+    if is_list(array) and pa.types.is_struct(array.type.value_type):
+        lengths = pc.list_value_length(array)
+        if pc.max(lengths).as_py() == 1:  # an object in a list of its own, as some services write
+            array = pc.list_element(pc.if_else(pc.equal(lengths, 1), array, None), 0)
     if pa.types.is_struct(array.type):
         return dict(zip(array.type.names, map(unwrapped, array.flatten()), strict=True))
     if not _holds_maps(array):
@@ -225,7 +229,8 @@ def only_lacks_values(array: pa.Array, values: np.ndarray) -> np.ndarray:
             inner = inner.flatten()
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         fits = (lengths == values.shape[1]) | ~np.isnan(values).all(axis=1)
-        return blank(array) | (fits & (not is_text(inner)))
+        are_numbers = pa.types.is_floating(inner.type) or pa.types.is_integer(inner.type)
+        return blank(array) | (fits & (are_numbers or pa.types.is_null(inner.type)))
     return absent(array) | pa.types.is_floating(array.type)
 
 

@@ -81,7 +81,8 @@ def _field(array: pa.Array, path: str) -> pa.Array:
 
 def _negated(array: pa.Array, is_flag: bool) -> pa.Array:
     """A cell that cannot be negated stays as it is, for the checks to name."""
-    is_flag = is_flag or cells.holds_truths(array)
+    is_truth = cells.holds_truths(array)
+    is_flag |= is_truth
     shape = cells.cell_shape(array)
     size = int(np.prod(shape))
     values = cells.numbers(cells.truths_as_numbers(array) if is_flag else array, size)
@@ -89,7 +90,9 @@ def _negated(array: pa.Array, is_flag: bool) -> pa.Array:
     # A discount of 0.99 says that the episode goes on, as 1 does.
     values = np.where((values < 0) | (values > 1), values, values == 0) if is_flag else 0 - values
     values[~is_sound] = 0
-    if not is_flag and cells.holds_whole_numbers(array):
+    if is_truth:
+        values = values == 1
+    elif not is_flag and cells.holds_whole_numbers(array):
         values = values.astype(np.int64)
     negated = pc.if_else(pa.array(is_sound), to_arrow(values.reshape(-1, *shape)), None)
     if not shape and negated.null_count > array.null_count:

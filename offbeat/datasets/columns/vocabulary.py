@@ -12,6 +12,7 @@ from offbeat.datasets import limits
 from offbeat.datasets.columns.decoder import Decoder, too_many_categories
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import to_arrow, to_numpy
+from offbeat.datasets.columns.shifts import shifted_columns
 from offbeat.datasets.roles import natural
 from offbeat.errors import InputError, listing
 
@@ -75,8 +76,11 @@ def settle(
         field if field.categories is None else replace(field, categories=words("obs", index, field))
         for index, field in enumerate(layout.obs)
     )
-    observed = [field.column for field in fields + layout.pixels + layout.mask]
-    derivation = layout.deriver and layout.deriver.derivation(list(dict.fromkeys(observed)))
+    # A column that is shifted once it is derived is no function of the row that a policy gets.
+    observed = dict.fromkeys(field.column for field in fields + layout.pixels + layout.mask)
+    shifted = shifted_columns(layout)
+    own = [name for name in observed if name not in shifted]
+    derivation = layout.deriver.derivation(own) if layout.deriver else None
     observations = ObservationSpace(fields, layout.pixels, derivation=derivation)
     names = listing(layout.roles["action"])
     has_text = any(field.categories is not None for field in layout.action)

@@ -15,7 +15,7 @@ from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.spellings import MISSING, count_numbers
 from offbeat.datasets.columns.vocabulary import Vocabulary
-from offbeat.datasets.options import DataOptions
+from offbeat.datasets.options import DataOptions, as_flags
 from offbeat.datasets.prepare.assembly import Sightings, Tally
 from offbeat.datasets.prepare.dirty_values import Spikes
 from offbeat.datasets.prepare.layouts import is_stream_id
@@ -134,6 +134,10 @@ def role_warnings(layout: ColumnLayout, declared: Declared, summary: Summary) ->
                 "observation has a next value, so the following row stands in. If the rows are not "
                 "in order, name one for each with --column next_obs=NAME,..."
             )
+    costs = [name for name in layout.ignored if plain(name) in ("cost", "costs", "penalty")]
+    if costs and "reward" not in {*roles, *options.columns}:
+        flag = as_flags({"columns": {"reward": f"-{costs[0]}"}})
+        yield f"There is no reward. To learn to keep {printable(costs[0])} low, pass {flag}."
     if "reward" in roles and rewards.low == rewards.high == (0,):
         lost = (
             summary.tally.returns.low != summary.tally.returns.high or summary.tally.returns.low[0]

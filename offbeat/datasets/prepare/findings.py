@@ -36,12 +36,12 @@ class Finding:
         return f"{self.cause}. If that is so, pass {flags}."
 
 
-def zero_rows(layout: ColumnLayout, watches: Sequence[Watch]) -> Iterator[Finding]:
+def zero_rows(layout: ColumnLayout, watches: Sequence[Watch], total: int) -> Iterator[Finding]:
     """A buffer that was saved before it was full ends in rows of zeros."""
     count, passed = (
         sum(getattr(w, name) for w in watches) for name in ("zero_rows", "zeros_passed")
     )
-    if layout.options.zero_rows or count < 2:
+    if layout.options.zero_rows or not 2 <= count < total:
         return
     if not passed:
         cause = (
@@ -113,7 +113,7 @@ def _placeholder_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     # With few inner rows, none being idle says little.
     chance = (signs.idle_inner + 1) / (signs.inner + 2)
     is_first = signs.idle_firsts == signs.firsts and chance**signs.firsts < _NO_ACCIDENT
-    is_last = signs.idle_lasts == signs.lasts and chance**signs.lasts < _NO_ACCIDENT
+    is_last = signs.idle_ends == signs.ends and chance**signs.ends < _NO_ACCIDENT
     flagged = {plain(name) for role in ("start", "done") for name in roles.get(role, ())}
     if is_first:
         moved = ("action", "reward", "propensity", "log_propensity")

@@ -98,7 +98,7 @@ class Preparation:
         if faults and self.options.on_bad_rows == "error":
             bad_rows = sum(run.decoded.bad_rows for run in runs)
             raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults))
-        self._check(findings.zero_rows(layout, watches))
+        self._check(findings.zero_rows(layout, watches, locator.rows))
         vocabulary = self._vocabulary(runs)
         spikes = {"obs": find_spikes(runs, "obs", layout.obs)}
         if not vocabulary.choices:

@@ -19,16 +19,15 @@ class Signs:
 
     firsts: int = 0
     idle_firsts: int = 0
-    lasts: int = 0  # that have an end flag
-    idle_lasts: int = 0
+    ends: int = 0  # rows with an action and an end flag
+    idle_ends: int = 0
     inner: int = 0
     idle_inner: int = 0
     unrewarded: int = 0
     terminations: int = 0
     ends_passed: int = 0  # terminations after which their id goes on
     ends_unconfirmed: int = 0  # terminations on which a column of all ends is not set
-    ends: int = 0
-    end_distance: float = 0.0  # from the observation to the next one, summed over those rows
+    end_distance: float = 0.0  # from the observation to the next one, summed over the ends
     after_ends: int = 0
     after_end_distance: float = 0.0
     after_ends_rewarded: int = 0
@@ -60,7 +59,11 @@ def signs_of(
     after, terminated = after_ends(flags, keys), has(flags, rows.TERMINATED)
     same_id = np.append(False, keys[1:] == keys[:-1])
     signs = Signs(
-        *(count(where & only) for where in (first, last, inner) for only in (acted, idle)),
+        firsts=count(first),
+        idle_firsts=count(first & idle),
+        idle_ends=count(last & idle),
+        inner=count(inner),
+        idle_inner=count(inner & idle),
         unrewarded=count((reward == 0) & acted),
         terminations=count(terminated),
         ends_passed=count(np.roll(terminated, 1) & same_id & acted),

@@ -13,7 +13,8 @@ def data_options_of(job: Mapping[str, Any]) -> dict[str, Any]:
     """Those that say something, from a stored job's settings."""
     data = job.get("data") or {}
     own = {name: value for name, value in data.items() if name in DataOptions.model_fields}
-    return DataOptions(**{"rules": 1} | own).given  # release 0.1.0 stored no rules
+    own.setdefault("rules", 1)  # release 0.1.0 stored none
+    return DataOptions(**own).given
 
 
 def stored_job(policy: str | os.PathLike[str]) -> dict[str, Any]:

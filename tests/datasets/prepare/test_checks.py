@@ -66,7 +66,8 @@ def test_warnings_give_the_place(tmp_path, row, column, cell, warning):
 
 def test_a_next_observation_that_differs_and_a_constant_column():
     obs = np.array([[1.0, 7], [2, 7], [3, 7]])
-    warnings = warnings_of({"obs": obs, "next_obs": obs[[1, 0, 0]], "action": [0, 1, 0]})
+    log = {"obs": obs, "next_obs": obs[[1, 0, 0]], "action": [0, 1, 0], "episode": [4, 4, 4]}
+    warnings = warnings_of(log)
     assert "row 1: the next observation differs from the next row's" in warnings
     assert "Constant observation columns: obs[1]." in warnings
 
