@@ -10,8 +10,9 @@ _SHIFTED_WHOLE = ("action", "reward", "propensity", "log_propensity", "weight", 
 
 def shifted_columns(layout: ColumnLayout) -> dict[str, int]:
     """By how many rows each column is shifted. A role's name stands for its columns."""
-    used, shifts = layout.columns, {}
+    shifts: dict[str, int] = {}
     for pattern, rows in layout.options.shift.items():
+        used = layout.columns
         names = [pattern] if pattern in used else loosely_matching(pattern, used)
         if not (names := names or list(layout.roles.get(pattern, ()))):
             raise MissingColumn(
