@@ -198,7 +198,7 @@ def _chosen(table: pa.Table, options: DataOptions, declared: Declared, file: str
             chosen.setdefault("obs", ())
     elif chosen.get("obs") == ():
         raise InputError(f"{file}: a log with no observation needs --one-step.")
-    elif options.max_gap and "time" not in chosen:
+    elif options.max_gap and not chosen.get("time"):
         for role in ("time", "step"):
             named = declared.columns.get(role) or named_columns(role, table.column_names)
             chosen.setdefault(role, tuple(named[:1]))

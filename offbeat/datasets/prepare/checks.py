@@ -197,11 +197,11 @@ def spike_warnings(
             yield f"Spikes are clipped in {listing(names[each.entry] for each in rest)} too."
 
 
-def unexpected(tally: Tally, layout: ColumnLayout) -> Tally:
+def unexpected(tally: Tally, layout: ColumnLayout, found_streams: bool) -> Tally:
     """Without what the options account for: ids that name several episodes, and skipped steps."""
     options, ids = layout.options, layout.roles.get("episode", ())
     is_cut = options.where or options.max_gap or options.chain in ("split", "rejoin")
-    are_streams = all(name == FILE_COLUMN or is_stream_id(name) for name in ids)
+    are_streams = found_streams or all(name == FILE_COLUMN or is_stream_id(name) for name in ids)
     if is_cut or are_streams or options.axes == "step,env" or options.reset_rows == "drop":
         tally = replace(tally, reused_ids=Sightings())
     return replace(tally, next_obs_differs=Sightings()) if options.chain == "keep" else tally

@@ -294,7 +294,10 @@ class Preparation:
                 "--no-episode-per-file ends this warning."
             )
         yield from checks.episode_end_warnings(tally, options, layout.roles)
-        yield from checks.continuity_warnings(checks.unexpected(tally, layout), locator)
+        found_streams = "episode" in options.columns.keys() - self._given.columns.keys()
+        yield from checks.continuity_warnings(
+            checks.unexpected(tally, layout, found_streams), locator
+        )
         yield from checks.value_warnings(summary, layout, locator)
         yield from checks.shape_warnings(summary, layout)
         if isinstance(actions, Continuous):
