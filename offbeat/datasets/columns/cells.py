@@ -19,6 +19,7 @@ from offbeat.datasets.roles import natural
 from offbeat.errors import printable
 from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
 
+EMPTY = "the cell is empty (null or NaN)"
 _NUMERIC = f"{spellings.NUMBER}|{spellings.LIST}"
 
 
@@ -245,7 +246,7 @@ def blank(array: pa.Array) -> np.ndarray:
 def fault(cell: pa.Array, size: int) -> str:
     """Why the one cell in `cell` did not give `size` finite numbers."""
     if not cell[0].is_valid:
-        return "the cell is empty (null or NaN)"
+        return EMPTY
     parts = cell
     if is_text(cell) and spellings.matches(cell, spellings.LIST).true_count:
         if spellings.ambiguous(cell).true_count:

@@ -170,7 +170,9 @@ def role_warnings(layout: ColumnLayout, declared: Declared, summary: Summary) ->
 def filling_hint(layout: ColumnLayout, faults: Sequence[Fault]) -> str:
     observed = {field.name for field in layout.obs + layout.next_obs}
     lacks = any(f.column in observed and _SAYS_MISSING.search(f.cause) for f in faults)
-    return " --on-missing fill fills missing observations." * (lacks and not layout.options.fills)
+    return " To fill missing observations, pass --on-missing fill." * (
+        lacks and not layout.options.fills
+    )
 
 
 def spike_warnings(
@@ -201,8 +203,8 @@ def unexpected(tally: Tally, layout: ColumnLayout, found_streams: bool) -> Tally
     """Without what the options account for: ids that name several episodes, and skipped steps."""
     options, ids = layout.options, layout.roles.get("episode", ())
     is_cut = options.where or options.max_gap or options.chain in ("split", "rejoin")
-    are_streams = found_streams or all(name == FILE_COLUMN or is_stream_id(name) for name in ids)
-    if is_cut or are_streams or options.axes == "step,env" or options.reset_rows == "drop":
+    are_streams = found_streams or ids == (FILE_COLUMN,) or any(map(is_stream_id, ids))
+    if is_cut or are_streams or options.reset_rows == "drop":
         tally = replace(tally, reused_ids=Sightings())
     return replace(tally, next_obs_differs=Sightings()) if options.chain == "keep" else tally
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from offbeat.datasets.columns import rows
+from offbeat.datasets.columns import cells, rows
 from offbeat.datasets.columns.layout import ColumnLayout
+from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.watching import Watch
 from offbeat.datasets.options import as_flags
 from offbeat.datasets.prepare.assembly import Tally
@@ -54,6 +55,19 @@ def zero_rows(layout: ColumnLayout, watches: Sequence[Watch], total: int) -> Ite
             "the unfilled part of a buffer, but others lie among real steps"
         )
         yield Finding(cause, {"zero_rows": "drop"})
+
+
+def unknown_rewards(layout: ColumnLayout, faults: Sequence[Fault]) -> Iterator[Finding]:
+    """A reward that is derived from a missing observation is not made up from the filled one."""
+    options, [name, *_] = layout.options, layout.roles.get("reward", [""])
+    is_lacking = any(fault.column == name and fault.cause == cells.EMPTY for fault in faults)
+    reward, action = (each.replace('"', '""') for each in (name, layout.action[0].column))
+    known = f'"{reward}" IS NOT NULL'
+    if layout.action[0].column not in layout.indirect:
+        known += f' OR "{action}" IS NULL'  # a final observation needs none
+    if options.fills and name in options.derive and is_lacking and known not in options.where:
+        cause = f"{printable(name)} cannot be derived where values are missing, and is never filled"
+        yield Finding(cause, {"where": (known,)}, is_settled=True)
 
 
 def of_episodes(layout: ColumnLayout, tally: Tally, watches: Sequence[Watch]) -> Iterator[Finding]:

@@ -95,6 +95,7 @@ class Preparation:
             for run, first_row in zip(runs, locator.run_first_rows, strict=True)
             for fault in run.decoded.faults
         ]
+        self._check(findings.unknown_rewards(layout, faults))
         if faults and self.options.on_bad_rows == "error":
             bad_rows = sum(run.decoded.bad_rows for run in runs)
             raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults))

@@ -32,6 +32,8 @@ class Reading:
         name: str,
         settled: Sequence[Finding] = (),
     ) -> None:
+        if added := [each for finding in settled for each in finding.options.get("where", ())]:
+            given = given.model_copy(update={"where": (*given.where, *added)})
         tables, first, deriver = _first_tables(pieces, given, name)
         self.file, self.sample = first.part.file.name, tables[0]
         declared = first.reader.declared(first.part.file)

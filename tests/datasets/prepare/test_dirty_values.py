@@ -81,3 +81,12 @@ def test_heavy_tails_rare_flags_and_large_counts_are_no_spikes(seed):
     ]
     log = {"obs": np.stack(columns, axis=1), "action": random.integers(2, size=count)}
     assert OfflineData(log, one_step=True).spec.statistics.fences == ()
+
+
+def test_a_reward_is_not_derived_from_a_filled_value(tmp_path):
+    rows = ["1,1,0", "2,,1", "3,1,0", ",1,1", "5,1,0", "6,1,1"]
+    path = write_csv(tmp_path / "log.csv", rows, "obs_temp,obs_level,action")
+    store = prepared(path, derive={"reward": "-obs_temp"}, on_missing="fill")
+    assert [(each[0][0], each[2]) for each in transitions(store)] == [(1, -1), (2, -2), (5, -5)]
+    assert store.manifest.accounting.dropped == {"left out by --where": 1}
+    assert "is never filled" in store.manifest.notes[0]
