@@ -18,6 +18,8 @@ from offbeat.cli.options import COUNT, PORT, data_options, json_option, show, ta
 @json_option
 def export(run: str, kind: Any, out: str, as_json: bool) -> None:
     """Write the policy of RUN as a file that runs without offbeat."""
+    from offbeat.policy.export import expectations
+
     kind = kind or ("pt2" if out.endswith(".pt2") else "onnx")
     metadata = offbeat.export_policy(offbeat.load_policy(run), kind, out)
     inputs = ", ".join(
@@ -25,7 +27,7 @@ def export(run: str, kind: Any, out: str, as_json: bool) -> None:
         for name, each in metadata["inputs"].items()
     )
     line = f"Wrote {out}, which acts as the policy does. It takes {inputs}."
-    show(metadata | {"out": out}, [line], as_json)
+    show(metadata | {"out": out}, [line, *expectations(metadata)], as_json)
 
 
 @click.command()
@@ -48,6 +50,7 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
     remembered.pop("where", None)  # it chose what to learn from, and may need the outcome
     result = predicting.predict(policy, data, out, **merged(remembered, take_data_options(flags)))
     line = f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}."
+    line += f" --where left out {result['dropped']:,}." if result["dropped"] else ""
     show(result, [line], as_json)
 
 

@@ -44,9 +44,10 @@ class Format:
 class DocumentFormat(Format, Generic[Content]):
     content: type[Content]
 
-    def dumps(self, content: Content) -> bytes:
+    def dumps(self, content: Content, without: Any = None) -> bytes:
+        """`without` names fields to leave out, as pydantic's `exclude` does."""
         header = self.header() | {"written_by": __version__}
-        body = TypeAdapter(self.content).dump_python(content, mode="json")
+        body = TypeAdapter(self.content).dump_python(content, mode="json", exclude=without)
         return json.dumps(header | body, indent=1).encode() + b"\n"
 
     def loads(self, text: bytes, where: str) -> Content:

@@ -48,8 +48,9 @@ class EnvFacts:
 
     def check_fits(self, observations: ObservationSpace, actions: ActionSpace, owner: str) -> None:
         """Refuse the spaces of `owner`, a log or a policy, unless this environment has them too."""
-        size = observations.size + observations.pixels
-        if self.observation_size not in (size, size + self.mask_size):
+        size = observations.raw_size + observations.pixels
+        is_comparable = not observations.is_empty and not observations.derivation
+        if is_comparable and self.observation_size not in (size, size + self.mask_size):
             raise InputError(
                 f"--env {self.id} gives observations of {self.observation_size} numbers, "
                 f"but {owner} has {size}."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import Continuous
 from offbeat.core.spec import DataSpec, Moments, floats
 
@@ -12,14 +13,15 @@ FLOAT32_NOISE = 1e-7  # a spread this small a share of the mean is rounding, not
 
 @dataclass(frozen=True)
 class Affine:
-    """`(x - shift) / scale`, column by column."""
+    """`(x - shift) / scale`, column by column, with `x` first clipped to any fences."""
 
     shift: tuple[float, ...]
     scale: tuple[float, ...]
+    fences: Fences = ()
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         dtype = np.result_type(values.dtype, np.float32)
-        scaled = values - np.array(self.shift, dtype)
+        scaled = fenced(values.astype(dtype, copy=False), self.fences) - np.array(self.shift, dtype)
         scaled /= np.array(self.scale, dtype)
         return scaled
 
@@ -43,7 +45,8 @@ def standardise_observations(spec: DataSpec) -> Affine:
     scale[scale <= np.maximum(FLOAT32_NOISE * np.abs(shift), np.finfo(np.float32).tiny)] = 1
     codes = list(spec.observations.vocabularies)
     shift[codes], scale[codes] = 0, 1
-    return Affine(floats(shift), floats(scale))
+    fences = tuple(fence for fence in spec.statistics.fences if fence[0] not in codes)
+    return Affine(floats(shift), floats(scale), fences)
 
 
 def unit_rewards(spec: DataSpec) -> Affine:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any, Literal, Self
 
-from offbeat.core.preprocessing import Derivation, Filling
+from offbeat.core.preprocessing import Derivation, Filling, roots
 
 Label = bool | int | float | str
 
@@ -101,9 +102,31 @@ class ObservationSpace:
     def pixels(self) -> int:
         return sum(image.size for image in self.images)
 
+    @property
+    def is_empty(self) -> bool:
+        """For a log with no context. Its rows hold a single 0, as do those with only images."""
+        return not self.fields and not self.images
+
+    @cached_property
+    def derived_columns(self) -> tuple[str, ...]:
+        """Those that fields are read from, without the ones that only lead up to them."""
+        made = dict(self.derivation.columns if self.derivation else ())
+        read = {root for field in self.fields + self.images for root in roots(field.column)}
+        return tuple(name for name in made if name in read)
+
+    def is_derived(self, field: Field) -> bool:
+        return any(root in self.derived_columns for root in roots(field.column))
+
+    @property
+    def raw_names(self) -> list[str]:
+        """What a caller gives by name."""
+        stored = [f.name for f in self.fields + self.images if not self.is_derived(f)]
+        inputs = [name for name, _ in self.derivation.inputs] if self.derivation else []
+        return list(dict.fromkeys([name.removeprefix("-") for name in stored] + inputs))
+
     def is_laid_out_like(self, other: "ObservationSpace") -> bool:
         mine, theirs = (
-            (each.size, each.vocabularies.keys(), [image.shape for image in each.images])
+            (each.raw_size, each.vocabularies.keys(), [image.shape for image in each.images])
             for each in (self, other)
         )
         return mine == theirs
@@ -129,7 +152,7 @@ class ObservationSpace:
         shape = (self.raw_size,) if self.images else self.shape
         numbers = f"shape {shape}" + (f", {text} of them categories" if text else "")
         images = [f"an image of shape {image.shape}" for image in self.images]
-        return "; ".join(([numbers] if self.size else []) + images)
+        return "; ".join(([numbers] if self.size else []) + images) or "no context"
 
 
 @dataclass(frozen=True)

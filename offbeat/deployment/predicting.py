@@ -13,21 +13,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from offbeat.core import plugins
-from offbeat.core.spaces import Field
-from offbeat.datasets.columns import cells
-from offbeat.datasets.columns.layout import find_column
-from offbeat.datasets.columns.rows import CheckedTable
-from offbeat.datasets.prepare.staging import Piece, group_pieces, pieces_of
-from offbeat.datasets.readers.base import decoding
+from offbeat.datasets.columns.paths import find_column
+from offbeat.datasets.options import DataOptions
+from offbeat.datasets.prepare.staging import Piece, group_pieces, pieces_in, warnings_in
+from offbeat.datasets.readers.base import FAULT_COLUMN, decoding
 from offbeat.datasets.readers.tensors import to_arrow
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import list_files
-from offbeat.errors import InputError, listing, printable, suggestion
-from offbeat.policy.observations import category_codes, in_parts
+from offbeat.deployment.tables import TableReading
+from offbeat.errors import InputError, listing, printable
+from offbeat.policy.observations import in_parts
 from offbeat.policy.policy import Policy
 from offbeat.runtime.engines import IN_PROCESS_BYTES
 from offbeat.runtime.pipelines import map_items
@@ -43,10 +41,15 @@ class _Scored:
     files: list[tuple[str, int]]  # the rows of each piece, up to any bad one
     warnings: set[str]
     fault: tuple[str, str] | None = None  # its column and cause
+    dropped: int = 0  # by --where
 
 
-def predict(policy: Policy, sources: Sequence[str], out: str) -> dict[str, Any]:
-    """Write the new folder `out` of Parquet files or, given that suffix, one file."""
+def predict(policy: Policy, sources: Sequence[str], out: str, **options: Any) -> dict[str, Any]:
+    """Write the new folder `out` of Parquet files or, given that suffix, one file.
+
+    `options` are those of `DataOptions`. Only what bears on observations, and `where`, counts.
+    """
+    given = DataOptions(**options)
     if policy.initial_state:
         raise InputError(
             "The policy carries a state from step to step, and predict takes each row alone. "
@@ -60,10 +63,10 @@ def predict(policy: Policy, sources: Sequence[str], out: str) -> dict[str, Any]:
         raise InputError(
             f"{target.name}: predictions are Parquet. Name a .parquet file or a folder."
         )
-    files = list_files(sources)
-    pieces = [
-        p for file in files.files for p in pieces_of(file, files.partitions.get(file.path, {}))
-    ]
+    pieces = pieces_in(list_files(sources), given)
+    reading = _reading(policy, pieces, given)
+    if reading is None:
+        raise InputError(f"{listing(sources, 3, 300)}: the table is empty: it has zero rows.")
     draft = target.sibling(f".{target.basename}.{uuid.uuid4().hex}")
     on_ray = sum(piece.part.size for piece in pieces) > IN_PROCESS_BYTES
     try:
@@ -72,33 +75,46 @@ def predict(policy: Policy, sources: Sequence[str], out: str) -> dict[str, Any]:
             if on_ray:
                 plugins.send_with_tasks(*policy.parts)
             tasks = list(enumerate(group_pieces(pieces)))
-            rows = _counted(map_items(_Scorer(policy, draft), tasks, on_ray=on_ray))
+            scorer = _Scorer(policy, reading, draft)
+            rows, dropped = _counted(map_items(scorer, tasks, on_ray=on_ray))
         if not rows:
-            raise InputError(f"{listing(sources, 3, 300)}: the table is empty: it has zero rows.")
+            raise InputError(f"{listing(sources, 3, 300)}: --where keeps none of its rows.")
         _publish(draft, target, is_one_file)
     except OSError as error:
         raise InputError(f"{target.name}: cannot be written: {error}") from error
     finally:
         with suppress(OSError):
             draft.remove_folder()
-    return {"out": target.name, "rows": rows, "column": ACTION_COLUMN}
+    return {"out": target.name, "rows": rows, "dropped": dropped, "column": ACTION_COLUMN}
 
 
-def _counted(results: Iterable[_Scored]) -> int:
-    rows, said = Counter[str](), set[str]()
+def _reading(policy: Policy, pieces: list[Piece], options: DataOptions) -> TableReading | None:
+    derivation = policy.spec.observations.derivation
+    inputs = [name for name, _ in derivation.inputs] if derivation else []
+    for piece in pieces:
+        for table in piece.tables():
+            if any(find_column(table, name) is not None for name in inputs):
+                table = piece.with_absent(table, set(inputs) - options.derive.keys())
+            with decoding(piece.part.file.name, piece.reader.name):
+                return TableReading.of(policy.spec, options, table, piece.part.file.name)
+    return None
+
+
+def _counted(results: Iterable[_Scored]) -> tuple[int, int]:
+    """The rows that were written, and those that were left out."""
+    rows, said, dropped = Counter[str](), set[str](), 0
     for result in results:
         for name, count in result.files:
             rows[name] += count
         if result.fault:
             name, (column, cause) = result.files[-1][0], result.fault
-            raise InputError(
-                f"{name}, row {rows[name]}, column {printable(column)}: {cause}. "
-                "Data rows count from 0."
-            )
+            where = f", column {printable(column)}" if column else ""
+            raise InputError(f"{name}, row {rows[name]}{where}: {cause}. Data rows count from 0.")
         for warning in sorted(result.warnings - said):
             logger.warning("%s", warning)
         said |= result.warnings
-    return rows.total()
+        dropped += result.dropped
+    return rows.total() - dropped, dropped
 
 
 def _publish(draft: Place, target: Place, is_one_file: bool) -> None:
@@ -149,51 +165,37 @@ def _rewrite(parts: list[Place], out: Place, schema: pa.Schema) -> None:
 @dataclass(frozen=True)
 class _Scorer:
     policy: Policy
+    reading: TableReading
     folder: Place
 
     def __call__(self, task: tuple[int, list[Piece]]) -> _Scored:
         number, pieces = task
         files: list[tuple[str, int]] = []
+        said, dropped = set[str](), 0
         with warnings.catch_warnings(record=True, action="always") as caught:
             for piece in pieces:
                 name = piece.part.file.name
                 for table in piece.tables():
+                    if ACTION_COLUMN in table.column_names:
+                        raise InputError(f"{name}: it already has a column {ACTION_COLUMN}.")
                     with decoding(name, piece.reader.name):
-                        source, observed = self._read(table, name)
+                        source, observed = self.reading.read(table, piece)
                     if source.faults:
                         row, column, cause = min(source.faults)
                         return _Scored([*files, (name, row)], set(), (column, cause))
-                    scored = table.append_column(ACTION_COLUMN, self._act(*observed))
-                    part = self.folder / f"part-{number:05d}-{len(files):05d}.parquet"
-                    with part.writer() as file:
-                        pq.write_table(scored, file)
+                    said.update(warnings_in(table))
+                    kept = table.filter(~source.unread) if source.unread.any() else table
+                    if len(kept):
+                        self._write(kept, self._act(*observed), f"{number:05d}-{len(files):05d}")
                     files.append((name, len(table)))
-        said = {str(each.message) for each in caught if each.category is UserWarning}
-        return _Scored(files, said)
+                    dropped += len(table) - len(kept)
+        said |= {str(each.message) for each in caught if each.category is UserWarning}
+        return _Scored(files, said, dropped=dropped)
 
-    def _read(self, table: pa.Table, file: str) -> tuple[CheckedTable, tuple[Any, Any, Any]]:
-        spec, space = self.policy.spec, self.policy.spec.observations
-        fields = space.fields + space.images + spec.mask_fields
-        for name in dict.fromkeys(field.column for field in fields):
-            if find_column(table, name) is None:
-                raise InputError(
-                    f"{file}: it lacks the column {printable(name)}, which the policy was trained "
-                    f"on. {suggestion(name, table.column_names)}"
-                )
-        if ACTION_COLUMN in table.column_names:
-            raise InputError(f"{file}: it already has a column {ACTION_COLUMN}.")
-        source = CheckedTable(table, file, fields)
-        numbers = _values(source, space.fields, space.history)
-        pixels = _values(source, space.images, space.history)
-        if space.images:
-            is_bad = (pixels != pixels.clip(0, 255).round()).any((1, 2))
-            source.reject(is_bad, space.images[0].name, "a pixel is no whole number from 0 to 255")
-        mask = None
-        if spec.mask_fields:
-            mask = _values(source, spec.mask_fields, 1, are_flags=True)[:, 0] != 0
-            source.reject(~mask.any(1), spec.mask_fields[0].name, "the mask allows no action")
-        numbers = numbers if space.fields else np.zeros((*numbers.shape[:2], 1))
-        return source, (numbers, pixels, mask)
+    def _write(self, table: pa.Table, actions: pa.Array, number: str) -> None:
+        table = table.drop_columns([name for name in table.column_names if name == FAULT_COLUMN])
+        with (self.folder / f"part-{number}.parquet").writer() as file:
+            pq.write_table(table.append_column(ACTION_COLUMN, actions), file)
 
     def _act(self, numbers: np.ndarray, pixels: np.ndarray, mask: np.ndarray | None) -> pa.Array:
         parts = in_parts(numbers, pixels, mask)
@@ -201,35 +203,3 @@ class _Scorer:
         if actions.dtype.kind in "OU":
             return pa.array(actions.astype(str).tolist())
         return to_arrow(actions)
-
-
-def _values(
-    source: CheckedTable, fields: tuple[Field, ...], history: int, are_flags: bool = False
-) -> np.ndarray:
-    """(rows, history, numbers). With a history, each cell holds the whole window."""
-    rows = len(source.table)
-    parts = [np.zeros((rows, history, 0), np.float32)]
-    for field, array in zip(fields, source.leaves(fields), strict=True):
-        if history > 1 and np.prod(cells.cell_shape(array)) != history * field.size:
-            raise InputError(
-                f"{source.file}: the policy sees the last {history} observations, so each cell of "
-                f"{printable(field.name)} has to list that many, oldest first."
-            )
-        if field.categories is None:
-            flags = cells.truths_as_numbers(array) if field.boolean or are_flags else array
-            values = cells.numbers(flags, history * field.size, np.float32)
-        else:
-            values = _codes(field, array, history)
-        checked = source.finite(values, field.name, array, excused=np.zeros(rows, bool))
-        parts.append(checked.reshape(rows, history, -1))
-    return np.concatenate(parts, axis=2)
-
-
-def _codes(field: Field, array: pa.Array, history: int) -> np.ndarray:
-    if history > 1:
-        array = pc.if_else(pc.equal(pc.list_value_length(array), history), array, None)
-        frames = [_codes(field, pc.list_element(array, index), 1) for index in range(history)]
-        return np.hstack(frames)
-    encoded = cells.texts(cells.unwrapped(array)).dictionary_encode()
-    codes = category_codes(field, encoded.dictionary.to_pylist())
-    return cells.numbers(pa.array(codes).take(encoded.indices), 1, np.float32)

@@ -12,17 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.core.spaces import MASK_KEY, Field, field_offsets
-from offbeat.errors import InputError, suggestion
+from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
+from offbeat.errors import InputError, listing, suggestion
 from offbeat.policy.entries import checked_entries
-from offbeat.policy.observations import Rows, mask_inside, observation_rows, windows
-from offbeat.policy.policy import NO_DENSITY, Policy
+from offbeat.policy.observations import Rows, mask_inside, observation_rows, uncarried, windows
+from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy
 
 logger = logging.getLogger(__name__)
 
 MOST_ROWS = 10_000
 _LABELS = ("episode_id", "step")
 _KEYS = ("obs", "mask", "state", *_LABELS)
+_STATE = (
+    'needs "state": {} at an episode\'s first step, and after that the state of the last answer.'
+)
 _Lists = dict[str, list[Any]]  # each with an entry for every row
 
 
@@ -36,6 +39,7 @@ class Query:
     is_single: bool
     labels: dict[str, Any]  # the caller's, for the log
     state: Any = None  # of a policy that has one: its entries, for each row
+    inputs: tuple[dict[str, Any], ...] = ()  # each row's raw cells, if columns were derived
 
 
 class Responder:
@@ -49,6 +53,8 @@ class Responder:
             request = json.loads(body)
         except (ValueError, RecursionError) as error:
             raise InputError(f"The body is not JSON: {error}") from None
+        if isinstance(request, dict) and self._policy.spec.observations.is_empty:
+            request.setdefault("obs", None)
         if not isinstance(request, dict) or "obs" not in request:
             raise InputError('The body must be a JSON object with the key "obs".')
         if unknown := sorted(request.keys() - set(_KEYS)):
@@ -71,7 +77,7 @@ class Responder:
             mask = np.concatenate(masks)
         state = {
             name: np.concatenate([query.state[name] for query in queries])
-            for name in self._policy.initial_state
+            for name in self._policy.first_state
         }
         actions, later = self._policy.step(rows, mask, not self._sample, state=state)
         columns: _Lists = {"action": actions.tolist()}
@@ -80,6 +86,8 @@ class Responder:
             columns["log_propensity"] = chances.tolist()
         if self._log:
             columns["decision_id"] = [uuid.uuid4().hex for _ in numbers]
+        if LAST_KNOWN in later:
+            later[LAST_KNOWN] = _with_nulls(later[LAST_KNOWN])
         answers, first = [], 0
         for query in queries:
             own = slice(first, first := first + len(query.numbers))
@@ -126,14 +134,18 @@ class Responder:
             raise InputError('"episode_id" is text or an integer, and "step" an integer.')
         if labels and axes:
             raise InputError('"episode_id" and "step" go with a single observation.')
-        if self._policy.initial_state and request.get("state") is None:
-            raise InputError(
-                'The policy carries a state from step to step, so it needs "state": {} at an '
-                "episode's first step, and after that the state of the last answer."
-            )
-        entries = checked_entries("state", request.get("state"), self._policy.initial_state, axes)
+        if request.get("state") is None:
+            if self._policy.initial_state:
+                raise InputError(f"The policy carries a state from step to step, so it {_STATE}")
+            if names := uncarried(space, rows):
+                raise InputError(
+                    f"A value of {listing(names, 3)} is missing, and takes the last known one of "
+                    f"its episode. So the request {_STATE}"
+                )
+        entries = checked_entries("state", request.get("state"), self._policy.first_state, axes)
         state = {name: each.numpy() for name, each in entries.items()}
-        return Query(numbers, pixels, mask, not axes, labels, state)
+        inputs = rows.inputs[frames[-1] - 1 :: frames[-1]]
+        return Query(numbers, pixels, mask, not axes, labels, state, inputs)
 
     def _append(self, file: Path, query: Query, part: _Lists) -> None:
         """Written before the answer is sent, so that no decision is missing from the log."""
@@ -143,8 +155,9 @@ class Responder:
             row = {name: values[index] for name, values in part.items()}
             row |= {"served_at": now, "episode_id": row["decision_id"], "step": 0} | query.labels
             row["episode_id"] = str(row["episode_id"])
-            _place(row, space.fields, query.numbers[index, -1])
-            _place(row, space.images, query.pixels[index, -1])
+            _place(row, space, space.fields, query.numbers[index, -1])
+            _place(row, space, space.images, query.pixels[index, -1])
+            row |= query.inputs[index] if query.inputs else {}
             if query.mask is not None:
                 row[MASK_KEY] = query.mask[index].astype(int).tolist()
             lines.append(json.dumps(row) + "\n")
@@ -152,13 +165,28 @@ class Responder:
             log.write("".join(lines))
 
 
-def _place(row: dict[str, Any], fields: tuple[Field, ...], values: np.ndarray) -> None:
-    """Under the training log's own names."""
+def _with_nulls(values: np.ndarray) -> np.ndarray:
+    """JSON has no NaN."""
+    return np.where(np.isnan(values), None, values) if np.isnan(values).any() else values  # type: ignore[call-overload]
+
+
+def _place(
+    row: dict[str, Any], space: ObservationSpace, fields: tuple[Field, ...], values: np.ndarray
+) -> None:
+    """As the training log had them, so that the same data options read both."""
+    raw = dict(space.derivation.inputs if space.derivation else ())
     for field, offset in zip(fields, field_offsets(fields), strict=True):
-        cell = values[offset : offset + field.size].reshape(field.shape).tolist()
+        numbers, column = values[offset : offset + field.size].reshape(field.shape), field.column
+        if column.startswith("-"):
+            numbers, column = np.asarray(int(field.boolean) - numbers), column[1:]
+        cell = _with_nulls(numbers).tolist()
         if field.categories is not None:
             cell = field.categories[int(cell)] if cell >= 0 else "(unknown)"
-        *outer, last = field.column, *field.keys
+        elif field.boolean and column != field.column and cell is not None:
+            cell = bool(cell)
+        if column in raw and space.is_derived(field):
+            column = f"derived {column}"  # the name itself means the raw column
+        *outer, last = column, *field.keys
         holder = row
         for key in outer:
             holder = holder.setdefault(key, {})

@@ -1,5 +1,6 @@
 """The policies that are judged, as they would act on a log's rows."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -7,14 +8,25 @@ from typing import Any
 import numpy as np
 
 from offbeat._moved import formerly_here
+from offbeat.core.preprocessing import roots
 from offbeat.core.scalers import unit_actions
-from offbeat.core.spaces import ActionSpace, Continuous, Discrete, choices_of, field_offsets
+from offbeat.core.spaces import (
+    ActionSpace,
+    Continuous,
+    Discrete,
+    ObservationSpace,
+    choices_of,
+    field_offsets,
+)
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
 from offbeat.policy.observations import Rows, in_parts, positions
 from offbeat.policy.policy import NO_DENSITY, Policy, codes_of, labels_at
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
+from offbeat.prelearners.refilling import Refilling
+
+logger = logging.getLogger(__name__)
 
 __getattr__ = formerly_here("offbeat.policy.policy")
 
@@ -88,7 +100,15 @@ class Trained(Candidate):
                     f"{name} was trained with --normalized-actions, and this log's actions lie "
                     "in [-1, 1] too. Pass that flag, or --env to show that they are raw."
                 )
-        self._columns, self._vocabularies = _matching_columns(policy.spec, spec, name)
+        columns, self._vocabularies = _matching_columns(policy.spec, spec, name)
+        own, wanted = spec.observations.filling, policy.spec.observations.filling
+        self._refilling = Refilling(own, wanted, columns)
+        if own and not wanted and set(own.marked) & set(columns):
+            logger.warning(
+                "%s was trained without --on-missing, and refuses an observation with a missing "
+                "value. It is judged as if those were first filled by this log's rules.",
+                name,
+            )
 
     def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
         parts, greedy = self._seen(episodes, prefix), not self.is_random
@@ -112,11 +132,11 @@ class Trained(Candidate):
         return np.concatenate(found) + shift
 
     def _seen(self, episodes: Episodes, prefix: str) -> Iterator[tuple[slice, Rows, Any]]:
-        changed = {name: episodes[name][:, self._columns] for name in ("obs", "next_obs")}
-        for values in changed.values():
+        episodes = self._refilling.apply(episodes)
+        for values in (episodes["obs"], episodes["next_obs"]):
             for position, lookup in self._vocabularies.items():
                 values[:, position] = lookup[values[:, position].astype(int)]
-        seen = History(self.history)(episodes.with_columns(**changed), self.spec)
+        seen = History(self.history)(episodes, self.spec)
         numbers, mask = seen[f"{prefix}obs"], seen.columns.get(f"{prefix}mask")
         pixels = seen.columns.get(f"{prefix}pixels", np.zeros((len(seen), 0), np.uint8))
         if mask is not None:
@@ -127,7 +147,7 @@ class Trained(Candidate):
             each.reshape(len(seen), self.history, each.shape[1] // self.history)
             for each in (numbers, pixels)
         )
-        return in_parts(numbers, pixels, mask)
+        return in_parts(numbers, pixels, mask, is_filled=True)
 
 
 def log_unit_size(space: ActionSpace) -> float:
@@ -143,23 +163,50 @@ def _is_unit(space: Continuous) -> bool:
 
 def _matching_columns(
     policy: DataSpec, log: DataSpec, name: str
-) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+) -> tuple[tuple[int, ...], dict[int, np.ndarray]]:
     """Where the log has each of the policy's numbers, and its codes as the policy's."""
     mine, theirs = policy.observations, log.observations
     offsets = zip(theirs.fields, field_offsets(theirs.fields), strict=True)
     places = {field.name: range(at, at + field.size) for field, at in offsets}
-    columns = list(range(theirs.size))
+    columns = list(range(theirs.raw_size))
     if all(field.name in places for field in mine.fields):
         columns = [at for field in mine.fields for at in places[field.name]]
     words = {
         n: theirs.vocabularies[at] for n, at in enumerate(columns) if at in theirs.vocabularies
     }
     shapes = [[image.shape for image in space.images] for space in (mine, theirs)]
-    if (len(columns), words.keys(), shapes[1]) != (mine.size, mine.vocabularies.keys(), shapes[0]):
+    if mine.is_empty:
+        return (), {}
+    _check_meanings(mine, theirs, name)
+    if (len(columns), words.keys(), shapes[1]) != (
+        mine.raw_size,
+        mine.vocabularies.keys(),
+        shapes[0],
+    ):
         raise InputError(
             f"{name}: it observes {listing(field.name for field in mine.fields + mine.images)} "
             f"({mine}), but the log has {listing(places)} ({theirs}). "
             "Give the data options that it was trained with."
         )
     lookups = {n: positions(words[n], own) for n, own in mine.vocabularies.items()}
-    return np.array(columns or [0]), lookups
+    return tuple(columns), lookups
+
+
+def _check_meanings(mine: ObservationSpace, theirs: ObservationSpace, name: str) -> None:
+    """Columns that are named alike may have been negated or derived otherwise."""
+    own, logged = (dict(s.derivation.columns if s.derivation else ()) for s in (mine, theirs))
+    names = {field.name for field in theirs.fields}
+    raw = dict(mine.derivation.inputs if mine.derivation else ())
+    for field in mine.fields:
+        opposite = field.name[1:] if field.name.startswith("-") else f"-{field.name}"
+        is_raw = any(root in own.keys() & raw.keys() - logged.keys() for root in roots(field.name))
+        if is_raw or (opposite in names and field.name not in names):
+            raise InputError(
+                f"{name}: it observes {listing([field.name])} as derived or negated in its "
+                "training log, and this log is read otherwise. "
+                "Give the data options that it was trained with."
+            )
+    replaced = logged.keys() & dict(theirs.derivation.inputs if theirs.derivation else ()).keys()
+    read = own.keys() | (replaced & set(mine.raw_names))
+    if other := [each for each, sql in logged.items() if each in read and own.get(each) != sql]:
+        logger.warning("%s: this log derives %s otherwise than it does.", name, listing(other))

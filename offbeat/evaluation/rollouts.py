@@ -10,7 +10,8 @@ import numpy as np
 
 from offbeat.core.environments import EnvFacts, make_env
 from offbeat.core.spaces import MASK_KEY, Discrete, ObservationSpace
-from offbeat.errors import InputError
+from offbeat.errors import InputError, listing
+from offbeat.policy.lookup import ABSENT, inside
 from offbeat.policy.observations import Rows, has_fields, joined, observation_rows
 from offbeat.policy.policy import Policy
 
@@ -52,7 +53,13 @@ def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int)
 
     space, choices = policy.spec.observations, policy.spec.actions
 
+    is_changed = space.derivation or any(field.column[:1] == "-" for field in space.fields)
+
     def rows_of(obs: Any) -> Rows:
+        if space.is_empty:
+            return observation_rows(space, None)
+        if is_changed:  # by position, raw numbers would pass for derived ones
+            return observation_rows(space, _by_raw_name(space, obs, env.id))
         if isinstance(obs, Mapping | tuple) and has_fields(space, obs):
             return observation_rows(space, obs)
         return observation_rows(space, _by_position(space, obs, env.id))
@@ -68,7 +75,7 @@ def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int)
             mask |= ~mask.any(axis=1, keepdims=True)  # the log never took any that is allowed
         state = {
             name: np.array([each.state.get(name, initial.numpy()) for each in rollouts])
-            for name, initial in policy.initial_state.items()
+            for name, initial in policy.first_state.items()
         }
         actions, later = policy.step(obs, mask, not sample, random, state=state)
         for index, each in enumerate(rollouts):
@@ -159,10 +166,22 @@ def _copy_in_order(obs: Any, space: "gym.Space") -> Any:
     return deepcopy(obs)
 
 
+def _by_raw_name(space: ObservationSpace, obs: Any, env_id: str) -> Any:
+    """The observation as the log's columns: either its parts are, or it is the only one."""
+    names = space.raw_names
+    for named in (obs, {names[0].partition(".")[0]: obs}, {names[0]: obs}):
+        if isinstance(named, Mapping) and all(inside(named, name) is not ABSENT for name in names):
+            return named
+    raise InputError(
+        f"The policy derives its observation from the columns {listing(names)}, "
+        f"which --env {env_id} does not give by those names."
+    )
+
+
 def _by_position(space: ObservationSpace, obs: Any, env_id: str) -> np.ndarray:
     """An observation whose parts the log names otherwise: numbers in order, and then images."""
     parts = list(_leaves(obs, keep_masks=False))
-    if sum(part.size for part in parts) != space.size + space.pixels:
+    if sum(part.size for part in parts) != space.raw_size + space.pixels:
         parts = list(_leaves(obs, keep_masks=True))
     images = []
     for image in space.images:

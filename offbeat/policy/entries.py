@@ -40,6 +40,6 @@ def _checked(what: str, given: Any, default: np.ndarray, axes: tuple[int, ...]) 
     if values.shape not in (default.shape, axes + default.shape):
         raise InputError(f"{what} should have shape {axes + default.shape}, not {values.shape}.")
     fits = np.isfinite(values) if default.dtype.kind == "f" else values == exact
-    if not (fits | (exact == default)).all():
+    if not (fits | (exact == default) | (np.isnan(exact) & np.isnan(default))).all():
         raise InputError(f"{what} holds a value that is no finite {default.dtype}.")
     return torch.tensor(values)

@@ -15,10 +15,10 @@ import torch
 from offbeat import __version__
 from offbeat.algos.acting import CENTRES, drawn
 from offbeat.core.spaces import choices_of
-from offbeat.errors import InputError, TrainingError, require_extra
+from offbeat.errors import InputError, TrainingError, listing, printable, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.observations import Rows
-from offbeat.policy.policy import Policy, codes_of, torch_generator
+from offbeat.policy.policy import LAST_KNOWN, Policy, codes_of, torch_generator
 from offbeat.policy.storage import drafting
 
 Format = Literal["onnx", "pt2"]
@@ -53,14 +53,42 @@ def export_policy(policy: Policy, kind: Format, out: str | os.PathLike[str]) -> 
     return metadata
 
 
+def expectations(metadata: dict[str, Any]) -> list[str]:
+    """What whoever runs the file has to do to a log's columns first, in sentences."""
+    names, lines = [field["name"] for field in metadata["obs"]], []
+    if "derived" in metadata or any(name.startswith("-") for name in names):
+        lines.append(f"obs holds {listing(names, most=30)}, in that order.")
+    if "derived" in metadata:
+        lines.append("The file runs no SQL, so derive these columns yourself:")
+        lines += [
+            f"  {printable(c['name'])} = {printable(c['sql'], 999)}" for c in metadata["derived"]
+        ]
+    if "filling" in metadata:
+        lines.append("Give a missing number as NaN, and the file fills it.")
+    if LAST_KNOWN in metadata.get("initial_state", ()):
+        lines.append(
+            f"state.{LAST_KNOWN} is NaN at an episode's first step, and after that the last "
+            f"step's next_state.{LAST_KNOWN}."
+        )
+    return lines
+
+
 def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
     """Observations like the log's, as an exported file takes them."""
     spec, random = graph.policy.spec, np.random.default_rng(rows)
     space, moments, inputs = spec.observations, spec.statistics.obs, Inputs()
     axes = (rows, space.history) if space.history > 1 else (rows,)
-    if space.size:
+    if space.is_empty:
+        inputs["obs"] = np.zeros((*axes, 0), np.float32)
+    elif space.size:
         centre, spread = (moments.mean, moments.std) if moments.count else (0, 1)
         numbers = centre + spread * random.standard_normal((*axes, space.size))
+        numbers = numbers[..., : space.raw_size]
+        for position, low, high in spec.statistics.fences:
+            if position < space.raw_size:
+                numbers[..., position] += (high - low) * random.integers(-1, 2, axes)
+        if space.filling:
+            numbers[random.random(numbers.shape) < 0.2] = np.nan
         for position, words in space.vocabularies.items():
             numbers[..., position] = random.integers(-1, len(words), axes)
         inputs["obs"] = numbers.astype(np.float32)
@@ -76,6 +104,9 @@ def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
         if each.is_floating_point():  # others may be indices, and have to stay in their range
             state += random.random(state.shape)
         inputs[f"state.{name}"] = state
+    if space.filling and space.filling.carried:
+        seen = inputs["obs"].reshape(rows, space.history, -1)[::-1, -1]
+        inputs[f"state.{LAST_KNOWN}"] = seen[:, list(space.filling.carried)].copy()
     return inputs
 
 
@@ -84,7 +115,7 @@ def as_rows(policy: Policy, inputs: Inputs) -> Rows:
     axes = first.shape[: 1 + (space.history > 1)]
     count = int(np.prod(axes))
     images = [each.reshape(count, -1) for name, each in inputs.items() if name.startswith("image")]
-    numbers = inputs.get("obs", np.zeros((count, 1), np.float32)).reshape(count, -1)
+    numbers = inputs["obs"].reshape(count, -1) if space.size else np.zeros((count, 1), np.float32)
     return Rows(numbers, np.hstack(images or [np.zeros((count, 0), np.uint8)]), axes)
 
 
@@ -132,7 +163,7 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
         inputs = random_inputs(graph, rows)
         seen, mask, (found, *found_state) = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
         noise = {name: inputs[f"noise.{name}"] for name in policy.noise}
-        state = {name: inputs[f"state.{name}"] for name in policy.initial_state}
+        state = {name: inputs[f"state.{name}"] for name in policy.first_state}
         expected, later = policy.step(seen, mask, noise=noise, state=state)
         if choices_of(policy.spec.actions):
             distribution = policy.distribution(seen, mask, noise=noise, state=state)[0]
@@ -154,11 +185,11 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
 
 def _is_same_state(found: np.ndarray, expected: np.ndarray) -> bool:
     slack = TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    return found.shape == expected.shape and np.allclose(found, expected, 0, slack)
+    return found.shape == expected.shape and np.allclose(found, expected, 0, slack, equal_nan=True)
 
 
 def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
-    spec, noise, state = graph.policy.spec, graph.policy.noise, graph.policy.initial_state
+    spec, noise, state = graph.policy.spec, graph.policy.noise, graph.policy.first_state
     metadata = {
         "format": "offbeat export",
         "format_version": 1,
@@ -184,6 +215,14 @@ def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
                 name: {"kind": each.kind, "centre": CENTRES[each.kind]}
                 for name, each in noise.items()
             },
-            "initial_state": {name: each.tolist() for name, each in state.items()},
+            "initial_state": {
+                name: [None] * len(each) if name == LAST_KNOWN else each.tolist()  # JSON has no NaN
+                for name, each in state.items()
+            },
         }
+    if derivation := spec.observations.derivation:
+        metadata["derived"] = [{"name": name, "sql": sql} for name, sql in derivation.columns]
+        metadata["derived_from"] = dict(derivation.inputs)
+    if filling := spec.observations.filling:
+        metadata["filling"] = asdict(filling)
     return metadata

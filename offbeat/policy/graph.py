@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from offbeat.algos.acting import decide
 from offbeat.algos.nets.observation import Observation
+from offbeat.core.preprocessing import Filling
 from offbeat.core.scalers import Affine
 from offbeat.core.spaces import Continuous, choices_of
-from offbeat.policy.policy import Policy, labels_at
+from offbeat.policy.policy import LAST_KNOWN, Policy, labels_at
 
 
 class PolicyGraph(nn.Module):
     """Takes the numbers if there are any, each image, and the mask if the log had masks.
+
+    A missing number is NaN. With no context, the numbers are none a row, and give the rows.
 
     Each entry of the noise follows, and then each of the state. With a state, it gives a tuple of
     the action and the next state's entries.
@@ -33,7 +36,8 @@ class PolicyGraph(nn.Module):
         self.policy, self.networks = policy, nn.ModuleDict(policy.networks)
         self.embedder = policy.embedder.module if policy.embedder else None
         self.obs, self.action = _Scaler(policy.scalers.obs), _Scaler(policy.scalers.action)
-        space = policy.spec.actions
+        filling, space = policy.spec.observations.filling, policy.spec.actions
+        self.filler = _Filler(filling) if filling else None
         labels = [label for choice in choices_of(space) for label in choice.labels]
         self.gives_positions = any(type(label) is not int for label in labels)
         if isinstance(space, Continuous):
@@ -47,17 +51,21 @@ class PolicyGraph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         policy, seen = self.policy, list(inputs)
-        state = {name: seen.pop() for name in reversed([*policy.initial_state])}
+        state = {name: seen.pop() for name in reversed([*policy.first_state])}
         noise = {name: seen.pop() for name in reversed([*policy.noise])}
         space, rows = policy.spec.observations, inputs[0].shape[0]
         mask = seen.pop() if policy.spec.has_masks else None
+        known = state.pop(LAST_KNOWN, None)
+        if self.filler is not None:
+            filled, known = self.filler(seen[0].reshape(rows, space.history, -1), known)
+            seen[0] = filled if space.history > 1 else filled[:, 0]
         if self.embedder is not None:
             frames = [each.flatten(0, 1) if space.history > 1 else each for each in seen]
             numbers, images = self.embedder(*frames).float(), []
         elif space.size:
-            numbers, images = (seen[0] - self.obs.shift) / self.obs.scale, seen[1:]
+            numbers, images = self.obs(seen[0]), seen[1:]
         else:
-            numbers, images = torch.zeros(rows, space.history), seen
+            numbers, images = torch.zeros(rows, space.history), seen[space.is_empty :]
         pixels = [image.reshape(rows, space.history, -1) for image in images]
         flat_pixels = torch.cat(pixels, -1).flatten(1) if pixels else None
         observation = Observation(numbers.reshape(rows, -1), flat_pixels, mask)
@@ -65,9 +73,9 @@ class PolicyGraph(nn.Module):
         distribution, later = decide(policy.algorithm, policy.spec, nets, observation, noise, state)
         action = self._raw(distribution.mode())
         # Copies, since ONNX cannot give one tensor the names of both an input and an output.
-        return (
-            (action, *(later[name].clone() for name in policy.initial_state)) if state else action
-        )
+        outputs = [later[name].clone() for name in policy.initial_state]
+        outputs += [] if known is None else [known]
+        return (action, *outputs) if outputs else action
 
     def _raw(self, chosen: Tensor) -> Tensor:
         actions = self.policy.spec.actions
@@ -86,8 +94,51 @@ class PolicyGraph(nn.Module):
 class _Scaler(nn.Module):
     shift: Tensor
     scale: Tensor
+    limits: Tensor | None
 
     def __init__(self, scaler: Affine | None) -> None:
         super().__init__()
         self.register_buffer("shift", torch.tensor(scaler.shift if scaler else (0.0,)))
         self.register_buffer("scale", torch.tensor(scaler.scale if scaler else (1.0,)))
+        limits = None
+        if scaler and scaler.fences:
+            limits = torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, len(scaler.shift))
+            for position, *ends in scaler.fences:
+                limits[:, position] = torch.tensor(ends)
+        self.register_buffer("limits", limits)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.limits is not None:
+            values = values.maximum(self.limits[0]).minimum(self.limits[1])
+        return (values - self.shift) / self.scale
+
+
+class _Filler(nn.Module):
+    """`Filling.over_windows`, in torch."""
+
+    values: Tensor
+    carried: Tensor
+    source: Tensor
+    marked: Tensor
+
+    def __init__(self, filling: Filling) -> None:
+        super().__init__()
+        source = torch.arange(len(filling.values))  # among the numbers, and then the carried ones
+        source[list(filling.carried)] = len(source) + torch.arange(len(filling.carried))
+        self.register_buffer("source", source)
+        self.register_buffer("values", torch.tensor(filling.values, dtype=torch.float32))
+        for name in ("carried", "marked"):
+            self.register_buffer(name, torch.tensor(getattr(filling, name), dtype=torch.int64))
+
+    def forward(self, raw: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        missing = raw.isnan()
+        if before is not None:
+            known = [before]
+            for seen in raw.index_select(2, self.carried).unbind(1):
+                known.append(torch.where(seen.isnan(), known[-1], seen))
+            raw = torch.cat([raw, torch.stack(known[1:], 1)], 2).index_select(2, self.source)
+            before = known[1]
+        filled = torch.where(raw.isnan(), self.values, raw)
+        if len(self.marked):
+            filled = torch.cat([filled, missing.float().index_select(2, self.marked)], 2)
+        return filled, before

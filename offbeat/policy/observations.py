@@ -3,15 +3,20 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
+from offbeat.core.preprocessing import is_missing, roots
+from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, entry_names, field_offsets
 from offbeat.errors import InputError, listing, printable
+from offbeat.policy.derived import Derived, derived_for
+from offbeat.policy.lookup import ABSENT, inside, is_named, look_up
 
 WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
 _ROWS_AT_ONCE = 8192
@@ -19,24 +24,35 @@ _ROWS_AT_ONCE = 8192
 
 @dataclass(frozen=True)
 class Rows:
-    """Flat observations. `axes` is the shape that they came in: () for one, (n,) for n."""
+    """Flat observations. `axes` is the shape that they came in: () for one, (n,) for n.
+
+    A missing number is NaN, unless the rows have already been filled and marked as in training.
+    """
 
     numbers: np.ndarray
     pixels: np.ndarray
     axes: tuple[int, ...]
+    is_filled: bool = False
+    inputs: tuple[dict[str, Any], ...] = ()  # the raw cells that each row's columns were derived of
 
     @classmethod
-    def of_windows(cls, numbers: np.ndarray, pixels: np.ndarray) -> "Rows":
+    def of_windows(cls, numbers: np.ndarray, pixels: np.ndarray, is_filled: bool = False) -> "Rows":
         """From arrays of (rows, history, width), in which the history may be 1."""
         count, history = numbers.shape[:2]
         return cls(
             numbers.reshape(count * history, -1).astype(np.float32, copy=False),
             pixels.reshape(count * history, pixels.shape[2]).astype(np.uint8, copy=False),
             (count, history) if history > 1 else (count,),
+            is_filled,
         )
 
 
 def observation_rows(space: ObservationSpace, obs: Any) -> Rows:
+    if _is_reset_pair(space, obs):
+        raise InputError(
+            "This looks like the (obs, info) pair that env.reset() returns. "
+            "Pass the observation alone: obs, info = env.reset()"
+        )
     try:
         with np.errstate(over="ignore"):
             rows = _parsed(space, obs)
@@ -44,9 +60,12 @@ def observation_rows(space: ObservationSpace, obs: Any) -> Rows:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"The observation cannot be read as numbers: {error}") from None
-    if not np.isfinite(rows.numbers).all():
-        row = int(np.isfinite(rows.numbers).all(axis=1).argmin())
-        raise InputError(f"Observation {row} holds a NaN or infinite value.")
+    is_bad = np.isinf(rows.numbers) if space.filling else ~np.isfinite(rows.numbers)
+    if is_bad.any():
+        row, position = np.argwhere(is_bad)[0]
+        value = "an infinite value" if space.filling else "a NaN or infinite value"
+        name = printable(entry_names(space.fields)[position])
+        raise InputError(f"Observation {row} holds {value}, in {name}.")
     return rows
 
 
@@ -55,7 +74,18 @@ def joined(several: list[Rows]) -> Rows:
     if len({rows.axes for rows in several}) > 1:
         raise InputError("The observations of a batch must all have one shape.")
     numbers, pixels = zip(*((rows.numbers, rows.pixels) for rows in several), strict=True)
-    return Rows(np.concatenate(numbers), np.concatenate(pixels), (len(several), *several[0].axes))
+    axes, inputs = (len(several), *several[0].axes), [row for r in several for row in r.inputs]
+    return Rows(np.concatenate(numbers), np.concatenate(pixels), axes, inputs=tuple(inputs))
+
+
+def uncarried(space: ObservationSpace, rows: Rows) -> list[str]:
+    """The names of missing numbers whose last known value lies before what the rows show."""
+    if not space.filling or not space.filling.carried or rows.is_filled:
+        return []
+    if space.history > 1 and rows.axes[-1] < space.history:  # the episode's start
+        return []
+    is_missing = np.isnan(rows.numbers[:: space.history]).any(axis=0)
+    return [entry_names(space.fields)[at] for at in space.filling.carried if is_missing[at]]
 
 
 def windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarray:
@@ -70,17 +100,19 @@ def windows(values: np.ndarray, axes: tuple[int, ...], history: int) -> np.ndarr
     return values.reshape(count, axes[-1], width)[:, frames].reshape(count, history * width)
 
 
-def in_parts(numbers: Any, pixels: Any, mask: Any) -> Iterator[tuple[slice, Rows, Any]]:
+def in_parts(
+    numbers: Any, pixels: Any, mask: Any, is_filled: bool = False
+) -> Iterator[tuple[slice, Rows, Any]]:
     """Arrays of (rows, history, width) and their masks, a bounded number of rows at a time."""
     for first in range(0, len(numbers), _ROWS_AT_ONCE):
         part = slice(first, first + _ROWS_AT_ONCE)
-        rows = Rows.of_windows(numbers[part], pixels[part])
+        rows = Rows.of_windows(numbers[part], pixels[part], is_filled)
         yield part, rows, None if mask is None else mask[part]
 
 
 def has_fields(space: ObservationSpace, obs: Any) -> bool:
     """Whether `obs` names each of the space's fields."""
-    return all(_look_up(obs, field) is not None for field in space.fields + space.images)
+    return all(look_up(obs, field) is not ABSENT for field in space.fields + space.images)
 
 
 def mask_inside(fields: tuple[Field, ...], obs: Any) -> np.ndarray | None:
@@ -88,11 +120,11 @@ def mask_inside(fields: tuple[Field, ...], obs: Any) -> np.ndarray | None:
     if isinstance(obs, list) and obs:
         inner = [mask_inside(fields, each) for each in obs]
         return None if any(mask is None for mask in inner) else np.array(inner)
-    if not (isinstance(obs, Mapping) or hasattr(obs, "columns")):
+    if not is_named(obs):
         return None
     for named in filter(None, (fields, (Field(MASK_KEY, (0,)),))):
-        parts = [_look_up(obs, field) for field in named]
-        if not any(part is None for part in parts):
+        parts = [look_up(obs, field) for field in named]
+        if not any(part is None or part is ABSENT for part in parts):
             arrays = [np.asarray(np.asarray(part).tolist(), bool) for part in parts]
             return arrays[0] if named[0].shape else np.stack(arrays, -1)
     return None
@@ -103,77 +135,162 @@ def _is_structured(space: ObservationSpace, obs: Any) -> bool:
         return all(
             field.keys[:1] and field.keys[0].isdecimal() for field in space.fields + space.images
         ) and has_fields(space, obs)
-    return isinstance(obs, Mapping) or hasattr(obs, "columns")
+    return is_named(obs)
+
+
+def _is_reset_pair(space: ObservationSpace, obs: Any) -> bool:
+    """Two observations in a tuple, and a Tuple space's that ends in a Dict, look much the same."""
+    if not isinstance(obs, tuple) or len(obs) != 2 or not isinstance(obs[1], Mapping):
+        return False
+    fields = space.fields + space.images
+    if any(field.keys[:1] == ("1",) and field.keys[1:] for field in fields):
+        return False
+    return not is_named(obs[0]) or not _names_any(space, obs[1])
+
+
+def _names_any(space: ObservationSpace, obs: Any) -> bool:
+    found = [look_up(obs, field) for field in space.fields + space.images]
+    return any(each is not ABSENT for each in found + [inside(obs, n) for n in space.raw_names])
 
 
 def _parsed(space: ObservationSpace, obs: Any) -> Rows:
+    if space.is_empty:
+        axes = _empty_axes(obs)
+        count = prod(axes)
+        return Rows(np.zeros((count, 1), np.float32), np.zeros((count, 0), np.uint8), axes)
     first = obs
     while isinstance(first, list | tuple) and first and not _is_structured(space, first):
         first = first[0]
-    if _is_structured(space, obs):
-        pieces, axes = _by_name(space, obs)
-    elif _is_structured(space, first):
-        return joined([_parsed(space, each) for each in obs])
-    else:
-        pieces, axes = _by_position(space, obs)
-    count, split = prod(axes), len(space.fields)
-    numbers = list(map(_numbers, space.fields, pieces)) or [np.zeros((count, 1), np.float32)]
+    if not _is_structured(space, first):
+        return _assembled(space, *_by_position(space, obs))
+
+    def each_record(batch: Any, act: Callable[[Any], Any], join: Callable[[Any], Any]) -> Any:
+        if _is_structured(space, batch):
+            return act(batch)
+        if not isinstance(batch, list | tuple) or not batch:
+            raise InputError("The observations of a batch must all be given by name, or none.")
+        return join([each_record(each, act, join) for each in batch])
+
+    records: list[Any] = []
+    each_record(obs, records.append, list)
+    derived = iter(derived_for(space, records))
+    rows: Rows = each_record(obs, lambda record: _by_name(space, record, next(derived)), joined)
+    return rows
+
+
+def _empty_axes(obs: Any) -> tuple[int, ...]:
+    """With no context, anything is one observation, but for a frame or a list of empty ones."""
+    if hasattr(obs, "columns"):
+        return (len(obs),)
+    if isinstance(obs, np.ndarray) and obs.dtype != object:
+        return obs.shape[:-1]
+    if not isinstance(obs, list | tuple | np.ndarray) or not len(obs) or np.isscalar(obs[0]):
+        return ()
+    return (len(obs), *_empty_axes(obs[0]))
+
+
+def _assembled(space: ObservationSpace, pieces: list[np.ndarray], axes: tuple[int, ...]) -> Rows:
+    count, split, fills = prod(axes), len(space.fields), space.filling is not None
+    numbers = [_numbers(*pair, fills) for pair in zip(space.fields, pieces, strict=False)]
     pixels = list(map(_pixels, space.images, pieces[split:])) or [np.zeros((count, 0), np.uint8)]
-    return Rows(np.hstack(numbers), np.hstack(pixels), axes)
+    return Rows(np.hstack(numbers or [np.zeros((count, 1), np.float32)]), np.hstack(pixels), axes)
 
 
 def _by_position(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
     values = np.asarray(obs, object if space.vocabularies else None)
-    size, most_axes = space.size + space.pixels, 1 + (space.history > 1)
+    size, most_axes = space.raw_size + space.pixels, 1 + (space.history > 1)
     for form in (space.shape, (size,), *([()] if size == 1 else [])):
         count = values.ndim - len(form)
         if 0 <= count <= most_axes and values.shape[count:] == form:
             edges = field_offsets(space.fields + space.images)[1:]
             return np.split(values.reshape(-1, size), edges, axis=1), values.shape[:count]
+    by_name = f" By name it takes {listing(space.raw_names)}." if space.derivation else ""
     raise InputError(
         f"The policy takes an observation of shape {space.shape}, or a batch of them, "
-        f"not an array of shape {values.shape}."
+        f"not an array of shape {values.shape}.{by_name}"
     )
 
 
-def _by_name(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
-    fields, pieces = space.fields + space.images, []
+def _by_name(space: ObservationSpace, obs: Any, derived: Derived) -> Rows:
+    fields, given, absent = space.fields + space.images, {}, list(derived.absent)
     for field in fields:
-        if (value := _look_up(obs, field)) is None:
-            names = listing(each.name for each in fields)
+        is_made = any(root in derived.columns for root in roots(field.column))
+        value = look_up(derived.columns if is_made else obs, field)
+        if value is not ABSENT and value is not None:
+            given[field] = _stacked(field, value)
+        elif may_be_missing(space, field):
+            absent += [field.name] * (value is ABSENT)
+        elif is_made:
+            raise InputError(f"The derived {printable(field.name)} is NULL for this observation.")
+        else:
             raise InputError(
-                f"The observation lacks {printable(field.name)}. The policy takes {names}."
+                f"The observation lacks {printable(field.name.removeprefix('-'))}. "
+                f"The policy takes {listing(space.raw_names)}."
             )
-        piece = np.asarray(value)
-        is_list_column = piece.dtype == object and piece.ndim == 1 and field.shape  # of a frame
-        pieces.append(np.stack(piece.tolist()) if is_list_column else piece)
-    axes = pieces[0].shape[: max(pieces[0].ndim - len(fields[0].shape), 0)]
-    for field, piece in zip(fields, pieces, strict=True):
+    if absent:
+        _check_spelling(space, obs, absent)
+    # A blank may stand for a whole cell or batch, so its shape says least.
+    axes = (len(obs),) if hasattr(obs, "columns") else derived.axes
+    if telling := [f for f in given if not _is_blank(given[f])] or (not axes and list(given)):
+        first = given[telling[0]]
+        axes = first.shape[: max(first.ndim - len(telling[0].shape), 0)]
+    pieces = []
+    for field in fields:
+        piece = given.get(field, np.array(None))
+        if field in space.fields and piece.shape in ((), axes) and _is_blank(piece):
+            piece = np.full(axes + field.shape, None)
         is_turned = len(field.shape) > 1 and piece.shape[len(axes) :] != field.shape
         if piece.size != field.size * prod(axes) or is_turned:
             raise InputError(
                 f"{printable(field.name)} should have shape {field.shape}, not {piece.shape}."
             )
-    return pieces, axes
+        pieces.append(piece)
+    rows = _assembled(space, pieces, axes)
+    if not space.derivation:
+        return rows
+    cells = derived.inputs if derived.axes == axes else {}
+    inputs = ({name: each[row] for name, each in cells.items()} for row in range(prod(axes)))
+    return replace(rows, inputs=tuple(inputs))
 
 
-def _look_up(obs: Any, field: Field) -> Any:
-    # A log's one column of maps is given either under its name or as the map itself.
-    for path in filter(None, ((field.column, *field.keys), field.keys, (field.name,))):
-        value = obs
-        try:
-            for key in path:
-                value = value[int(key)] if isinstance(value, tuple) else _by_text(value, key)
-        except (KeyError, IndexError, TypeError, ValueError):
-            continue
-        return value
-    return None
+def may_be_missing(space: ObservationSpace, field: Field) -> bool:
+    return field in space.fields and bool(space.filling or "" in (field.categories or ()))
 
 
-def _by_text(mapping: Any, key: str) -> Any:
-    if isinstance(mapping, np.ndarray | list):
-        raise KeyError(key)
-    return mapping[key if key in mapping or not key.isdecimal() else int(key)]
+def _check_spelling(space: ObservationSpace, obs: Any, absent: list[str]) -> None:
+    """A name that is left out counts as a missing value, which must not hide a wrong name."""
+    takes = f"The policy takes {listing(space.raw_names)}."
+    names = [] if isinstance(obs, tuple) else [str(name) for name in obs if name != MASK_KEY]
+    known = {root for field in space.fields + space.images for root in roots(field.name)}
+    if others := [name for name in names if name not in known.union(space.raw_names)]:
+        if not _names_any(space, obs):
+            raise InputError(f"The observation has only {listing(others)}. {takes}")
+        for name in absent:
+            close = get_close_matches(name.lower(), map(str.lower, others), 1, 0.75)
+            if close or any(other.startswith(f"{name}.") for other in others):
+                warnings.warn(
+                    f"The observation lacks {printable(name)}, which counts as missing, "
+                    f"although it has a name much like it. {takes}",
+                    stacklevel=2,
+                )
+
+
+def _is_blank(piece: np.ndarray) -> bool:
+    return piece.dtype.kind in "Of" and all(map(is_missing, piece.flat))
+
+
+def _stacked(field: Field, value: Any) -> np.ndarray:
+    """A frame's column of lists is an array of them, in which a whole cell may be missing."""
+    if isinstance(value, list) and field.categories is not None:
+        return np.array(value, object)  # or a NaN among words would become one
+    with suppress(*([ValueError] if field.shape else [])):
+        if (piece := np.asarray(value)).dtype != object or not (field.shape and piece.ndim):
+            return piece
+    cells = [_stacked(field, c) if isinstance(c, list | np.ndarray) else c for c in value]
+    shape = max(map(np.shape, cells), key=len, default=())
+    if not shape:
+        return np.asarray(value)
+    return np.stack([np.full(shape, np.nan) if is_missing(each) else each for each in cells])
 
 
 def _pixels(image: Field, values: np.ndarray) -> np.ndarray:
@@ -183,14 +300,18 @@ def _pixels(image: Field, values: np.ndarray) -> np.ndarray:
     return pixels.reshape(-1, image.size)
 
 
-def _numbers(field: Field, values: np.ndarray) -> np.ndarray:
-    if field.categories is None:
-        return values.astype(np.float32).reshape(-1, field.size)
-    return category_codes(field, values.ravel()).reshape(-1, 1)
+def _numbers(field: Field, values: np.ndarray, fills: bool) -> np.ndarray:
+    if field.categories is not None:
+        return category_codes(field, values.ravel()).reshape(-1, 1)
+    if fills and values.dtype.kind in "OU":
+        values = np.array([np.nan if is_missing(each) else each for each in values.flat], object)
+    return values.astype(np.float32).reshape(-1, field.size)
 
 
 def category_codes(field: Field, values: Iterable[object]) -> np.ndarray:
-    words, known = list(map(category_text, values)), field.categories or ()
+    """None and NaN are the empty category."""
+    words = ["" if is_missing(each, in_words=False) else category_text(each) for each in values]
+    known = field.categories or ()
     if unknown := sorted(set(words) - set(known)):
         warnings.warn(
             f"{printable(field.name)} was never {listing(unknown, 3)} in the log; "

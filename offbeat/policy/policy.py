@@ -24,7 +24,7 @@ from offbeat.core.frozen import FrozenModule, widened
 from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import ActionSpace, Continuous, Discrete, choices_of
 from offbeat.core.spec import DataSpec
-from offbeat.errors import InputError
+from offbeat.errors import InputError, listing
 from offbeat.policy import storage
 from offbeat.policy.entries import Entries, checked_entries
 from offbeat.policy.observations import (
@@ -33,6 +33,7 @@ from offbeat.policy.observations import (
     mask_inside,
     observation_rows,
     positions,
+    uncarried,
     windows,
 )
 
@@ -41,8 +42,14 @@ logger = logging.getLogger(__name__)
 Seed = int | np.random.Generator | None
 
 _EMBEDDER = "(embedder)."  # before its weights' names
+LAST_KNOWN = "last_known"  # the entry of the state that holds the numbers which are carried on
 _ON_BOUND = 1e-6  # of the range
 _NO_MASK = "This policy was trained with action masks. Given none, it may choose any action."
+_NO_EPISODE = (
+    "A value of {} is missing. In training it took its episode's last known value, but here each "
+    "observation stands alone, so it is filled as at an episode's first step. "
+    "policy.episode(), offbeat serve and offbeat export carry values from step to step."
+)
 NO_DENSITY = "the policy acts on noise, so the chance of an action over all draws is not known"
 
 
@@ -59,6 +66,9 @@ class Policy:
     ) -> None:
         self.algorithm, self.spec, self.scalers, self.embedder = algorithm, spec, scalers, embedder
         self.noise, self.initial_state = algorithm.acting_noise(spec), algorithm.initial_state(spec)
+        self.first_state = dict(self.initial_state)  # the algorithm's, and the filling's
+        if (filling := spec.observations.filling) and filling.carried:
+            self.first_state[LAST_KNOWN] = torch.full((len(filling.carried),), torch.nan)
         self.networks = {
             name: deepcopy(network).cpu().requires_grad_(False).eval()
             for name, network in networks.items()
@@ -188,16 +198,22 @@ class Policy:
         space = self.spec.observations
         rows = obs if isinstance(obs, Rows) else observation_rows(space, obs)
         numbers, pixels, axes = rows.numbers, rows.pixels if space.images else None, rows.axes
+        if space.history > 1:
+            windows(numbers[:, :0], rows.axes, space.history)  # it refuses any other shape
+            axes = axes[:-1]
+        elif len(axes) > 1:
+            raise InputError(f"The policy takes one observation or a batch, not {axes} of them.")
+        before = checked_entries("state", state, self.first_state, axes)
+        carried: State = {}
+        if space.filling and not rows.is_filled:
+            numbers, carried = self._filled(rows, before, state is None)
         if self.embedder:
             numbers, pixels = self.embedder.apply(space, numbers, pixels), None
         elif self.scalers.obs:
             numbers = self.scalers.obs.apply(numbers)
         if space.history > 1:
-            numbers = windows(numbers, axes, space.history)
-            pixels = None if pixels is None else windows(pixels, axes, space.history)
-            axes = axes[:-1]
-        elif len(axes) > 1:
-            raise InputError(f"The policy takes one observation or a batch, not {axes} of them.")
+            numbers = windows(numbers, rows.axes, space.history)
+            pixels = None if pixels is None else windows(pixels, rows.axes, space.history)
         if mask is None and self.spec.has_masks:
             mask = mask_inside(self.spec.mask_fields, obs)
             if mask is None:
@@ -213,9 +229,22 @@ class Policy:
         if generator:
             given = {name: draws[name] for name in noise or ()}
             draws = drawn(self.noise, len(numbers), generator) | given
-        before = checked_entries("state", state, self.initial_state, axes)
-        decision = decide(self.algorithm, self.spec, self.networks, observation, draws, before)
-        return *decision, not axes
+        own = {name: before[name] for name in self.initial_state}
+        choice, later = decide(self.algorithm, self.spec, self.networks, observation, draws, own)
+        return choice, {**later, **carried}, not axes
+
+    def _filled(self, rows: Rows, before: State, is_alone: bool) -> tuple[np.ndarray, State]:
+        """The numbers with their marks, and what the state carries on."""
+        space = self.spec.observations
+        assert space.filling is not None
+        if not space.filling.carried:
+            return space.filling.apply(rows.numbers), {}
+        if is_alone and (names := uncarried(space, rows)):
+            warnings.warn(_NO_EPISODE.format(listing(names, 3)), stacklevel=5)
+        frames = rows.axes[-1] if space.history > 1 else 1
+        raw = rows.numbers.reshape(-1, frames, space.raw_size)
+        filled, known = space.filling.over_windows(raw, before[LAST_KNOWN].numpy())
+        return filled.reshape(-1, space.size), {LAST_KNOWN: torch.tensor(known)}
 
     def allowed(self, mask: Any, axes: tuple[int, ...]) -> Tensor:
         if not isinstance(self.spec.actions, Discrete):
@@ -232,7 +261,7 @@ class Episode:
     """Takes one observation at a time, whether or not its policy needs a history or a state."""
 
     def __init__(self, policy: Policy, state: Entries = None) -> None:
-        start = checked_entries("state", state, policy.initial_state, ())
+        start = checked_entries("state", state, policy.first_state, ())
         self.state = {name: each[0].numpy().copy() for name, each in start.items()}
         self._policy, self._space = policy, policy.spec.observations
         self._window: deque[Rows] = deque(maxlen=self._space.history)

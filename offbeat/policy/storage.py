@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -35,7 +35,11 @@ class Description:
     embedder: str | None = None
 
 
-FORMAT = DocumentFormat("offbeat policy", 1, Description)
+FORMAT = DocumentFormat("offbeat policy", 2, Description, oldest=1)
+_SINCE_VERSION_2 = {
+    "spec": {"observations": {"filling", "derivation"}, "statistics": {"fences"}},
+    "scalers": {name: {"fences"} for name in ("obs", "action", "reward")},
+}
 
 
 def to_files(
@@ -45,7 +49,17 @@ def to_files(
     description = Description(
         algorithm, spec, scalers, hashlib.sha256(weights).hexdigest(), embedder
     )
-    return {WEIGHTS_FILE: weights, DESCRIPTION_FILE: FORMAT.dumps(description)}
+    return {WEIGHTS_FILE: weights, DESCRIPTION_FILE: _in_oldest_version(description)}
+
+
+def _in_oldest_version(description: Description) -> bytes:
+    """A release that reads only version 1 has to refuse what it would act on wrongly."""
+    spec, scaler = description.spec, description.scalers.obs
+    space, fences = spec.observations, spec.statistics.fences or (scaler and scaler.fences)
+    is_negated = any(field.column.startswith("-") for field in space.fields)
+    if space.filling or space.derivation or space.is_empty or fences or is_negated:
+        return FORMAT.dumps(description)
+    return replace(FORMAT, version=1).dumps(description, _SINCE_VERSION_2)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import safetensors.torch
 from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
 from offbeat.core.frozen import widened
-from offbeat.core.spaces import Continuous, choices_of
+from offbeat.core.spaces import Continuous, ObservationSpace, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.datasets.inspection import labelled
 from offbeat.datasets.logs import Log
@@ -143,5 +143,26 @@ def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
         data.warnings += bounds_warnings(data.spec.statistics.action, adopted, "the earlier run")
     else:
         raise refuse("actions that are", adopted, actions)
-    logged = replace(earlier.observations, history=1, embedding=None)
-    data.spec = replace(data.spec, observations=logged, actions=adopted)
+    logged, statistics = _adopted(observations, earlier.observations), data.spec.statistics
+    if logged.filling != observations.filling and earlier.statistics.obs.count:
+        # Those of the data's own rows are of other fillings, and perhaps of other marks.
+        moments = replace(earlier.statistics.obs, count=statistics.transitions)
+        statistics = replace(statistics, obs=moments, fences=earlier.statistics.fences)
+    data.spec = replace(data.spec, observations=logged, actions=adopted, statistics=statistics)
+
+
+def _adopted(own: ObservationSpace, earlier: ObservationSpace) -> ObservationSpace:
+    """The earlier networks fix the marks. What the numbers are made from is the new data's."""
+    filling = earlier.filling or (own.filling and replace(own.filling, marked=()))
+    adopted = replace(earlier, history=1, embedding=None, filling=filling)
+    signs = [[field.column[:1] == "-" for field in each.fields] for each in (own, earlier)]
+    sql = [each.derivation.columns if each.derivation else () for each in (own, earlier)]
+    if sql[0] == sql[1] and signs[0] == signs[1]:
+        return replace(adopted, derivation=own.derivation)
+    logger.warning(
+        "--init-from: that run derives or negates its observations otherwise. "
+        "The new policy takes them as this data has them."
+    )
+    words = iter(earlier.vocabularies.values())
+    fields = [f if f.categories is None else replace(f, categories=next(words)) for f in own.fields]
+    return replace(adopted, fields=tuple(fields), images=own.images, derivation=own.derivation)

@@ -34,7 +34,7 @@ class Features(Encoder):
     def __init__(self, space: ObservationSpace) -> None:
         super().__init__(space)
         width, vocabularies = (
-            space.embedding or space.size,
+            space.embedding or space.size or int(space.is_empty),  # the placeholder, for a bias
             {} if space.embedding else space.vocabularies,
         )
         columns = [

@@ -19,17 +19,12 @@ TYPES = {
     "zoned time": pa.timestamp("us", "UTC"),
 }
 OTHER = "other"  # passed on in whatever type it has
-MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")  # unless text
 _WIDER = {"whole": "number", "date": "time"}
 _NOUNS = {"truth": "true or false", "text": "text", "date": "an ISO 8601 date"}
 
 
 def spelled(kind: Kind) -> str:
     return kind if isinstance(kind, str) else json.dumps(kind)
-
-
-def kind_in(text: str) -> Kind:
-    return json.loads(text) if text.startswith(("[", "{")) else text
 
 
 def widened(kind: Kind) -> Kind:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from offbeat.core.preprocessing import Derivation
+from offbeat.core.preprocessing import Derivation, kind_in
 from offbeat.core.sql import expressions, kinds
 from offbeat.core.sql.expressions import SqlError
 from offbeat.errors import InputError, printable
@@ -71,7 +71,7 @@ def needed(derivation: Derivation, names: Iterable[str]) -> Derivation | None:
 def run(derivation: Derivation, where: Sequence[str], read: Read, rows: int) -> Result:
     """Each row's result is its own: it never depends on the other rows of the batch."""
     steps: list[Step] = [*derivation.columns, *((None, sql) for sql in where)]
-    usual = {name: kinds.kind_in(text) for name, text in derivation.inputs}
+    usual = {name: kind_in(text) for name, text in derivation.inputs}
     result, misfits = _run(steps, usual, read, rows)
     if misfits and (wide := kinds.widened(usual)) != usual:
         with suppress(StepError, pa.ArrowException):  # the SQL needs them narrow

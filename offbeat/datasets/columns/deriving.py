@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offbeat.core.preprocessing import Derivation
+from offbeat.core.preprocessing import Derivation, kind_in, roots
 from offbeat.core.sql import expressions, kinds, programs
 from offbeat.core.sql.programs import Step, StepError
 from offbeat.datasets.columns import cells, paths
@@ -30,9 +30,17 @@ class Deriver:
 
     @classmethod
     def of(
-        cls, sample: pa.Table, derive: Mapping[str, str], where: Sequence[str], file: str
+        cls,
+        sample: pa.Table,
+        derive: Mapping[str, str],
+        where: Sequence[str],
+        file: str,
+        like: Derivation | None = None,
     ) -> "Deriver":
-        """Each column gets the likeliest type, for its first cells, that the SQL can work with."""
+        """Each column gets the likeliest type, for its first cells, that the SQL can work with.
+
+        A column that `like`, a policy's derivation, reads is read in the same way.
+        """
         for sql in where:
             programs.reads((None, sql), ())
         # Apart, so that one part can leave out a row on which another cannot be run.
@@ -40,6 +48,9 @@ class Deriver:
         steps: list[Step] = [*derive.items(), *((None, sql) for sql in conditions)]
         with reported_as(f"{file}: cannot be given to SQL"):
             choices = _choices(sample[:_SAMPLE_ROWS], steps)
+        for name, kind in like.inputs if like else ():
+            if name in choices:
+                choices[name].insert(0, kind_in(kind))
         errors = []
         for reading in islice(_readings(choices), _MOST_READINGS):
             inputs = tuple((name, kinds.spelled(kind)) for name, kind in reading.items())
@@ -48,18 +59,13 @@ class Deriver:
                 made._run(sample[:1], file)
             except StepError as error:
                 errors.append(error)
-                if error.unknown is not None:
-                    known = [*sample.column_names, *paths.nested_names(sample), *derive]
-                    raise _missing(error, known, file) from None
             else:
                 return made
+        if vain := [error for error in errors if error.unknown is not None]:
+            known = [*sample.column_names, *paths.nested_names(sample), *derive]
+            raise _missing(vain[0], known, file)
         read = ", ".join(f"{printable(name)} as {kinds.noun(k[0])}" for name, k in choices.items())
         raise InputError(f"{file}: {errors[0]}" + (f" It reads {read}." if read else ""))
-
-    @classmethod
-    def again(cls, derivation: Derivation) -> "Deriver":
-        """One that reads its columns as they were read for a policy's training."""
-        return cls(tuple(name for name, _ in derivation.inputs), derivation)
 
     def apply(self, table: pa.Table, file: str) -> tuple[pa.Table, np.ndarray | None]:
         """Every row with its derived columns, and which rows --where keeps, if there is one."""
@@ -84,7 +90,7 @@ class Deriver:
 
     def derivation(self, columns: Sequence[str]) -> Derivation | None:
         """Just what these columns need, whose names may be nested or negated."""
-        return programs.needed(self.whole, {root for name in columns for root in paths.roots(name)})
+        return programs.needed(self.whole, {root for name in columns for root in roots(name)})
 
     def _run(self, table: pa.Table, file: str) -> programs.Result:
         with reported_as(f"{file}: cannot be given to SQL"):

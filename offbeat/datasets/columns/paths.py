@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offbeat.core.preprocessing import roots as roots
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, spellings
 from offbeat.datasets.readers.tensors import to_arrow
@@ -54,12 +55,6 @@ def with_columns(table: pa.Table, names: Iterable[str], flags: Iterable[str] = (
             array = _negated(array, name in flags)
         table = table.append_column(name, array)
     return table
-
-
-def roots(name: str) -> list[str]:
-    """The stored columns that a name may be read from."""
-    steps = name.removeprefix("-").split(".")
-    return [name, *(".".join(steps[:count]) for count in range(len(steps), 0, -1))]
 
 
 def _found(table: pa.Table, name: str) -> pa.Array | None:

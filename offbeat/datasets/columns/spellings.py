@@ -1,6 +1,7 @@
 """The ways that numbers, lists and maps are written as text."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offbeat.core.preprocessing import MISSING_WORDS
+
 _THOUSANDS_SPACE = "[ '\u00a0\u202f]"  # as French and Swiss exports have it
 _DIGITS = rf"(\d+|[1-9]\d{{0,2}}({_THOUSANDS_SPACE}\d{{3}})+)"
 NUMBER = rf"^[+\-\x{{2212}}]?(({_DIGITS}\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
@@ -16,7 +19,7 @@ _AMOUNT = r"^[^\pL\d]{0,3}\d[\d.,\s]*([^\pL\d]?\s?\pL{0,3})$"  # such as $5, 12%
 PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\0"
 WHOLE = rf"^[\[( ]*[+\-\x{{2212}}]?{_DIGITS}[\]) ]*$"
 LIST = r"^(array|tensor)?[\[(][\[(\s\"']*([-+.\d\])]|np\.|(nan|inf|null)\b)"
-MISSING = r"na|n/a|#n/a|<na>|nan|null|none|missing|--?|\?|\."
+MISSING = "|".join(map(re.escape, filter(None, MISSING_WORDS)))
 LIST_WITH_GAPS = rf"^[\[\s]*(([-+.\de]+|{MISSING})([\[\],;\s]+|$))*\]*$"
 # [1,5 2,5] may be two numbers or four, and an accountant's (5) is negative.
 _TIGHT_COMMA, _LOOSE_SEPARATOR = r"\d,\d", r"\d(\s+|\s*;\s*|,\s+)[-+\d]"

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offbeat.core.preprocessing import MISSING_WORDS
 from offbeat.core.sql.expressions import Path
-from offbeat.core.sql.kinds import MISSING_WORDS, OTHER, TYPES, Kind
+from offbeat.core.sql.kinds import OTHER, TYPES, Kind
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, spellings
 
@@ -29,7 +30,7 @@ def kinds_of(
         return [OTHER]
     or_text = ["text"] if cells.is_text(array) else []
     present = _without_missing_words(array) if or_text else array
-    if inner := cells.children(present):
+    if not cells.is_list(array) and (inner := cells.children(present)):
         fields = {}
         for key, child in inner.items():
             own, texts = (_inside(key, each) for each in (paths, as_text))

@@ -16,9 +16,10 @@ from offbeat.datasets.prepare.seams import OVERLAP
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import PreparedStore, read_shard, to_episodes
 from offbeat.datasets.streaming.split import Census, Split
-from offbeat.errors import InputError
+from offbeat.errors import InputError, listing
 from offbeat.prelearners.episodes import Episodes, Tail
 from offbeat.prelearners.prelearner import OfflinePreLearner
+from offbeat.prelearners.refilling import Refilling
 from offbeat.runtime.pipelines import map_items
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Conformance:
     actions: Mapping[int, Relabelling]  # by choice
     weight: float | None  # a factor on its rows' weights; None when all rows count alike
     lacks_propensities: bool  # although another log of the dataset has them
+    refilling: Refilling | None = None
 
     def apply(self, episodes: Episodes) -> Episodes:
         changed = {}
@@ -69,7 +71,10 @@ class Block:
 
     def load(self) -> Episodes:
         table = read_shard(self.shard)
-        episodes = to_episodes(table).cut(self.split.held_out(table) == self.held_out)
+        episodes, refilling = to_episodes(table), self.conformance.refilling
+        # Before any rows are cut, since a value is carried on from earlier ones.
+        episodes = refilling.apply(episodes) if refilling else episodes
+        episodes = episodes.cut(self.split.held_out(table) == self.held_out)
         if self.chosen is not None:
             episodes = episodes.cut(self.chosen[episodes.episode])
         return replace(self.conformance.apply(episodes), tail=self.tail)
@@ -184,12 +189,19 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
             share = member.weight / sum(other.weight for other in members)
             weight = share * spec.statistics.transitions / member.census.weight_sum
         lacks_propensities = any_propensities and not member.has_propensities
-        conformance = Conformance(categories, labels, weight, lacks_propensities)
+        refilling = _refilling(manifest.observations, spec.observations)
+        conformance = Conformance(categories, labels, weight, lacks_propensities, refilling)
         shards = zip(member.store.shards, manifest.shards, member.census.transitions, strict=True)
         for place, info, training in shards:
             count = info.transitions - training if held_out else training
             blocks.append(Block(place, count, info.goes_on, member.split, held_out, conformance))
     return blocks
+
+
+def _refilling(own: ObservationSpace, wanted: ObservationSpace) -> Refilling | None:
+    if own.filling == wanted.filling:
+        return None
+    return Refilling(own.filling, wanted.filling, tuple(range(own.raw_size)))
 
 
 def _joined_observations(first: ObservationSpace, other: ObservationSpace) -> ObservationSpace:
@@ -198,6 +210,15 @@ def _joined_observations(first: ObservationSpace, other: ObservationSpace) -> Ob
     names, other_names = ([field.name for field in space.fields] for space in (first, other))
     if names != other_names and sorted(names) == sorted(other_names):
         raise ValueError("their observation columns differ in order; fix one with --column obs=A,B")
+    marks, other_marks = (s.filling.marked if s.filling else () for s in (first, other))
+    if odd := set(marks) ^ set(other_marks):
+        offsets = zip(spaces.field_offsets(first.fields), first.fields, strict=True)
+        columns = [f.name for at, f in offsets if any(at <= each < at + f.size for each in odd)]
+        raise ValueError(
+            f"only one of them has a mark for missing values in {listing(columns)}. A column that "
+            "the job key data.on_missing names always gets one, so name it there with its rule, "
+            f"as in {{{listing(columns[:1])}: median}}"
+        )
     extra = iter(other.vocabularies.values())
 
     def widened(field: Field) -> Field:
@@ -205,7 +226,8 @@ def _joined_observations(first: ObservationSpace, other: ObservationSpace) -> Ob
             return field
         return replace(field, categories=in_natural_order({*field.categories, *next(extra)}))
 
-    return replace(first, fields=tuple(map(widened, first.fields)))
+    fields = tuple(map(widened, first.fields))
+    return replace(first, fields=fields, filling=first.filling or other.filling)
 
 
 def _joined_choice(first: Discrete, other: Discrete) -> Discrete:

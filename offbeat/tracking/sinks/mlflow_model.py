@@ -14,20 +14,23 @@ from mlflow.entities import LoggedModelOutput
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, Schema, TensorSpec
-from mlflow.types.schema import Array
+from mlflow.types.schema import AnyType, Array
 
 from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, field_offsets
 from offbeat.core.spec import DataSpec
+from offbeat.policy.observations import may_be_missing
 from offbeat.policy.storage import DESCRIPTION_FILE, FORMAT
 
 _PACKAGE = Path(__file__).parents[2]
 _NEEDED = ("mlflow", "numpy", "pydantic", "safetensors", "torch")
+_FOR_SQL = ("duckdb", "pyarrow")
 
 
 def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
     """Returns the model's URI. It carries the code that acts, for hosts without offbeat."""
     description = FORMAT.loads((policy / DESCRIPTION_FILE).read_bytes(), str(policy))
     signature, example = _interface(description.spec)
+    needed = _NEEDED + (_FOR_SQL if description.spec.observations.derivation else ())
     run_id = run.info.run_id
     logged = client.create_logged_model(run.info.experiment_id, "policy", run_id)
     with TemporaryDirectory() as scratch:
@@ -41,7 +44,7 @@ def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
             artifacts={"policy": str(policy), "code": code},
             signature=signature,
             input_example=example,
-            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _NEEDED],
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in needed],
             mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
         )
         client.log_model_artifacts(logged.model_id, f"{scratch}/model")
@@ -63,21 +66,40 @@ def _interface(spec: DataSpec) -> tuple[ModelSignature, Any]:
     space, mean = spec.observations, np.array(spec.statistics.obs.mean or 0.0)
     window = (space.history,) if space.history > 1 else ()
     cells: dict[str, np.ndarray] = {}
+    optional = set()
     for offset, field in zip(field_offsets(space.fields), space.fields, strict=True):
         typical = np.resize(mean, space.size)[offset : offset + field.size].reshape(field.shape)
+        name = field.name.removeprefix("-")
+        if name != field.name:
+            typical = np.array(typical < 0.5) if field.boolean else -typical
         cell = np.array(field.categories[0]) if field.categories else typical
-        cells[field.name] = np.broadcast_to(cell, window + field.shape)
-    cells |= {image.name: np.zeros(window + image.shape, np.uint8) for image in space.images}
+        if not space.is_derived(field):
+            cells[name] = np.broadcast_to(cell, window + field.shape)
+            optional |= {name} if may_be_missing(space, field) else set()
+    for image in (image for image in space.images if not space.is_derived(image)):
+        cells[image.name] = np.zeros(window + image.shape, np.uint8)
     if spec.has_masks:
         cells[MASK_KEY] = np.ones((*window, spec.actions.size), bool)
+    types = {name: _column_type(cell) for name, cell in cells.items()}
+    if space.derivation:  # the policy checks these itself, and no made-up row need suit the SQL
+        raw = dict.fromkeys(dict(space.derivation.inputs), AnyType())
+        optional |= raw.keys() if space.filling else set()
+        return _frame_signature(types | raw, optional, spec), None
+    if not cells:
+        return ModelSignature(outputs=_outputs(spec)), None
     [first, *others] = cells.values()
-    if not others and first.ndim and first.dtype.kind != "U":
+    is_negated = any(field.column.startswith("-") for field in space.fields)
+    if not others and first.ndim and first.dtype.kind != "U" and not (is_negated or space.is_empty):
         example = first[None].astype(np.uint8 if space.images else np.float32)
         inputs = Schema([TensorSpec(example.dtype, (-1, *first.shape))])
         return ModelSignature(inputs, _outputs(spec)), example
-    inputs = Schema([ColSpec(_column_type(cell), name) for name, cell in cells.items()])
     frame = pd.DataFrame({name: [cell.tolist()] for name, cell in cells.items()})
-    return ModelSignature(inputs, _outputs(spec)), frame
+    return _frame_signature(types, optional, spec), frame
+
+
+def _frame_signature(types: dict[str, Any], optional: set[str], spec: DataSpec) -> ModelSignature:
+    columns = [ColSpec(kind, name, name not in optional) for name, kind in types.items()]
+    return ModelSignature(Schema(list(columns)), _outputs(spec))
 
 
 def _column_type(cell: np.ndarray) -> Any:

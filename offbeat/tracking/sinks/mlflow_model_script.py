@@ -24,7 +24,10 @@ class PolicyModel(PythonModel):
                 "alone. Use policy.episode(), offbeat serve or offbeat export."
             )
         if hasattr(model_input, "columns"):
-            model_input = {name: _nested(cells.tolist()) for name, cells in model_input.items()}
+            columns = {name: _nested(cells.tolist()) for name, cells in model_input.items()}
+            # Only the frame itself can tell how many rows there are, if no column is observed.
+            has_context = self._policy.spec.observations.shape != (0,)
+            model_input = columns if columns and has_context else model_input
         return self._policy.act(model_input)
 
 
