@@ -11,6 +11,7 @@ from offbeat.errors import InputError, listing
 
 VALUE = re.compile(r"[-+]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf)|\[[-+\[\s.]*\d.*", re.I | re.S)
 ADVICE = "Name the columns, in order, with --names A,B,..."
+_COMMENT = re.compile(r"#(?!([A-Z/0]+[!?]|N/A|#+)$)")  # and not a spreadsheet's error
 _TRUTHS = ("true", "false")
 _NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none", "?", "-")
 
@@ -73,8 +74,8 @@ def _numbered(row: Cells) -> int:
 def _is_heading(row: Cells, valued: Sequence[int], width: int) -> bool:
     """Whether it is a comment or a title, or has words where the columns have values."""
     if len(row) < width:
-        return row[0].startswith("#") or not any(map(_is_value, row))
-    if row[0].startswith("#") and 0 in valued and _is_word(row[0]):
+        return bool(_COMMENT.match(row[0])) or not any(map(_is_value, row))
+    if _COMMENT.match(row[0]) and 0 in valued:
         return True
     numbered = _numbered(row)
     cells = [row[at] for at in valued if at >= numbered]

@@ -27,10 +27,11 @@ class Row(NamedTuple):
 
 def starts_like_json(text: Text) -> bool:
     # Comments and code fences are not JSON, but are better refused as JSON than read as CSV.
-    if re.match(r"\s*((//|#|```).*\n\s*)*(\{|\[\s*([\[\]{]|$))", text.start):
+    start = re.sub(r"\A\s*((//|#|```).*\n\s*)*", "", text.start)
+    if re.match(r"\{|\[\s*([\[\]{]|$)", start):
         return True
     # An array on each line, unlike a CSV file that begins with a title or a cell in brackets.
-    line, *rest = text.start.lstrip().split("\n", 1)
+    line, *rest = start.split("\n", 1)
     if not line.startswith("[") or "," not in line:
         return False
     with suppress(ValueError, RecursionError):

@@ -40,7 +40,7 @@ def test_no_row_is_lost_and_no_header_is_a_row(tmp_path, way):
     assert not doubts(tmp_path, SAVED[way], names=NAMES)
 
 
-@pytest.mark.parametrize("first", ["NA,NA,left", "0.5,,", "0,ERR,left", ",,left"])
+@pytest.mark.parametrize("first", ["NA,NA,left", "0.5,,", "0,ERR,left", "#DIV/0!,1,left", ",,left"])
 def test_a_first_row_with_gaps_is_data(tmp_path, first):
     assert rows(tmp_path, f"{first}\n{BODY}", names=NAMES)[1:] == ROWS
 
