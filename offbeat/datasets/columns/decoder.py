@@ -1,6 +1,7 @@
 """Turning a reader's tables into uniform rows, and checking every cell on the way."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -60,7 +61,8 @@ class Decoder:
                 columns["next_pixels"], blank = self._pixels(source, layout.next_pixels, True)
                 lacking = blank | (lacking & bool(layout.obs))
             flags |= lacking * Flags(rows.NO_NEXT_OBS)
-        columns |= _masks(source, layout, action) | _measures(source, layout, action)
+        words = self.vocabularies.get(("action", 0))
+        columns |= _masks(source, layout, action, words) | _measures(source, layout, action)
         if "reward" in shifted_roles(layout):
             flags |= cells.absent(source.column(layout.roles["reward"][0])) * Flags(
                 rows.BLANK_REWARD
@@ -215,9 +217,12 @@ def _not_a_flag(values: np.ndarray, row: int) -> str:
     return f"{values[row]:g} is neither true nor false"
 
 
-def _masks(source: CheckedTable, layout: ColumnLayout, action: np.ndarray) -> dict[str, np.ndarray]:
+def _masks(
+    source: CheckedTable, layout: ColumnLayout, action: np.ndarray, words: dict[Any, int] | None
+) -> dict[str, np.ndarray]:
     """A state with no mask, or one that allows nothing, is never bootstrapped from."""
-    found = {}
+    found, labels = {}, layout.mask_labels or range(layout.mask_size)
+    codes = np.array([words.get(label, -1) for label in labels] if words is not None else labels)
     for role, fields in (("mask", layout.mask), ("next_mask", layout.next_mask)):
         if not fields:
             continue
@@ -225,15 +230,22 @@ def _masks(source: CheckedTable, layout: ColumnLayout, action: np.ndarray) -> di
         for field, array in zip(fields, source.leaves(fields), strict=True):
             values = cells.numbers(cells.truths_as_numbers(array), field.size)
             unsaid = ~source.acted if role == "mask" else cells.blank(array)
+            if layout.mask_labels:  # a key that is left out allows nothing
+                unsaid |= cells.absent(array)
             parts.append(source.finite(values, field.name, array, excused=unsaid))
         values, name = np.hstack(parts), fields[0].name
         allowed = values == 1
         source.reject(((values != 0) & ~allowed).any(axis=1), name, "a mask holds only 0 and 1")
         if role == "mask" and not {"action", "mask"} & shifted_roles(layout).keys():
-            forbidden = source.acted & ~(allowed & (action == np.arange(layout.mask_size))).any(1)
-            source.reject(forbidden, name, lambda row: f"it forbids the action {action[row, 0]:g}")
+            forbidden = source.acted & ~(allowed & (action == codes)).any(1)
+            source.reject(forbidden, name, partial(_forbids, action[:, 0], list(words or ())))
         found[role] = allowed
     return found
+
+
+def _forbids(action: np.ndarray, words: list[str], row: int) -> str:
+    label = printable(words[int(action[row])]) if words else f"{action[row]:g}"
+    return f"it forbids the action {label}"
 
 
 def _measures(

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from offbeat.core.spaces import MASK_KEY, Field, image_axes
+from offbeat.core.spaces import MASK_KEY, Field, Label, image_axes
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, paths
 from offbeat.datasets.columns.deriving import Deriver
@@ -57,6 +57,7 @@ class ColumnLayout:
     sources: tuple[str, ...] = ()  # read for the sake of derived, nested or negated columns
     indirect: tuple[str, ...] = ()  # the nested and negated columns
     has_dates: bool = False  # in its time column, which may hold plain numbers instead
+    mask_labels: tuple[Label, ...] = ()  # if the mask has a key for each action, not a position
 
     def __contains__(self, name: object) -> bool:
         """Whether to read a column: one that the first rows lack has yet to be judged."""
@@ -183,6 +184,7 @@ def infer_layout(
         tuple(sources),
         indirect,
         any(cells.holds_times(cells.unwrapped(tables[0][name])) for name in roles.get("time", ())),
+        _mask_labels(mask, action) if options.rules > 1 else (),
     )
     _check_actions(layout, file)
     _check_derived(layout, file)
@@ -245,6 +247,20 @@ def _partners(
     return tuple(replace(field, column=partner[field.column]) for field in fields)
 
 
+def _mask_labels(mask: tuple[Field, ...], action: dict[Field, pa.Array]) -> tuple[Label, ...]:
+    """The mask's keys, if the first rows' actions are among them."""
+    keys = [field.keys[-1] for field in mask if field.keys and field.size == 1]
+    if not keys or len(set(keys)) < len(mask) or sum(field.size for field in action) > 1:
+        return ()
+    [(field, taken)] = action.items()
+    if field.categories is not None:
+        return tuple(keys) if set(cells.texts(taken).to_pylist()) & set(keys) else ()
+    numbers = [int(key) for key in keys if key.isdecimal()]
+    fits = len(numbers) == len(keys) and numbers == sorted(numbers)
+    is_named = fits and set(cells.texts(taken).drop_null().to_pylist()) <= set(keys)
+    return tuple(numbers) if is_named else ()
+
+
 def _check_actions(layout: ColumnLayout, file: str) -> None:
     text = [field for field in layout.action if field.categories is not None]
     if text and layout.action_size > 1 and not layout.may_be_choices:
@@ -252,10 +268,11 @@ def _check_actions(layout: ColumnLayout, file: str) -> None:
             f"{file}: the action has several columns, and {printable(text[0].name)} holds text "
             "where others are continuous. Name those to use with --column action=NAME."
         )
-    if layout.mask and (text or layout.action_size > 1 or layout.mask_size < 2):
+    is_unmatched = text and not layout.mask_labels
+    if layout.mask and (is_unmatched or layout.action_size > 1 or layout.mask_size < 2):
         raise InputError(
             f"{file}: {listing(field.name for field in layout.mask)} is taken as an action mask, "
-            "which needs the actions to be 0, 1, 2... and a flag for each. "
+            "which needs the actions to be 0, 1, 2... or its keys, and a flag for each. "
             "To do without it, pass --column mask= with no name."
         )
 

@@ -88,7 +88,8 @@ def settle(
         cause = "are text" if has_text else "have a mask (--column mask= switches it off)"
         raise InputError(f"{source}: the actions in {names} {cause}, so not continuous.")
     if layout.mask:
-        return Vocabulary(observations, (Discrete(tuple(range(layout.mask_size))),))
+        masked = layout.mask_labels or tuple(range(layout.mask_size))
+        return Vocabulary(observations, (Discrete(masked),))
     are_whole = all(run.actions_written_whole for run in runs)
     if not (has_text or kind == "discrete" or (kind is None and are_whole)):
         return Vocabulary(observations, ())

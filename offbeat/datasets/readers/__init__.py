@@ -8,7 +8,7 @@ from offbeat.datasets.readers.dialects.d3rlpy import D3rlpyV1Reader, D3rlpyV2Rea
 from offbeat.datasets.readers.dialects.d4rl import D4rlReader
 from offbeat.datasets.readers.dialects.minari_arrow import MinariArrowReader
 from offbeat.datasets.readers.dialects.minari_hdf5 import MinariHdf5Reader
-from offbeat.datasets.readers.dialects.reagent import ReAgentReader
+from offbeat.datasets.readers.dialects.reagent import TABLE_READERS, ReAgentReader
 from offbeat.datasets.readers.dialects.rllib_columns import RllibPackedReader
 from offbeat.datasets.readers.dialects.rllib_episodes import RllibEpisodeReader
 from offbeat.datasets.readers.dialects.rllib_json import SampleBatchReader
@@ -21,6 +21,7 @@ READERS: tuple[Reader, ...] = (
     MinariArrowReader(),
     RllibEpisodeReader(),
     RllibPackedReader(),
+    *TABLE_READERS,
     ParquetReader(),
     ArrowReader(),
     MinariHdf5Reader(),

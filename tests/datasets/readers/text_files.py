@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from offbeat.datasets.readers import reader_for
-from offbeat.datasets.readers.base import Hints, SourceFile
-from offbeat.datasets.readers.textual.text import WARNING_MARK
+from offbeat.datasets.readers.base import WARNING_MARK, Hints, SourceFile
 
 
 def saved(folder, content, **hints):

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offbeat.datasets.readers.base import WARNING_MARK
 from offbeat.datasets.readers.tensors import struct
 from offbeat.datasets.readers.textual.json_columns import column_of
-from offbeat.datasets.readers.textual.text import WARNING_MARK
 from offbeat.datasets.roles import natural
 
 MASKS = {"possible_actions": "allowed_actions", "possible_next_actions": "next_allowed_actions"}

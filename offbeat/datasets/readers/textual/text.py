@@ -9,15 +9,23 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from offbeat.core.encodings import codec_of
 from offbeat.datasets import limits
-from offbeat.datasets.readers.base import HEAD_BYTES, Hints, Part, Reader, SourceFile, reported_as
+from offbeat.datasets.readers.base import (
+    HEAD_BYTES,
+    WARNING_MARK,
+    Hints,
+    Part,
+    Reader,
+    SourceFile,
+    reported_as,
+)
 from offbeat.datasets.readers.textual.compression import check_expansion, compression_of, contents
 from offbeat.errors import InputError, printable
 
 BLOCK_LENGTH = 4 << 20  # characters parsed at once; as Python objects they take ten times that
-WARNING_MARK = b"offbeat.warning"  # in a table's metadata: what reading its file has left open
 _NO_HINTS = Hints()
 _TYPICAL_EXPANSION = 5
 _STRAY_BYTES = re.compile("[\udc80-\udcff]+")  # as surrogateescape keeps them
@@ -40,7 +48,7 @@ class Text:
         head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
         encoding, errors = codec_of(head, hints.encoding)
         self.name, self.hints = name, hints
-        self.warnings: dict[str, str] = {}  # the first on each subject
+        self._warnings: dict[str, str] = {}  # the first on each subject
         self.start = head.decode(encoding, "replace")
         # Random bytes are one tenth control characters; fixed-width exports leave a few.
         controls = len(_CONTROL.findall(self.start))
@@ -58,7 +66,15 @@ class Text:
         return self._decoded(self._stream.read, length)
 
     def warn(self, subject: str, doubt: str) -> None:
-        self.warnings.setdefault(subject, f"{self.name}: {doubt}")
+        self._warnings.setdefault(subject, f"{self.name}: {doubt}")
+
+    def warnings_about(self, table: pa.Table) -> str:
+        """An encoding is in no doubt where it touches only titles and unread columns."""
+        return " ".join(
+            warning
+            for subject, warning in self._warnings.items()
+            if subject != "encoding" or not _is_ascii(table)
+        )
 
     def _decoded(self, read: Callable[[int], str], length: int) -> str:
         """Bytes that are not UTF-8 are taken as Windows-1252, which no file can confirm."""
@@ -98,6 +114,16 @@ def _as_western(text: str) -> str:
     )
 
 
+def _is_ascii(table: pa.Table) -> bool:
+    """Nested cells are not looked into, and count against it."""
+    return "".join(table.column_names).isascii() and all(
+        pc.all(pc.string_is_ascii(cells), min_count=0).as_py()
+        if cells.type == pa.string()
+        else not pa.types.is_nested(cells.type)
+        for cells in table.columns
+    )
+
+
 def _shows_utf_8(head: bytes) -> bool:
     with suppress(UnicodeDecodeError):
         return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
@@ -134,7 +160,7 @@ class TextReader(Reader):
                 if text.is_binary:
                     raise InputError(f"{text.name}: holds binary data, not {self.name}.")
                 for table in self.read_text(text, columns):
-                    doubts = " ".join(text.warnings.values())
+                    doubts = text.warnings_about(table)
                     yield table.replace_schema_metadata({WARNING_MARK: doubts}) if doubts else table
 
     def first_table(self, file: SourceFile) -> pa.Table:

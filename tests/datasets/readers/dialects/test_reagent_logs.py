@@ -101,16 +101,27 @@ def test_options_decide_the_ends(tmp_path, options, marks_ends, terminated):
 def test_names_of_possible_actions_become_masks(tmp_path, names, labels):
     rows = steps(names, restricted=True)
     # The second file never mentions the last name.
-    more = [row | {"mdp_id": "x" + row["mdp_id"]} for row in steps(names[:2])]
+    more = [
+        row | {"mdp_id": "x" + row["mdp_id"], "state_features": {1: -1.0, 2: float(number)}}
+        for number, row in enumerate(steps(names[:2]))
+    ]
     store = prepared([written(tmp_path / "a", rows), written(tmp_path / "b", more)])
     assert store.manifest.actions.labels == labels
     shard = pa.concat_tables(map(read_shard, store.shards))
-    by_id = {(row["mdp_id"], row["sequence_number"]): row for row in rows + more}
+    by_obs = {tuple(row["state_features"].values()): row for row in rows + more}
     for row in shard.to_pylist():
-        logged = by_id[row["episode_id"], row["step"]]
+        logged = by_obs[tuple(row["obs"])]
         assert names[row["action"]] == logged["action"]
         if logged["possible_actions"]:
             assert row["mask"] == [name in logged["possible_actions"] for name in names]
+
+
+def test_an_action_that_its_row_does_not_list_is_named(tmp_path):
+    rows = steps(restricted=True)
+    rows[1] |= {"action": "up", "possible_actions": ["down"]}
+    message = refusal(written(tmp_path / "log", rows))
+    assert "row 1, column allowed_actions" in message
+    assert "it forbids the action up" in message
 
 
 def test_lists_that_rule_nothing_out_give_no_mask_until_asked(tmp_path):

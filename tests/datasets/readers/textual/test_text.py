@@ -10,6 +10,7 @@ import pytest
 from offbeat.datasets import limits
 from offbeat.datasets.readers import reader_for
 from offbeat.errors import InputError
+from tests.datasets.logs import warnings_of
 from tests.datasets.readers.text_files import doubts, rows, saved, use_small_blocks
 
 CSV = "obs,action\n1.5,café\n2,€\n"
@@ -131,6 +132,17 @@ def test_a_guessed_encoding_is_warned_of(tmp_path, monkeypatch, start):
     use_small_blocks(monkeypatch, 50_000)
     warning = doubts(tmp_path, start + "1,нагрев\n".encode("cp1251"))
     assert all(part in warning for part in ("log: it is not UTF-8", "'íàãðåâ'", "--encoding"))
+
+
+def test_the_warning_of_a_later_file_reaches_the_user(tmp_path):
+    for name, encoding in (("a", "utf-8"), ("b", "cp1251")):
+        (tmp_path / name).write_text("obs,action\n1,нагрев\n2,простой\n", encoding)
+    assert "b: it is not UTF-8" in warnings_of([tmp_path / "a", tmp_path / "b"])
+
+
+def test_a_guess_that_touches_no_column_in_use_is_not_warned_of(tmp_path):
+    (tmp_path / "a").write_text("Котёл\nobs,action,note\n1,0,нагрев\n2,1,\n", "cp1251")
+    assert not warnings_of(tmp_path / "a")
 
 
 def test_utf_8_is_warned_of_only_under_another_name(tmp_path):
