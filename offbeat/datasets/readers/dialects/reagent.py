@@ -117,6 +117,8 @@ def _declared(table: pa.Table, file: SourceFile) -> Declared:
     if _share_lacking_keys(table["state_features"]):
         options["on_missing"] = "fill"
         notes.append("Features that a row lacks are filled in, and marked as absent.")
+    if "propensity" not in roles and set(_ROLES["propensity"]) & set(table.column_names):
+        options["columns"] = {"propensity": ()}  # the column is required, and often left empty
     warnings = _parametric_warnings(table, file) if is_continuous else ()
     return Declared(roles, None, space, None, "ReAgent", options, tuple(notes), warnings)
 

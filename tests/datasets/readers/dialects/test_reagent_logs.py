@@ -146,6 +146,12 @@ def test_sparse_features_are_filled(tmp_path, kind):
     assert [len(obs) for obs, *_ in before] == [4] * len(rows)  # one marks the gaps
 
 
+def test_an_empty_propensity_column_is_no_fault(tmp_path):
+    rows = [row | {"action_probability": None} for row in steps()]
+    manifest = prepared(written(tmp_path / "log", rows)).manifest
+    assert (manifest.warnings, "propensity" in manifest.columns) == ((), False)
+
+
 def test_parametric_actions_are_named(tmp_path):
     rows = [row | {"possible_actions": [{7: 0.5}, row["action"]]} for row in steps(names=())]
     [warning] = prepared(written(tmp_path / "dense", rows)).manifest.warnings
