@@ -8,7 +8,6 @@ turns on the log of benchmarks.speed.
 
 import json
 import statistics
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import click
 
 from benchmarks.speed import ours
 from benchmarks.support import synthetic
-from benchmarks.support.jobs import offbeat, scratch
+from benchmarks.support.jobs import checkout_of, offbeat, scratch
 from benchmarks.support.reporting import ROOT, Result, Target, benchmark_command, conclude, show
 from offbeat.algos import ALGORITHMS
 
@@ -61,9 +60,7 @@ def compare_speed(folder: Path, checkouts: dict[str, Path], rounds: int) -> Iter
 def main(commit: str, rounds: int, only: str | None) -> None:
     runs, targets = [], []
     with scratch() as folder:
-        checkouts = {"earlier": folder / "earlier", "now": ROOT}
-        subprocess.run(["git", "clone", "-q", ROOT, folder / "earlier"], check=True)
-        subprocess.run(["git", "-C", folder / "earlier", "checkout", "-q", commit], check=True)
+        checkouts = {"earlier": checkout_of(commit, folder), "now": ROOT}
         for case, arguments in seeded_jobs(folder) if only != "speed" else ():
             earlier, now = (weights(each, arguments) for each in checkouts.values())
             runs.append({"case": case, "earlier": earlier, "now": now})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,12 @@ def public_data() -> Path:
         click.echo("Skipped: the public data sets are absent. Point OFFBEAT_DATA at them.")
         sys.exit(0)
     return folder.absolute()
+
+
+def checkout_of(commit: str, folder: Path) -> Path:
+    subprocess.run(["git", "clone", "-q", ROOT, folder / "earlier"], check=True)
+    subprocess.run(["git", "-C", folder / "earlier", "checkout", "-q", commit], check=True)
+    return folder / "earlier"
 
 
 def offbeat(
