@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. docs/formats.md lists them for users."""
+"""Sizes past which input is refused. docs/data.md lists them for users."""
 
 ROW_WIDTH = 1_000_000  # numbers in one observation or action
 CATEGORIES = 10_000  # distinct texts in one column, or distinct discrete actions

@@ -20,7 +20,7 @@ from tests.end_to_end.manual import blocks_of, prose_of, run_examples
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-QUICK = {"formats.md", "binary-formats.md"}
+QUICK = {"formats.md", "store.md", "binary-formats.md"}
 
 
 def check_the_tutorials_results(folder):

@@ -36,8 +36,8 @@ class Watch:
             return flags
         flags = self._with_zeros(layout, columns, flags, keys)
         sound = ~has(flags, rows.BAD | rows.LEFT_OUT)
-        for name in ("obs", "action"):
-            self._note_extremes(name, columns[name], sound)
+        for name in ("obs", "action", "reward"):
+            self._note_extremes(name, columns[name].reshape(len(flags), -1), sound)
         if layout.options.fills:
             for name in {"obs", "next_obs"} & columns.keys():
                 self.gaps |= (np.isnan(columns[name]) & sound[:, None]).any(axis=0)

@@ -179,8 +179,8 @@ def spike_warnings(
     spikes: Mapping[str, list[Spikes]], layout: ColumnLayout, locator: Locator
 ) -> Iterator[str]:
     for role, found in spikes.items():
-        fields = layout.obs if role == "obs" else layout.action
-        names = entry_names(fields)
+        names = _entry_names(layout)[role]
+        clipped = "It is clipped, so that it cannot spoil the scaling. " * (role != "reward")
         for each in found[:_SPIKES_SHOWN]:
             name = printable(names[each.entry])
             more = f" (and {each.count - 1:,} more rows)" if each.count > 1 else ""
@@ -192,8 +192,8 @@ def spike_warnings(
             yield (
                 f"{locator.place(each.first_row)}{more}, column {name}: {each.value:.7g} is "
                 f"absurdly large beside the rest, which run from {each.low:.4g} to "
-                f"{each.high:.4g}, and looks like {what}. It is clipped, so that it cannot spoil "
-                f"the scaling. To treat it otherwise, pass {mend}."
+                f"{each.high:.4g}, and looks like {what}. {clipped}"
+                f"To treat it otherwise, pass {mend}."
             )
         if rest := found[_SPIKES_SHOWN:]:
             yield f"Spikes are clipped in {listing(names[each.entry] for each in rest)} too."
@@ -234,12 +234,16 @@ def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:
             yield f"{locator.place(seen.first_row)}{more}: {finding}."
 
 
-def value_warnings(summary: Summary, layout: ColumnLayout, locator: Locator) -> Iterator[str]:
-    names = {
+def _entry_names(layout: ColumnLayout) -> dict[str, list[str]]:
+    return {
         "obs": entry_names(layout.obs),
         "action": entry_names(layout.action),
         "reward": list(layout.roles.get("reward", ())),
     }
+
+
+def value_warnings(summary: Summary, layout: ColumnLayout, locator: Locator) -> Iterator[str]:
+    names = _entry_names(layout)
     for role, outlier in summary.outliers.items():
         yield (
             f"{locator.place(outlier.row)}, column {printable(names[role][outlier.entry])}: "

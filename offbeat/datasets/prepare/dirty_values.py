@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from offbeat.core.preprocessing import Filling
 from offbeat.core.spaces import Field, field_offsets
@@ -91,7 +92,7 @@ def find_spikes(runs: Sequence[Run], name: str, fields: tuple[Field, ...]) -> li
     for run in runs if entries else ():
         table = run.read()
         values, sound = (
-            to_numpy(table[name]),
+            _matrix(table[name]),
             np.flatnonzero(_sound(to_numpy(table["flags"]), name)),
         )
         for entry, histogram in histograms.items():
@@ -152,6 +153,11 @@ def _spans(fields: tuple[Field, ...]) -> Iterator[tuple[Field, slice]]:
         yield field, slice(offset, offset + field.size)
 
 
+def _matrix(column: pa.ChunkedArray) -> np.ndarray:
+    values = to_numpy(column)
+    return values if values.ndim > 1 else values[:, None]
+
+
 def _sound(flags: np.ndarray, name: str) -> np.ndarray:
     lacking = rows.NO_ACTION | rows.BLANK_ACTION if name == "action" else 0
     return ~has(flags, rows.BAD | rows.LEFT_OUT | lacking)
@@ -163,10 +169,10 @@ def _sample(runs: Sequence[Run], name: str) -> np.ndarray:
     for run in runs:
         table = run.read()
         sound = np.flatnonzero(_sound(to_numpy(table["flags"]), name))
-        most = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // table[name].type.list_size + _FEWEST_USUAL)
+        most = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // _matrix(table[name][:1]).size + _FEWEST_USUAL)
         count = min(len(sound), most * run.rows // total + 1)
         picked = np.sort(random.choice(sound, count, replace=False))
-        parts.append(to_numpy(table[name].take(picked)))
+        parts.append(_matrix(table[name].take(picked)))
     return np.concatenate(parts)
 
 

@@ -1,4 +1,4 @@
-"""Testing how a log was read against its rows. docs/data.md lists the checks.
+"""Testing how a log was read against its rows. docs/real-logs.md lists the checks.
 
 A check that settles a matter gives the options to read the log with. Any other gives a warning.
 """
@@ -78,6 +78,7 @@ def of_episodes(layout: ColumnLayout, tally: Tally, watches: Sequence[Watch]) ->
     yield from _chain(layout, tally)
     yield from _placeholder_rows(layout, tally)
     yield from _reset_rows(layout, tally)
+    yield from _next_starts(layout, tally)
     yield from _unexplained_ends(layout, watches)
     yield from _time_gaps(layout, tally)
 
@@ -110,12 +111,16 @@ def _chain(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
         if not has_ids and "step" not in layout.roles:
             cause = f"In {breaks:,} places the next observation is not the following row's"
             yield Finding(cause, {"chain": "split"}, is_settled=True)
-    elif not is_ordered and 2 * signs.link_distance > signs.chance_distance:
+    elif not is_ordered and 2 * signs.link_distance >= signs.chance_distance:
         cause = (
-            f"The rows are not in order: in {breaks:,} of {signs.links:,} places the next "
+            f"The rows seem out of order: in {breaks:,} of {signs.links:,} places the next "
             "observation is not the following row's"
         )
-        yield Finding(cause, {"chain": "rejoin"}, is_settled=True)
+        # A shuffle would have scattered the end flags too.
+        flags_are_placed = (
+            not tally.reused_ids.count if has_ids else len(tally.lengths) == 1 < signs.ends
+        )
+        yield Finding(cause, {"chain": "rejoin"}, is_settled=not flags_are_placed)
 
 
 def _placeholder_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -169,6 +174,22 @@ def _reset_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
         if is_no_accident or jumps:
             cause = f"{cause} and starts at the final observation, {suffix}"
             yield Finding(cause, {"reset_rows": "drop"}, is_no_accident)
+
+
+def _next_starts(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
+    signs, truncated = (
+        tally.signs,
+        tally.returns.count - tally.terminated_episodes - tally.loose_ends,
+    )
+    if "next_obs" in layout.options.columns or not truncated:
+        return
+    jumps = signs.end_distance * signs.after_ends > 3 * signs.after_end_distance * signs.ends
+    if signs.after_ends_continuing == signs.after_ends > 1 and jumps:
+        cause = (
+            "The next observation at each end is the following episode's start, as when an "
+            "environment resets in the same step, so truncated episodes would be valued by it"
+        )
+        yield Finding(cause, {"columns": {"next_obs": ()}})
 
 
 def _unexplained_ends(layout: ColumnLayout, watches: Sequence[Watch]) -> Iterator[Finding]:

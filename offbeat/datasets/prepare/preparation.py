@@ -8,7 +8,7 @@ from functools import partial
 
 from offbeat._moved import formerly_here
 from offbeat.core.preprocessing import Fences
-from offbeat.core.spaces import ActionSpace, Continuous, Discrete, space_of_choices
+from offbeat.core.spaces import ActionSpace, Continuous, Discrete, Field, space_of_choices
 from offbeat.datasets.columns.layout import FILE_COLUMN
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.vocabulary import Vocabulary, settle
@@ -105,6 +105,10 @@ class Preparation:
         if not vocabulary.choices:
             spikes["action"] = find_spikes(runs, "action", layout.action)
         fences = {name: _fences(name, found) for name, found in spikes.items() if found}
+        rewards = tuple(map(Field, layout.roles.get("reward", ())))
+        spikes["reward"] = [
+            each for each in find_spikes(runs, "reward", rewards) if each.is_sentinel
+        ]
         summary = self._write_shards(runs, locator, vocabulary, fences, out, scratch)
         tally = summary.tally
         self._check(findings.of_episodes(layout, tally, watches))
@@ -114,6 +118,8 @@ class Preparation:
 
         actions = self._action_space(vocabulary, summary)
         dropped = {"bad row": tally.bad_rows, "in an episode with a bad row": tally.rows_beside_bad}
+        if spikes["reward"]:
+            summary.outliers.pop("reward", None)
         warnings = (
             *self.declared.warnings,
             *sorted(set().union(*(run.warnings for run in runs)))[:3],
@@ -238,7 +244,11 @@ class Preparation:
     def _refuse_unusable(self, summary: Summary, locator: Locator, faults: list[Fault]) -> None:
         tally = summary.tally
         if faults and self.options.on_bad_rows == "error":
-            raise locator.refusal(faults, tally.bad_rows)
+            hint = (
+                " If each row holds the action that led to its observation, pass "
+                "--shift action=1 --shift reward=1."
+            )
+            raise locator.refusal(faults, tally.bad_rows, hint * (tally.signs.blank_firsts > 0))
         if faults and not tally.returns.count:
             raise InputError(
                 f"{self.name}: every episode has a bad row, so nothing is left. "

@@ -19,6 +19,7 @@ class Signs:
 
     firsts: int = 0
     idle_firsts: int = 0
+    blank_firsts: int = 0  # with no action, which makes them bad rows
     ends: int = 0  # rows with an action and an end flag
     idle_ends: int = 0
     inner: int = 0
@@ -61,6 +62,7 @@ def signs_of(
     signs = Signs(
         firsts=count(first),
         idle_firsts=count(first & idle),
+        blank_firsts=int(np.count_nonzero(starts & ~acted)),
         idle_ends=count(last & idle),
         inner=count(inner),
         idle_inner=count(inner & idle),

@@ -1,4 +1,4 @@
-"""A prepared store: its manifest and its shards. docs/formats.md gives the format."""
+"""A prepared store: its manifest and its shards. docs/store.md gives the format."""
 
 from collections import Counter
 from collections.abc import Mapping

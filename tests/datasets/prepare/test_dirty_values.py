@@ -90,3 +90,11 @@ def test_a_reward_is_not_derived_from_a_filled_value(tmp_path):
     assert [(each[0][0], each[2]) for each in transitions(store)] == [(1, -1), (2, -2), (5, -5)]
     assert store.manifest.accounting.dropped == {"left out by --where": 1}
     assert "is never filled" in store.manifest.notes[0]
+
+
+def test_a_sentinel_among_rewards_is_named_and_kept():
+    reward = np.random.default_rng(0).uniform(20, 90, 500)
+    reward[7] = -9999
+    data = OfflineData({"action": np.arange(500) % 2, "reward": reward}, one_step=True)
+    assert "row 7, column reward: -9999" in data.warnings[0]
+    assert data.spec.statistics.reward.low == (-9999,)

@@ -242,3 +242,22 @@ def test_unrelated_rows_look_like_single_decisions():
     log = {"obs": random.normal(size=(100, 4)), "action": random.integers(3, size=100)}
     assert "pass --one-step" in warnings_of(log)
     assert warnings_of(log | {"obs": log["obs"].cumsum(axis=0)}) == ""
+
+
+def test_a_next_observation_that_is_the_next_episodes_start():
+    rows = flat(walks(9))
+    rows = [
+        row | {"next_obs": later["obs"]}
+        for row, later in zip(rows, [*rows[1:], rows[0]], strict=True)
+    ]
+    assert warnings_of(table(rows)).endswith("pass --column next_obs=.")
+
+
+def test_end_flags_in_their_places_speak_against_a_shuffle():
+    random = np.random.default_rng(0)
+    obs, later = random.normal(size=(2, 60, 3))
+    log = {"obs": obs, "next_obs": later, "action": obs[:, 0], "done": np.arange(60) % 10 == 9}
+    for each in (log, log | {"episode": np.arange(60) // 10}):
+        manifest = prepared(each).manifest
+        assert manifest.accounting.episodes == 6
+        assert "pass --chain rejoin" in manifest.warnings[0]
