@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 MOST_ROWS = 10_000
 _LABELS = ("episode_id", "step")
 _KEYS = ("obs", "mask", "state", *_LABELS)
+_ROWS = f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}."
 _STATE = (
     'needs "state": {} at an episode\'s first step, and after that the state of the last answer.'
 )
@@ -112,11 +113,15 @@ class Responder:
     def _query(self, request: dict[str, Any]) -> Query:
         spec = self._policy.spec
         space = spec.observations
-        rows = observation_rows(space, request["obs"])
+        if isinstance(obs := request["obs"], list) and len(obs) > max(
+            MOST_ROWS, space.raw_size + space.pixels
+        ):
+            raise InputError(_ROWS)
+        rows = observation_rows(space, obs)
         frames = rows.axes if space.history > 1 else (*rows.axes, 1)
         axes = frames[:-1]
         if len(axes) > 1 or not 0 < prod(axes) <= MOST_ROWS:
-            raise InputError(f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}.")
+            raise InputError(_ROWS)
         numbers, pixels = (
             windows(each, frames, space.history).reshape(prod(axes), space.history, each.shape[1])
             for each in (rows.numbers, rows.pixels)
@@ -167,7 +172,9 @@ class Responder:
 
 def _with_nulls(values: np.ndarray) -> np.ndarray:
     """JSON has no NaN."""
-    return np.where(np.isnan(values), None, values) if np.isnan(values).any() else values  # type: ignore[call-overload]
+    cells = values.astype(object)
+    cells[np.isnan(values)] = None
+    return cells
 
 
 def _place(
@@ -179,7 +186,7 @@ def _place(
         numbers, column = values[offset : offset + field.size].reshape(field.shape), field.column
         if column.startswith("-"):
             numbers, column = np.asarray(int(field.boolean) - numbers), column[1:]
-        cell = _with_nulls(numbers).tolist()
+        cell = (_with_nulls(numbers) if space.filling else numbers).tolist()
         if field.categories is not None:
             cell = field.categories[int(cell)] if cell >= 0 else "(unknown)"
         elif field.boolean and column != field.column and cell is not None:

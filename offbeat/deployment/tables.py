@@ -21,7 +21,8 @@ from offbeat.datasets.prepare.staging import Piece
 from offbeat.datasets.readers.base import FAULT_COLUMN
 from offbeat.datasets.roles import loosely_matching, matching
 from offbeat.errors import InputError, listing, printable, suggestion
-from offbeat.policy.observations import category_codes, may_be_missing
+from offbeat.policy.lookup import may_be_missing
+from offbeat.policy.observations import category_codes
 
 logger = logging.getLogger(__name__)
 

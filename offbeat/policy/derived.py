@@ -70,6 +70,9 @@ def _take_inputs(
     given = {name: _listed(values[name]) for name in kinds if name in values}
     axes = {name: _axes(value, _depth(kinds[name])) for name, value in given.items()}
     own.axes = max(axes.values(), key=len, default=())
+    if prod(own.axes[1:]) > space.history or len(own.axes) > 1 + (space.history > 1):
+        name = max(axes, key=lambda name: len(axes[name]))
+        raise InputError(f"{printable(name)} holds lists of {own.axes}, unlike in the log.")
     for name in kinds:
         cells: list[Any] = [given.get(name)]
         for length in own.axes:

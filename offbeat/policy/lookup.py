@@ -1,12 +1,17 @@
 """Finding a log's columns in an observation that is given by name."""
 
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from offbeat.core.preprocessing import is_missing
-from offbeat.core.spaces import Field
+from offbeat.core.preprocessing import is_missing, roots
+from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace
+from offbeat.errors import InputError, listing, printable
 
 ABSENT: Any = object()  # unlike None, which a caller may give for a missing value
 
@@ -43,6 +48,61 @@ def inside(holder: Any, path: str) -> Any:
         key = key.rpartition(".")[0]
         rest = path[len(key) + 1 :]
     return ABSENT
+
+
+def is_reset_pair(space: ObservationSpace, obs: Any) -> bool:
+    """Two observations in a tuple, and a Tuple space's that ends in a Dict, look much the same."""
+    if not isinstance(obs, tuple) or len(obs) != 2 or not isinstance(obs[1], Mapping):
+        return False
+    fields = space.fields + space.images
+    if any(field.keys[:1] == ("1",) and field.keys[1:] for field in fields):
+        return False
+    return not is_named(obs[0]) or not names_any(space, obs[1])
+
+
+def names_any(space: ObservationSpace, obs: Any) -> bool:
+    found = [look_up(obs, field) for field in space.fields + space.images]
+    return any(each is not ABSENT for each in found + [inside(obs, n) for n in space.raw_names])
+
+
+def may_be_missing(space: ObservationSpace, field: Field) -> bool:
+    return field in space.fields and bool(space.filling or "" in (field.categories or ()))
+
+
+def check_spelling(space: ObservationSpace, obs: Any, absent: list[str]) -> None:
+    """A name that is left out counts as a missing value, which must not hide a wrong name."""
+    takes = f"The policy takes {listing(space.raw_names)}."
+    names = [] if isinstance(obs, tuple) else [str(name) for name in obs if name != MASK_KEY]
+    known = {root for field in space.fields + space.images for root in roots(field.name)}
+    if others := [name for name in names if name not in known.union(space.raw_names)]:
+        if not names_any(space, obs):
+            raise InputError(f"The observation has only {listing(others)}. {takes}")
+        for name in absent:
+            close = get_close_matches(name.lower(), map(str.lower, others), 1, 0.75)
+            if close or any(other.startswith(f"{name}.") for other in others):
+                warnings.warn(
+                    f"The observation lacks {printable(name)}, which counts as missing, "
+                    f"although it has a name much like it. {takes}",
+                    stacklevel=2,
+                )
+
+
+def is_blank(piece: np.ndarray) -> bool:
+    return piece.dtype.kind in "Of" and all(map(is_missing, piece.flat))
+
+
+def stacked(field: Field, value: Any, history: int) -> np.ndarray:
+    """A frame's column of lists is an array of them, in which a whole cell may be missing."""
+    if isinstance(value, list) and field.categories is not None:
+        return np.array(value, object)  # or a NaN among words would become one
+    with suppress(*([ValueError] if field.shape else [])):
+        if (piece := np.asarray(value)).dtype != object or not (field.shape and piece.ndim):
+            return piece
+    cells = [stacked(field, c, history) if isinstance(c, list | np.ndarray) else c for c in value]
+    shape = max(map(np.shape, cells), key=len, default=())
+    if not shape or prod(shape) > history * field.size:
+        return np.asarray(value)
+    return np.stack([np.full(shape, np.nan) if is_missing(each) else each for each in cells])
 
 
 def _entry(holder: Any, key: str) -> Any:

@@ -3,10 +3,8 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from math import prod
 from typing import Any
 
@@ -16,7 +14,17 @@ from offbeat.core.preprocessing import is_missing, roots
 from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, entry_names, field_offsets
 from offbeat.errors import InputError, listing, printable
 from offbeat.policy.derived import Derived, derived_for
-from offbeat.policy.lookup import ABSENT, inside, is_named, look_up
+from offbeat.policy.lookup import (
+    ABSENT,
+    check_spelling,
+    is_blank,
+    is_named,
+    is_reset_pair,
+    look_up,
+    may_be_missing,
+    names_any,
+    stacked,
+)
 
 WHOLE_WITH_DECIMALS = r"^(-?[0-9]+)\.0+$"
 _ROWS_AT_ONCE = 8192
@@ -48,7 +56,11 @@ class Rows:
 
 
 def observation_rows(space: ObservationSpace, obs: Any) -> Rows:
-    if _is_reset_pair(space, obs):
+    if hasattr(obs, "to_dict") and not is_named(obs):  # a frame's row, or one of its columns
+        row = {name: cell for name, cell in obs.to_dict().items() if isinstance(name, str)}
+        is_by_name = names_any(space, row) if space.derivation else has_fields(space, row)
+        obs = row if row and is_by_name else obs
+    if is_reset_pair(space, obs):
         raise InputError(
             "This looks like the (obs, info) pair that env.reset() returns. "
             "Pass the observation alone: obs, info = env.reset()"
@@ -138,21 +150,6 @@ def _is_structured(space: ObservationSpace, obs: Any) -> bool:
     return is_named(obs)
 
 
-def _is_reset_pair(space: ObservationSpace, obs: Any) -> bool:
-    """Two observations in a tuple, and a Tuple space's that ends in a Dict, look much the same."""
-    if not isinstance(obs, tuple) or len(obs) != 2 or not isinstance(obs[1], Mapping):
-        return False
-    fields = space.fields + space.images
-    if any(field.keys[:1] == ("1",) and field.keys[1:] for field in fields):
-        return False
-    return not is_named(obs[0]) or not _names_any(space, obs[1])
-
-
-def _names_any(space: ObservationSpace, obs: Any) -> bool:
-    found = [look_up(obs, field) for field in space.fields + space.images]
-    return any(each is not ABSENT for each in found + [inside(obs, n) for n in space.raw_names])
-
-
 def _parsed(space: ObservationSpace, obs: Any) -> Rows:
     if space.is_empty:
         axes = _empty_axes(obs)
@@ -217,7 +214,7 @@ def _by_name(space: ObservationSpace, obs: Any, derived: Derived) -> Rows:
         is_made = any(root in derived.columns for root in roots(field.column))
         value = look_up(derived.columns if is_made else obs, field)
         if value is not ABSENT and value is not None:
-            given[field] = _stacked(field, value)
+            given[field] = stacked(field, value, space.history)
         elif may_be_missing(space, field):
             absent += [field.name] * (value is ABSENT)
         elif is_made:
@@ -228,16 +225,16 @@ def _by_name(space: ObservationSpace, obs: Any, derived: Derived) -> Rows:
                 f"The policy takes {listing(space.raw_names)}."
             )
     if absent:
-        _check_spelling(space, obs, absent)
+        check_spelling(space, obs, absent)
     # A blank may stand for a whole cell or batch, so its shape says least.
     axes = (len(obs),) if hasattr(obs, "columns") else derived.axes
-    if telling := [f for f in given if not _is_blank(given[f])] or (not axes and list(given)):
+    if telling := [f for f in given if not is_blank(given[f])] or (not axes and list(given)):
         first = given[telling[0]]
         axes = first.shape[: max(first.ndim - len(telling[0].shape), 0)]
     pieces = []
     for field in fields:
         piece = given.get(field, np.array(None))
-        if field in space.fields and piece.shape in ((), axes) and _is_blank(piece):
+        if field in space.fields and piece.shape in ((), axes) and is_blank(piece):
             piece = np.full(axes + field.shape, None)
         is_turned = len(field.shape) > 1 and piece.shape[len(axes) :] != field.shape
         if piece.size != field.size * prod(axes) or is_turned:
@@ -251,46 +248,6 @@ def _by_name(space: ObservationSpace, obs: Any, derived: Derived) -> Rows:
     cells = derived.inputs if derived.axes == axes else {}
     inputs = ({name: each[row] for name, each in cells.items()} for row in range(prod(axes)))
     return replace(rows, inputs=tuple(inputs))
-
-
-def may_be_missing(space: ObservationSpace, field: Field) -> bool:
-    return field in space.fields and bool(space.filling or "" in (field.categories or ()))
-
-
-def _check_spelling(space: ObservationSpace, obs: Any, absent: list[str]) -> None:
-    """A name that is left out counts as a missing value, which must not hide a wrong name."""
-    takes = f"The policy takes {listing(space.raw_names)}."
-    names = [] if isinstance(obs, tuple) else [str(name) for name in obs if name != MASK_KEY]
-    known = {root for field in space.fields + space.images for root in roots(field.name)}
-    if others := [name for name in names if name not in known.union(space.raw_names)]:
-        if not _names_any(space, obs):
-            raise InputError(f"The observation has only {listing(others)}. {takes}")
-        for name in absent:
-            close = get_close_matches(name.lower(), map(str.lower, others), 1, 0.75)
-            if close or any(other.startswith(f"{name}.") for other in others):
-                warnings.warn(
-                    f"The observation lacks {printable(name)}, which counts as missing, "
-                    f"although it has a name much like it. {takes}",
-                    stacklevel=2,
-                )
-
-
-def _is_blank(piece: np.ndarray) -> bool:
-    return piece.dtype.kind in "Of" and all(map(is_missing, piece.flat))
-
-
-def _stacked(field: Field, value: Any) -> np.ndarray:
-    """A frame's column of lists is an array of them, in which a whole cell may be missing."""
-    if isinstance(value, list) and field.categories is not None:
-        return np.array(value, object)  # or a NaN among words would become one
-    with suppress(*([ValueError] if field.shape else [])):
-        if (piece := np.asarray(value)).dtype != object or not (field.shape and piece.ndim):
-            return piece
-    cells = [_stacked(field, c) if isinstance(c, list | np.ndarray) else c for c in value]
-    shape = max(map(np.shape, cells), key=len, default=())
-    if not shape:
-        return np.asarray(value)
-    return np.stack([np.full(shape, np.nan) if is_missing(each) else each for each in cells])
 
 
 def _pixels(image: Field, values: np.ndarray) -> np.ndarray:

@@ -153,6 +153,7 @@ def test_derived_columns_may_be_given_but_a_replaced_name_means_the_raw_one(data
     array = [20.0, 0.1, 1, 1, -row["cost"], row["request"]["size"], 0.5, 1.0, "a"]
     direct = {key: cell for key, cell in row.items() if key != "seen"} | {"night": True}
     assert_same_actions(policy.act(row), policy.act(array))
+    assert_same_actions(policy.act(pd.Series(row)), policy.act(array))
     assert_same_actions(policy.act(direct), policy.act(array))
     assert_same_actions(policy.act(row | {"temp": 1e9}), policy.act(row | {"temp": 1e5}))
     for blank in ("", np.nan, pd.NA):
@@ -161,6 +162,8 @@ def test_derived_columns_may_be_given_but_a_replaced_name_means_the_raw_one(data
         policy.act(row | {"kilos": 0})
     with pytest.raises(InputError, match="'noon' in the column seen is not an ISO 8601 time"):
         policy.act(row | {"seen": "noon"})
+    with pytest.raises(InputError, match="kilos holds lists"):
+        policy.act(row | {"kilos": [[60, 70], None]})
     with pytest.raises(InputError, match="has only other"):
         policy.act({"other": 1})
     with pytest.warns(UserWarning, match="lacks temp.*much like it"):

@@ -18,7 +18,7 @@ from mlflow.types.schema import AnyType, Array
 
 from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, field_offsets
 from offbeat.core.spec import DataSpec
-from offbeat.policy.observations import may_be_missing
+from offbeat.policy.lookup import may_be_missing
 from offbeat.policy.storage import DESCRIPTION_FILE, FORMAT
 
 _PACKAGE = Path(__file__).parents[2]
