@@ -27,7 +27,8 @@ _MOVES = {
     (".datasets.readers.", ".datasets.readers.textual."): "text compression csv csv_layout "
     "decimal_marks json json_rows json_columns",
     (".datasets.readers.", ".datasets.readers.binary."): "parquet parquet_footer:parquet "
-    "parquet_peek:parquet arrow arrays array_layout npz hdf5 jpeg",
+    "parquet_peek:parquet arrow arrays npz hdf5 jpeg",
+    (".datasets.readers.", ".datasets.readers.trees."): "array_layout",
     (".datasets.readers.", ".datasets.readers.dialects."): "d4rl d3rlpy reagent minari "
     "minari_arrow minari_hdf5 rllib_columns rllib_episodes rllib_json",
     (".cli.", ".cli."): "inspect:logs convert:logs record:logs sweep:train",

@@ -65,7 +65,7 @@ def to_arrow(values: np.ndarray) -> pa.Array:
     flat = values.reshape(-1)
     if flat.dtype.kind == "O":
         cells = cells_to_arrow(flat.tolist())
-    elif flat.dtype.kind in "SU":
+    elif flat.dtype.kind in "SUT":
         cells = pa.array(flat.tolist(), pa.string())
     elif flat.dtype.kind == "f" and flat.dtype.itemsize == 2:
         cells = pa.array(flat.astype(np.float32))  # Arrow can do little with half floats

@@ -13,6 +13,8 @@ import pyarrow.fs as pafs
 
 from offbeat.datasets.readers import READERS
 from offbeat.datasets.readers.base import SourceFile
+from offbeat.datasets.readers.binary import zarr
+from offbeat.datasets.readers.binary.bundles import Bundle
 from offbeat.datasets.roles import natural
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, listing, printable
@@ -40,6 +42,7 @@ class Listing:
         return [
             (file.filesystem.type_name, file.path, file.size, file.modified_ns, _revision(file))
             for file in self.files + self.sidecars
+            if not isinstance(file, Bundle)  # its members are among the sidecars
         ]
 
 
@@ -56,6 +59,7 @@ def list_files(sources: Sequence[str]) -> Listing:
             _add_folder(found, root, pattern)
     # A file named twice, as overlapping globs do, still holds its rows once.
     found.files = list({file.path: file for file in found.files}.values())
+    _bundle_arrays(found)
     if len(found.files) > 1:
         # Only the path below the folder that all files share belongs to the log, wherever it is.
         shared = posixpath.commonpath([posixpath.join("/", file.path) for file in found.files])
@@ -67,6 +71,30 @@ def list_files(sources: Sequence[str]) -> Listing:
     return found
 
 
+def _bundle_arrays(found: Listing) -> None:
+    """Files that hold an array each are one container, unless they are numbered pieces of a log."""
+    arrays = [file for file in found.files if file.path.endswith(".npy")]
+    if len({re.sub(r"\d+", "", file.path) for file in arrays}) < 2:
+        return
+    path = posixpath.commonpath([file.path for file in arrays])
+    below = len(arrays[0].path) - len(path)
+    bundle = _bundle(path, arrays[0].name[:-below] or ".", arrays)
+    notes = [f for f in found.files if f.path.endswith((".json", ".txt")) and _is_in(f, path)]
+    gone = {file.path for file in arrays + notes}
+    found.files = [bundle, *(file for file in found.files if file.path not in gone)]
+    found.sidecars += arrays
+    found.skipped += [posixpath.relpath(file.path, path) for file in notes]
+
+
+def _bundle(path: str, name: str, members: Sequence[SourceFile]) -> Bundle:
+    size, modified = sum(m.size for m in members), max(m.modified_ns for m in members)
+    return Bundle(members[0].filesystem, path, name, size, modified, members=tuple(members))
+
+
+def _is_in(file: SourceFile, folder: str) -> bool:
+    return file.path.startswith(f"{folder}/")
+
+
 def _hive_keys(file: PurePosixPath) -> dict[str, str | None]:
     pairs = (folder.split("=", 1) for folder in file.parts[:-1] if "=" in folder)
     return {
@@ -76,24 +104,42 @@ def _hive_keys(file: PurePosixPath) -> dict[str, str | None]:
 
 
 def _add_folder(found: Listing, root: Place, pattern: tuple[str, ...]) -> None:
-    files, skipped = [], []
-    for info in sorted(_candidates(root, pattern), key=lambda info: natural(info.path)):
-        relative = PurePosixPath(info.path).relative_to(root.path)
-        if not _selected(relative.parts, pattern) or _hidden(relative.parts, pattern):
+    files: list[SourceFile] = []
+    stores: dict[PurePosixPath, list[SourceFile]] = {}
+    candidates = {
+        relative: info
+        for info in sorted(_candidates(root, pattern), key=lambda info: natural(info.path))
+        if _selected((relative := PurePosixPath(info.path).relative_to(root.path)).parts, pattern)
+    }
+    marks = {relative.parent: relative for relative in candidates if relative.name in zarr.MARKS}
+    for relative, info in candidates.items():
+        # A zarr store is one container, with its dot files.
+        top = (
+            next((at for at in reversed(relative.parents) if at in marks), None) if marks else None
+        )
+        if _hidden((relative if top is None else top).parts, pattern):
             continue
-        if _NOT_DATA.fullmatch(relative.name):
-            skipped.append(str(relative))
-            continue
-        files.append(_source_file(root / str(relative), info))
+        file = _source_file(root / str(relative), info)
+        if top is not None:
+            stores.setdefault(top, []).append(file)
+            if relative != marks[top]:
+                continue
+            place = root / str(top) if top.parts else root
+            file = _bundle(place.path, printable(place.name, most=_LONGEST_NAME), [file])
+        files.append(file)
         if keys := _hive_keys(relative):
-            found.partitions[info.path] = keys
+            found.partitions[file.path] = keys
     sidecars = {file.path: file for reader in READERS for file in reader.sidecars(files)}
     files = [file for file in files if file.path not in sidecars]
+    others = {file.path for file in files if _NOT_DATA.fullmatch(posixpath.basename(file.path))}
+    skipped = [posixpath.relpath(file.path, root.path) for file in files if file.path in others]
+    files = [file for file in files if file.path not in others]
+    found.sidecars += (member for members in stores.values() for member in members)
     if not files and pattern:
         raise InputError(f"{(root / '/'.join(pattern)).name}: no file matches.")
     if not files:
-        others = f", only {listing(skipped)}" if skipped else ""
-        raise InputError(f"{root.name}: the folder is empty: it holds no data files{others}.")
+        only = f", only {listing(skipped)}" if skipped else ""
+        raise InputError(f"{root.name}: the folder is empty: it holds no data files{only}.")
     found.files += files
     found.sidecars += sidecars.values()
     found.skipped += skipped

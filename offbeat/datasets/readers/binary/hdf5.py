@@ -8,6 +8,7 @@ from typing import Any
 from offbeat.datasets.limits import NESTING
 from offbeat.datasets.readers.base import SourceFile, decoding
 from offbeat.datasets.readers.tensors import Column
+from offbeat.datasets.readers.trees import nodes
 
 Group = Any  # an h5py.Group, or a whole h5py.File
 _MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -64,4 +65,4 @@ def column(group: Group, name: str, depth: int = 0) -> Column:
     if depth >= NESTING:
         raise ValueError(f"groups are nested more than {NESTING} deep")
     fields = node if isinstance(node, h5py.Group) else ()  # a named datatype holds nothing
-    return {field: column(node, field, depth + 1) for field in fields}
+    return nodes.Group(fields, lambda field: column(node, field, depth + 1))

@@ -1,4 +1,4 @@
-"""Image observations stored as one JPEG a frame."""
+"""Image observations stored as one JPEG or PNG a frame."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from offbeat.datasets.readers.tensors import ArrayLike, checked_width
+
+FORMATS = ["JPEG", "PNG"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def decode_frames(frames: Iterable[bytes], shape: Sequence[int]) -> np.ndarray:
     checked_width(shape)
     pixels = []
     for frame in frames:
-        with Image.open(io.BytesIO(frame), formats=["JPEG"]) as image:
+        with Image.open(io.BytesIO(frame), formats=FORMATS) as image:
             if [image.height, image.width] != list(shape[:2]):  # before any pixel is decoded
                 raise ValueError(f"a frame is {image.height}x{image.width}, not {tuple(shape)}")
             pixels.append(np.asarray(image).reshape(shape))

@@ -1,45 +1,56 @@
-"""NumPy's NPZ archives, read a run of rows at a time and never unpickled."""
+"""NumPy's arrays, in NPZ archives or in .npy files, read a run of rows at a time."""
 
+import io
 import math
+import posixpath
+import re
 import zipfile
-from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import IO
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.lib import format as npy
 
-from offbeat.datasets.readers.base import Part, Reader, SourceFile, decoding
-from offbeat.datasets.readers.binary.arrays import NOTES, tables_from_arrays
+from offbeat.datasets.readers.base import Part, SourceFile, decoding
+from offbeat.datasets.readers.binary.arrays import TreeReader
+from offbeat.datasets.readers.binary.bundles import Bundle, first_zip_name, refuse_pointer
+from offbeat.datasets.readers.trees.array_layout import holds_steps
+from offbeat.datasets.readers.trees.nodes import Group
+from offbeat.datasets.readers.trees.views import View
+from offbeat.datasets.readers.unpickling import Budget, Unpickler
 
 COLUMN_MAJOR_BYTES = 1 << 30  # such an array has no runs of rows, so it is read whole
+_Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
-class NpzReader(Reader):
+class NpzReader(TreeReader):
     """An archive is one part: a member can be inflated and checksummed only from its start."""
 
     name = "NPZ"
 
     def recognises(self, file: SourceFile, head: bytes) -> bool:
-        name_length = int.from_bytes(head[26:28], "little")  # in the first member's zip header
-        return head.startswith(b"PK\3\4") and head[30 : 30 + name_length].endswith(b".npy")
+        return first_zip_name(head).endswith(b".npy")
 
     def parts(self, file: SourceFile) -> list[Part]:
         with self._opened(file) as archive:
             return [Part(file, sum(member.file_size for member in archive.infolist()))]
 
-    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
-        with self._opened(part.file) as archive, ExitStack() as streams:
-            arrays = {}
+    @contextmanager
+    def tree(self, file: SourceFile) -> Iterator[Any]:
+        with self._opened(file) as archive, ExitStack() as streams:
+            arrays, budget = {}, Budget() if file.hints.rules > 1 else None
             for member in archive.infolist():
                 # Opening compares the two copies of a member's name, so a damaged one shows.
                 stream = streams.enter_context(archive.open(member))
-                name = member.filename.removesuffix(".npy")
-                if name != member.filename and name not in NOTES:
-                    arrays[name] = _Member(name, stream, member.file_size)
-            yield from tables_from_arrays(arrays, part.file.name, columns, label=part.file.label)
+                if (name := member.filename.removesuffix(".npy")) != member.filename:
+                    opened = partial(nullcontext, stream)
+                    is_alone = len(archive.infolist()) == 1
+                    read = partial(_array, name, opened, member.file_size, budget, is_alone)
+                    arrays[name] = cache(read)
+            yield _by_folder(arrays) if budget else Group(arrays, lambda name: arrays[name]())
 
     @contextmanager
     def _opened(self, file: SourceFile) -> Iterator[zipfile.ZipFile]:
@@ -47,42 +58,118 @@ class NpzReader(Reader):
             yield zip_
 
 
-class _Member:
-    """One array of an archive. Reading is quick as long as it moves forwards."""
+class NpyReader(TreeReader):
+    """One file that holds a whole log, or a bundle with a file for each array."""
 
-    def __init__(self, name: str, stream: IO[bytes], size: int) -> None:
+    name = "NPY"
+
+    def recognises(self, file: SourceFile, head: bytes) -> bool:
+        return head.startswith(npy.MAGIC_PREFIX)
+
+    @contextmanager
+    def tree(self, file: SourceFile) -> Iterator[Any]:
+        budget = Budget()
+
+        def array(member: SourceFile) -> Any:
+            refuse_pointer(member)
+            with decoding(member.name, self.name):
+                name = posixpath.basename(member.path).removesuffix(".npy")
+                return _array(name, partial(_buffered, member), member.size, budget, member is file)
+
+        if not isinstance(file, Bundle):
+            yield array(file)
+            return
+        paths = {posixpath.relpath(m.path, file.path)[: -len(".npy")]: m for m in file.members}
+        names = _array_names(list(paths))
+        yield _by_folder({names[path]: partial(array, member) for path, member in paths.items()})
+
+
+def _buffered(file: SourceFile) -> IO[bytes]:
+    return io.BufferedReader(file.open())
+
+
+def _by_folder(arrays: Mapping[str, Callable[[], Any]]) -> Group:
+    """Names such as `obs/x` as groups."""
+    folders: dict[str, dict[str, Callable[[], Any]]] = defaultdict(dict)
+    for path, fetch in arrays.items():
+        top, slash, rest = path.partition("/")
+        is_folder = slash and top not in arrays
+        folders[top if is_folder else path][rest if is_folder else ""] = fetch
+    return Group(folders, lambda n: arrays[n]() if n in arrays else _by_folder(folders[n]))
+
+
+def _array_names(paths: list[str]) -> dict[str, str]:
+    """`run_obs` and `run_act` are `obs` and `act`. `obs_1`, `act_1`, `obs_2`... are groups."""
+    sets: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for path in paths:
+        folder, name = posixpath.split(path)
+        sets[folder, *re.findall(r"\d+", name)].append(path)
+    stems = {frozenset(re.sub(r"\d+", "", path) for path in some) for some in sets.values()}
+    if len(stems) > 1 or len(next(iter(stems))) == 1:
+        sets = defaultdict(list)
+        for path in paths:
+            sets[posixpath.dirname(path),].append(path)
+    names = {}
+    for (folder, *numbers), some in sets.items():
+        words = [re.split(r"(?<=[-_. ])|(?=[-_. ])", posixpath.basename(path)) for path in some]
+        if not any(holds_steps(posixpath.basename(path)) for path in some):
+            for end in (0, -1):
+                while len(some) > 1 and len({w[end] for w in words}) == 1 < min(map(len, words)):
+                    words = [w[1:] if end == 0 else w[:-1] for w in words]
+        group = "-".join(numbers) if len(sets) > 1 else ""
+        for path, kept in zip(some, words, strict=True):
+            names[path] = posixpath.join(folder, group, "".join(kept))
+    return names
+
+
+def _array(name: str, opened: _Opener, size: int, budget: Budget | None, is_alone: bool) -> Any:
+    """Without a budget, objects are not rebuilt."""
+    with opened() as stream:
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        self.shape, self._column_major, self.dtype = read_header(stream)
-        self._name, self._stream, self._start = name, stream, stream.tell()
-        self._bytes = math.prod(self.shape) * self.dtype.itemsize
-        if not self.dtype.hasobject and self._start + self._bytes != size:
-            raise ValueError(f"the size of {name!r} does not match its shape")
+        shape, is_column_major, dtype = read_header(stream)
+        start, problem = stream.tell(), "they are never loaded"
+        if dtype.hasobject and budget:
+            try:
+                return Unpickler(stream, budget).checked()
+            except ValueError as error:
+                problem = str(error)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if self.dtype.hasobject:
-            raise ValueError(
-                f"{self._name!r} holds pickled Python objects, which are not safe to load. "
-                "Save it as an array of numbers or strings."
-            )
-        if self._column_major:
-            return self._whole[rows]
-        start, stop, _ = rows.indices(self.shape[0])
-        width = math.prod(self.shape[1:])
-        values = self._read(start * width, (stop - start) * width)
-        return values.reshape(stop - start, *self.shape[1:])
+    def refuse(*_rows: int) -> np.ndarray:
+        raise ValueError(f"{name!r} holds pickled Python objects, and {problem}")
 
-    @cached_property
-    def _whole(self) -> np.ndarray:
-        if self._bytes > COLUMN_MAJOR_BYTES:
+    if dtype.hasobject:  # harmless as long as it is only a note beside the steps
+        return refuse() if holds_steps(name) or is_alone else View(shape, dtype, refuse)
+    if start + math.prod(shape) * dtype.itemsize != size:
+        raise ValueError(f"the size of {name!r} does not match its shape")
+    flat = stored(opened, start, (math.prod(shape),), dtype)
+    if not shape:
+        return flat[:].reshape(())
+    if not is_column_major:
+        return stored(opened, start, shape, dtype)
+
+    @cache
+    def whole() -> np.ndarray:
+        if size - start > COLUMN_MAJOR_BYTES:
             raise ValueError(
-                f"{self._name!r} is in Fortran order and over {COLUMN_MAJOR_BYTES >> 30} GiB. "
+                f"{name!r} is in Fortran order and over {COLUMN_MAJOR_BYTES >> 30} GiB. "
                 "Save it through numpy.ascontiguousarray."
             )
-        return self._read(0, math.prod(self.shape)).reshape(self.shape, order="F")
+        return flat[:].reshape(shape, order="F")
 
-    def _read(self, first: int, count: int) -> np.ndarray:
-        position = self._start + first * self.dtype.itemsize
-        if position != self._stream.tell():
-            self._stream.seek(position)
-        return np.frombuffer(self._stream.read(count * self.dtype.itemsize), self.dtype, count)
+    return View(shape, dtype, lambda first, stop: whole()[first:stop])
+
+
+def stored(opened: _Opener, start: int, shape: tuple[int, ...], dtype: np.dtype) -> View:
+    """An array that lies row by row in a stream. Reading is quick as long as it moves forwards."""
+    width = math.prod(shape[1:])
+
+    def read(first: int, stop: int) -> np.ndarray:
+        count, position = (stop - first) * width, start + first * width * dtype.itemsize
+        with opened() as stream:
+            if position != stream.tell():
+                stream.seek(position)
+            values = np.frombuffer(stream.read(count * dtype.itemsize), dtype, count)
+        return values.reshape(stop - first, *shape[1:])
+
+    return View(shape, dtype, read)

@@ -4,13 +4,17 @@ import base64
 import re
 from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from offbeat.datasets.readers import base
 from offbeat.datasets.readers.base import TABLE_BYTES, Part, Reader, SourceFile, decoding
+
+_SLACK = 2  # a table may be so many times too large, since texts are judged by the longest
 
 
 class ParquetReader(Reader):
@@ -32,9 +36,9 @@ class ParquetReader(Reader):
             rows = sum(parquet.metadata.row_group(index).num_rows for index in part.selector)
             names = parquet.schema_arrow.names
             wanted = [name for name in names if columns is None or name in columns]
-            found = 0
+            found, size = 0, max(part.size, _text_bytes(part, parquet, wanted or names) // _SLACK)
             for batch in parquet.iter_batches(
-                batch_size=max(1, rows * TABLE_BYTES // max(part.size, TABLE_BYTES)),
+                batch_size=max(1, rows * TABLE_BYTES // max(size, TABLE_BYTES)),
                 row_groups=part.selector,
                 columns=wanted if 0 < len(wanted) < len(names) else None,
                 use_threads=False,
@@ -42,6 +46,46 @@ class ParquetReader(Reader):
                 found += len(batch)
                 yield pa.Table.from_batches([batch])
             _check_count(found, rows)
+
+
+def _text_bytes(part: Part, parquet: pq.ParquetFile, names: list[str]) -> int:
+    """The most that these columns' texts can take. The footer counts a repeated text only once."""
+    leaves = [
+        (index, leaf)
+        for index, leaf in enumerate(map(parquet.schema.column, range(len(parquet.schema))))
+        if leaf.physical_type.endswith("BYTE_ARRAY")
+        and (leaf.path in names or any(leaf.path.startswith(f"{name}.") for name in names))
+    ]
+    total = 0
+    with part.file.open() as source:
+        for group, (index, leaf) in product(part.selector, leaves):
+            chunk = parquet.metadata.row_group(group).column(index)
+            longest = leaf.length or chunk.total_uncompressed_size
+            if not leaf.length and longest * chunk.num_values > TABLE_BYTES // len(leaves):
+                coded = [leaf.path] if chunk.has_dictionary_page else []
+                probe = pq.ParquetFile(
+                    source,
+                    metadata=parquet.metadata,
+                    read_dictionary=coded,
+                    buffer_size=1 << 16,
+                    pre_buffer=False,
+                )
+                # One row brings the whole dictionary with it.
+                first = next(probe.reader.iter_batches(1, [group], [index], use_threads=False))
+                longest = _longest(first.column(0))
+            total += longest * chunk.num_values
+    return total
+
+
+def _longest(array: pa.Array) -> int:
+    if isinstance(array, pa.StructArray):
+        return max(map(_longest, array.flatten()), default=0)
+    for inner in ("dictionary", "values", "storage"):
+        if hasattr(array, inner):
+            return _longest(getattr(array, inner))
+    if pa.types.is_decimal(array.type):
+        return array.type.byte_width
+    return pc.max(pc.binary_length(array.cast(pa.large_binary()))).as_py() or 0
 
 
 def _check_count(found: int, stated: int) -> None:

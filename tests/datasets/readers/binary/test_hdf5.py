@@ -36,7 +36,7 @@ def test_d4rl(tmp_path, monkeypatch, userblock_size):
     }
     path = write(tmp_path / "log.hdf5", arrays, userblock_size=userblock_size)
     shrink(monkeypatch)
-    assert format_of(path) == "D4RL HDF5"
+    assert format_of(path) == "HDF5"
     assert len(tables(path)) == 2
     assert read(path) == {name: a for name, a in arrays.items() if "/" not in name} | {
         "rewards": [1.0, 2.0]

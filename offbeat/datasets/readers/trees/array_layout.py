@@ -10,14 +10,14 @@ import numpy as np
 from offbeat.datasets.readers.tensors import ArrayLike, Column, row_count
 from offbeat.errors import listing
 
-_ACTION = re.compile(r"act(ion)?s?", re.I)
-_REWARD = re.compile(r"rew(ard)?s?", re.I)
-_OBSERVATION = re.compile(r"(next_|new_)?(obs|observations?|states?)", re.I)
-_END_FLAG = re.compile(r"(is_)?(done|timeout|terminal|(termina|trunca)t(ed|ion))s?", re.I)
-_EPISODE_ID = re.compile(r"episodes?|(episode|eps?|traj|trajectory|mdp)_(ids?|index|idx)", re.I)
+ACTION = re.compile(r"act(ion)?s?", re.I)
+REWARD = re.compile(r"rew(ard)?s?", re.I)
+OBSERVATION = re.compile(r"(next_|new_)?(obs|observations?|states?)", re.I)
+END_FLAG = re.compile(r"(is_)?(done|timeout|terminal|(termina|trunca)t(ed|ion))s?", re.I)
+EPISODE_ID = re.compile(r"episodes?|(episode|eps?|traj|trajectory|mdp)_(ids?|index|idx)", re.I)
 
 # The row after each episode's last step, from each kind of split array and the number of steps.
-_SPLITS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+SPLITS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "indices": lambda cuts, steps: np.append(cuts, steps),
     "episode_starts": lambda starts, steps: np.append(starts[starts != 0], steps),
     "episode_ends": lambda ends, steps: ends + (steps - 1 in ends[-1:]),  # inclusive or not
@@ -41,16 +41,16 @@ Layout = ArrayLayout  # its released name
 
 def find_layout(arrays: Mapping[str, Column]) -> ArrayLayout:
     """Sorts arrays by their lengths. Raises ValueError where steps would be lost."""
-    lengths = {name: n for name, array in arrays.items() if (n := row_count(array)) is not None}
+    lengths = lengths_of(arrays)
     for name in arrays.keys() - lengths.keys():
-        if _holds_steps(name):
+        if holds_steps(name):
             raise ValueError(f"{name!r} does not hold one entry for each step")
-    steps = _step_count({n: length for n, length in lengths.items() if n.lower() not in _SPLITS})
+    steps = step_count(lengths)
     plain = {name: array for name in lengths if not isinstance(array := arrays[name], Mapping)}
     splits = [name for name, array in plain.items() if _is_split(name, array, steps)]
     lengths = {name: length for name, length in lengths.items() if name not in splits}
     per_step = tuple(name for name, length in lengths.items() if length == steps)
-    id_column = next(filter(_EPISODE_ID.fullmatch, per_step), None)
+    id_column = next(filter(EPISODE_ID.fullmatch, per_step), None)
 
     if splits:
         ends = _split_ends(splits[0], plain[splits[0]], steps)
@@ -65,8 +65,8 @@ def find_layout(arrays: Mapping[str, Column]) -> ArrayLayout:
         if length == steps + len(ends):
             with_finals.append(name)
         elif splits and length == len(ends):
-            per_episode += [name] if _END_FLAG.fullmatch(name) else []
-        elif _holds_steps(name) or length > steps / 2:  # far shorter ones are notes, like a mean
+            per_episode += [name] if END_FLAG.fullmatch(name) else []
+        elif holds_steps(name) or length > steps / 2:  # far shorter ones are notes, like a mean
             found = listing(f"{name} has {length:,}" for name, length in lengths.items())
             raise ValueError(f"the arrays differ in length: {found}")
     needs_ids = id_column is None and bool(splits or (with_finals and len(ends) > 1))
@@ -75,14 +75,19 @@ def find_layout(arrays: Mapping[str, Column]) -> ArrayLayout:
     )
 
 
-def _holds_steps(name: str) -> bool:
-    return any(pattern.fullmatch(name) for pattern in (_ACTION, _REWARD, _OBSERVATION, _END_FLAG))
+def lengths_of(arrays: Mapping[str, Column]) -> dict[str, int]:
+    return {name: n for name, array in arrays.items() if (n := row_count(array)) is not None}
 
 
-def _step_count(lengths: Mapping[str, int]) -> int:
+def holds_steps(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in (ACTION, REWARD, OBSERVATION, END_FLAG))
+
+
+def step_count(lengths: Mapping[str, int]) -> int:
+    lengths = {name: length for name, length in lengths.items() if name.lower() not in SPLITS}
     if not lengths:
         raise ValueError("there are no arrays of steps")
-    for pattern in (_ACTION, _REWARD):
+    for pattern in (ACTION, REWARD):
         if name := next(filter(pattern.fullmatch, lengths), None):
             return lengths[name]
     longest = max(lengths.values())
@@ -91,19 +96,19 @@ def _step_count(lengths: Mapping[str, int]) -> int:
 
 
 def _is_split(name: str, array: ArrayLike, steps: int) -> bool:
-    if name.lower() not in _SPLITS or len(array.shape) != 1:
+    if name.lower() not in SPLITS or len(array.shape) != 1:
         return False
     if array.shape[0] != steps:
         return True
     # With an entry for every step it is an ordinary column, unless every step is an episode.
     head = array[:100]
-    ends = _SPLITS[name.lower()](head.astype(np.int64), len(head))
+    ends = SPLITS[name.lower()](head.astype(np.int64), len(head))
     return head.dtype.kind in "iu" and np.array_equal(ends, np.arange(len(head)) + 1)
 
 
 def _split_ends(name: str, array: ArrayLike, steps: int) -> np.ndarray:
     if array.shape[0] <= steps:
-        ends = _SPLITS[name.lower()](array[:].astype(np.int64), steps)
+        ends = SPLITS[name.lower()](array[:].astype(np.int64), steps)
         if steps in ends[-1:] and np.all(np.diff(ends, prepend=0) > 0):
             return ends
     raise ValueError(f"{name!r} does not divide the {steps:,} steps into episodes")
@@ -122,7 +127,7 @@ def _marked_ends(
         ids = arrays[id_column][:].reshape(steps)
         is_last[:-1] = ids[1:] != ids[:-1]
     else:
-        for name in filter(_END_FLAG.fullmatch, arrays):
+        for name in filter(END_FLAG.fullmatch, arrays):
             is_last |= arrays[name][:].reshape(steps).astype(bool)
     is_last[-1] = True
     return np.flatnonzero(is_last) + 1

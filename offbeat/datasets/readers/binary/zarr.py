@@ -1,0 +1,82 @@
+"""Zarr stores of either version, as a folder or zipped."""
+
+import math
+import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from offbeat.datasets.readers.base import SourceFile
+from offbeat.datasets.readers.binary.arrays import TreeReader, counters
+from offbeat.datasets.readers.binary.bundles import Bundle, zip_names
+from offbeat.datasets.readers.trees.nodes import Group
+from offbeat.datasets.readers.trees.views import BLOCK_BYTES, View
+from offbeat.errors import listing, require_extra
+
+MARKS = (".zgroup", ".zarray", "zarr.json")  # the top folder of a store has one of them
+# Any other codec may be a plug-in, and `pickle` would run what a chunk names.
+_CODECS = frozenset(
+    ["blosc", "zstd", "gzip", "zlib", "bz2", "lzma", "lz4", "bytes", "transpose", "sharding_indexed", "vlen-utf8", "vlen-bytes", "delta", "shuffle", "fixedscaleoffset", "quantize", "bitround", "packbits", "astype", "crc32", "crc32c", "adler32", "fletcher32"]
+)
+
+
+class ZarrReader(TreeReader):
+    name = "zarr"
+
+    def recognises(self, file: SourceFile, head: bytes) -> bool:
+        if isinstance(file, Bundle):
+            return posixpath.basename(file.members[0].path) in MARKS
+        return _top(zip_names(file, head)) is not None
+
+    @contextmanager
+    def tree(self, file: SourceFile) -> Iterator[Any]:
+        require_extra("zarr", "zarr")
+        import zarr
+        from fsspec.implementations.arrow import ArrowFSWrapper
+        from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+        from fsspec.implementations.zip import ZipFileSystem
+
+        with ExitStack() as stack:
+            if isinstance(file, Bundle):
+                files, path = ArrowFSWrapper(file.filesystem), file.path
+            else:
+                files = ZipFileSystem(stack.enter_context(file.open()))
+                stack.callback(files.close)
+                path = _top(files.zip.namelist()) or ""
+            files = AsyncFileSystemWrapper(files, asynchronous=True)
+            store = zarr.storage.FsspecStore(files, read_only=True, path=path)
+            root = zarr.open(store, mode="r")
+            tree = _node(root)
+            if isinstance(tree, Group) and (stated := counters(root.attrs, tree)):
+                tree = {**tree, **stated}
+            yield tree
+
+
+def _top(names: list[str]) -> str | None:
+    folders = [posixpath.dirname(name) for name in names if posixpath.basename(name) in MARKS]
+    return min(folders, key=len, default=None)
+
+
+def _node(node: Any) -> Any:
+    if not hasattr(node, "shape"):
+        members = dict(sorted(node.members()))
+        return Group(members, lambda name: _node(members[name]))
+    stated = node.metadata.to_dict()
+    codecs = _codec_names([stated.get(key) for key in ("compressor", "filters", "codecs")])
+    if odd := {name.removeprefix("numcodecs.") for name in codecs} - _CODECS:
+        raise ValueError(f"{node.path!r} uses the codec {listing(odd)}, which is not allowed")
+    if math.prod(node.shards or node.chunks) * node.dtype.itemsize > BLOCK_BYTES:
+        raise ValueError(f"a chunk of {node.path!r} is over {BLOCK_BYTES >> 30} GiB")
+    if not node.shape:
+        return np.asarray(node[()])
+    return View(node.shape, node.dtype, lambda start, stop: node[start:stop])
+
+
+def _codec_names(stated: Any) -> Iterator[str]:
+    if isinstance(stated, dict):
+        yield from (str(stated[key]) for key in ("id", "name") if key in stated)
+        stated = list(stated.values())
+    for inner in stated if isinstance(stated, list | tuple) else ():
+        yield from _codec_names(inner)
