@@ -16,8 +16,9 @@ from offbeat.core.environments import EnvFacts
 from offbeat.core.spaces import ActionSpace
 from offbeat.datasets.cache import cache_root, prepare, prepare_files, writing_to
 from offbeat.datasets.options import DataOptions, merged
-from offbeat.datasets.readers.base import SourceFile, decoding, table_spans
-from offbeat.datasets.readers.binary.arrays import tables_from_arrays
+from offbeat.datasets.readers.base import Declared, Hints, SourceFile, decoding, table_spans
+from offbeat.datasets.readers.binary.arrays import declared_by_arrays, tables_from_arrays
+from offbeat.datasets.readers.binary.arrow import WrittenFile
 from offbeat.datasets.readers.dialects.minari import local_dataset
 from offbeat.datasets.readers.tensors import cells_to_arrow
 from offbeat.datasets.storage.places import Place
@@ -116,24 +117,28 @@ def prepare_in_memory(
     name = f"<{type(source).__name__} in memory>"
     if placement.engine == "local" and _is_a(source, "ray.data", "Dataset"):
         raise InputError("Only Ray can read a ray.data.Dataset, so engine cannot be local.")
-    tables = _tables(source, name)
+    hints = Hints(options.names, options.encoding, options.axes, options.rules)
+    declared = (
+        declared_by_arrays(source, name, hints) if isinstance(source, Mapping) else Declared()
+    )
+    tables = _tables(source, name, hints)
     # In the cache, because that is where every worker can read.
     folder = cache_root() / f".incoming-{uuid.uuid4().hex}"
     try:
         with writing_to(None):
             folder.make_folder()
-            files, digest = _written(tables, folder, name)
+            files, digest = _written(tables, declared, folder, name)
         return prepare_files(Listing(files), digest, (name,), options, out, placement)
     finally:
         with suppress(OSError):
             folder.remove_folder()
 
 
-def _tables(source: Any, name: str) -> Iterator[pa.Table]:
+def _tables(source: Any, name: str, hints: Hints) -> Iterator[pa.Table]:
     if isinstance(source, pa.Table | pa.RecordBatch):
         return _slices(pa.table(source))
     if isinstance(source, Mapping):
-        return tables_from_arrays(source, name)
+        return tables_from_arrays(source, name, hints=hints)
     if _is_a(source, "pandas", "DataFrame"):
         return _frame_tables(source, name)
     if _is_a(source, "ray.data", "Dataset"):
@@ -181,17 +186,19 @@ def _dataset_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
     ordered.context.execution_options.preserve_order = True
     try:
         for block in ordered.iter_batches(batch_size=None, batch_format=None):
-            yield from _tables(block, name)
+            yield from _tables(block, name, Hints(axes="step"))
     except OffbeatError:
         raise
     except Exception as error:  # the dataset runs the caller's own functions
         raise TrainingError(f"{name}: the dataset failed while running: {error}") from error
 
 
-def _written(tables: Iterable[pa.Table], folder: Place, name: str) -> tuple[list[SourceFile], str]:
+def _written(
+    tables: Iterable[pa.Table], declared: Declared, folder: Place, name: str
+) -> tuple[list[SourceFile], str]:
     """A file a table, and the digest of them all. Sharing one name, they share a row count."""
     files: list[SourceFile] = []
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(declared).encode())
     for table in filter(len, tables):
         content = pa.BufferOutputStream()
         with pa.ipc.new_stream(content, table.schema) as writer:
@@ -200,5 +207,7 @@ def _written(tables: Iterable[pa.Table], folder: Place, name: str) -> tuple[list
         digest.update(buffer)
         with place.writer() as file:
             file.write(buffer)
-        files.append(SourceFile(place.filesystem, place.path, name, buffer.size, 0))
+        files.append(
+            WrittenFile(place.filesystem, place.path, name, buffer.size, 0, declared=declared)
+        )
     return files, digest.hexdigest()

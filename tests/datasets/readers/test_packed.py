@@ -73,7 +73,7 @@ def test_shape_must_match_the_bytes():
 
 
 def test_a_huge_memo_index_is_not_allocated():
-    with pytest.raises(ValueError, match="damaged"):
+    with pytest.raises(ValueError, match="something other than an array"):
         unpack(framed(b"Nr\xff\xff\xff\x7f."))
 
 

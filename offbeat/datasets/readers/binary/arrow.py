@@ -2,16 +2,24 @@
 
 import posixpath
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from offbeat.datasets.readers import base
-from offbeat.datasets.readers.base import Part, Reader, SourceFile, decoding
+from offbeat.datasets.readers.base import Declared, Part, Reader, SourceFile, decoding
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _MESSAGE_MARK = b"\xff\xff\xff\xff"
 _END_OF_STREAM = _MESSAGE_MARK + bytes(4)
 _HUGGING_FACE_SIDECARS = ("dataset_info.json", "state.json")
+
+
+@dataclass(frozen=True)
+class WrittenFile(SourceFile):
+    """Rows that were in memory, with what their layout there declared."""
+
+    declared: Declared = field(default_factory=Declared)
 
 
 class ArrowReader(Reader):
@@ -37,6 +45,9 @@ class ArrowReader(Reader):
             else:
                 batches = map(pa.ipc.open_file(source).get_batch, part.selector)
             yield from base.merged(table for batch in batches for table in _tables(batch))
+
+    def declared(self, file: SourceFile) -> Declared:
+        return file.declared if isinstance(file, WrittenFile) else Declared()
 
     def sidecars(self, files: Sequence[SourceFile]) -> list[SourceFile]:
         folders = {posixpath.dirname(file.path) for file in files if file.path.endswith(".arrow")}

@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,8 +18,10 @@ from offbeat.errors import listing, require_extra
 
 MARKS = (".zgroup", ".zarray", "zarr.json")  # the top folder of a store has one of them
 # Any other codec may be a plug-in, and `pickle` would run what a chunk names.
-_CODECS = frozenset(
-    ["blosc", "zstd", "gzip", "zlib", "bz2", "lzma", "lz4", "bytes", "transpose", "sharding_indexed", "vlen-utf8", "vlen-bytes", "delta", "shuffle", "fixedscaleoffset", "quantize", "bitround", "packbits", "astype", "crc32", "crc32c", "adler32", "fletcher32"]
+_CODECS = re.compile(
+    r"(numcodecs\.)?(blosc|zstd|gzip|zlib|bz2|lzma|lz4|bytes|transpose|sharding_indexed|vlen-utf8"
+    r"|vlen-bytes|delta|shuffle|fixedscaleoffset|quantize|bitround|packbits|astype|crc32c?|adler32"
+    r"|fletcher32)"
 )
 
 
@@ -38,9 +41,12 @@ class ZarrReader(TreeReader):
         from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
         from fsspec.implementations.zip import ZipFileSystem
 
+        class Folders(ArrowFSWrapper):
+            fsid = None  # it would ask for the host of an HDFS cluster
+
         with ExitStack() as stack:
             if isinstance(file, Bundle):
-                files, path = ArrowFSWrapper(file.filesystem), file.path
+                files, path = Folders(file.filesystem, skip_instance_cache=True), file.path
             else:
                 files = ZipFileSystem(stack.enter_context(file.open()))
                 stack.callback(files.close)
@@ -65,7 +71,7 @@ def _node(node: Any) -> Any:
         return Group(members, lambda name: _node(members[name]))
     stated = node.metadata.to_dict()
     codecs = _codec_names([stated.get(key) for key in ("compressor", "filters", "codecs")])
-    if odd := {name.removeprefix("numcodecs.") for name in codecs} - _CODECS:
+    if odd := [name for name in codecs if not _CODECS.fullmatch(name)]:
         raise ValueError(f"{node.path!r} uses the codec {listing(odd)}, which is not allowed")
     if math.prod(node.shards or node.chunks) * node.dtype.itemsize > BLOCK_BYTES:
         raise ValueError(f"a chunk of {node.path!r} is over {BLOCK_BYTES >> 30} GiB")

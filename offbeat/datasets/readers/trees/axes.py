@@ -276,14 +276,15 @@ def _without_padding(padded: Stretch, source: str, lengths: np.ndarray, label: s
     layout = padded.layout
 
     def episode(index: int) -> Tree:
-        arrays = {name: padded.arrays[name][index : index + 1][0] for name in layout.per_episode}  # type: ignore[index]
-        for extra, names in enumerate([layout.per_step, layout.with_finals]):
+        arrays = {}
+        for name, column in padded.arrays.items():
+            extra = name in layout.with_finals
             start = index * (layout.ends[0] + extra)
             rows = range(start, start + lengths[index] + extra)
-            for name in names:
-                arrays[name] = views.each_array(
-                    padded.arrays[name], lambda a: views.window(a, rows)
-                )
+            if name in layout.per_episode:
+                arrays[name] = views.each_array(column, lambda flags: flags[:].ravel()[index])
+            else:
+                arrays[name] = views.each_array(column, partial(views.window, spans=[rows]))
         return arrays
 
     padding = layout.steps - int(lengths.sum())

@@ -265,7 +265,7 @@ def _stable_baselines(tree: Tree, how: _Reading) -> Steps | None:
     # With `optimize_memory_usage`, the newest step's next observation overwrote the oldest step's.
     is_replay = "returns" not in ring and "episode_starts" not in ring
     if is_full and is_replay and sum(map(bool, map(OBSERVATION.fullmatch, ring))) == 1:
-        ring = views.each_array(ring, lambda array: views.window(array, range(1, size)))
+        ring = views.each_array(ring, lambda array: views.window(array, [range(1, size)]))
         notes.append("The oldest slot is not a row, since the newest step may have overwritten it.")
     rewards = ring.get("rewards")
     is_batch = rewards is not None and not isinstance(rewards, Mapping) and rewards.shape[1:] > (1,)
@@ -302,7 +302,7 @@ def _ring(arrays: Tree, slots: range, size: int, position: int) -> Tree:
     filled, capacity = slots[:size], _capacity(arrays)
     return {
         name: views.each_array(
-            column, lambda array: views.window(array, filled[position:], filled[:position])
+            column, lambda array: views.window(array, [filled[position:], filled[:position]])
         )
         if row_count(column) == capacity
         else column

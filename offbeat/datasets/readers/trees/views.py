@@ -81,7 +81,7 @@ def repeated(array: ArrayLike, times: int) -> ArrayLike:
     return View((array.shape[0] * times, *array.shape[1:]), array.dtype, read)
 
 
-def window(array: ArrayLike, *spans: range) -> ArrayLike:
+def window(array: ArrayLike, spans: Sequence[range]) -> ArrayLike:
     """These runs of rows, one after another."""
 
     def read(start: int, stop: int) -> np.ndarray:

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -25,8 +27,8 @@ def test_members_are_read_in_runs_of_rows(tmp_path, monkeypatch, save, order):
 
 
 def test_pickled_steps_are_refused(tmp_path):
-    np.savez(tmp_path / "log.npz", obs=[{"a": 1}], acts=[0])
-    with pytest.raises(InputError, match=r"log\.npz: .*'obs' holds pickled Python objects"):
+    np.savez(tmp_path / "log.npz", obs=[Fraction(1, 2)], acts=[0])
+    with pytest.raises(InputError, match=r"log\.npz: .*'obs' holds pickled .*fractions.Fraction"):
         read(tmp_path / "log.npz")
 
 
