@@ -44,10 +44,11 @@ def known_episodes(seed=0, lengths=(4, 8, 7, 5, 6, 6)):
     def values(*shape):
         return rng.normal(size=shape).astype(np.float32)
 
-    return [
-        Episode(5 * values(3) + values(n + 1, 3).cumsum(0) / 9, values(n, 2), values(n), i % 3 != 1)
-        for i, n in enumerate(lengths)
-    ]
+    def episode(steps, terminated):
+        obs = 5 * values(3) + values(steps + 1, 3).cumsum(0) / 9
+        return Episode(obs, values(steps, 2), np.ceil(values(steps) * 64) / 64, terminated)
+
+    return [episode(n, i % 3 != 1) for i, n in enumerate(lengths)]
 
 
 def true_transitions(episodes):

@@ -62,7 +62,7 @@ class Unpickler(pickle._Unpickler):
     def __init__(
         self, stream: IO[bytes], budget: Budget, names: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__(_Counted(stream, budget), encoding="latin1")  # type: ignore[arg-type]
+        super().__init__(_Counted(stream, budget), encoding="latin1")
         self._budget = budget
         self._names = {**_NAMES, "_codecs.encode": self._encoded, **(names or {})}
         self.dispatch = self  # type: ignore[misc, assignment]
@@ -109,7 +109,8 @@ class Unpickler(pickle._Unpickler):
             _check_array(data, dtype, shape)
             self._budget.spend(built=math.prod(shape) * dtype.value.itemsize)
             data = bytes(data) if isinstance(data, bytearray) else data
-            target.__setstate__((1, shape, dtype.value, bool(fortran), data))
+            checked: Any = (1, shape, dtype.value, bool(fortran), data)
+            target.__setstate__(checked)
         elif not isinstance(target, dict):  # an OrderedDict's attributes hold no steps
             raise ValueError("it sets the state of something other than an array")
 
@@ -182,7 +183,7 @@ def _expanded_bytes(value: Any, known: dict[int, int], depth: int) -> int:
     if id(value) not in known:
         if depth > _DEPTH:
             raise ValueError(f"its containers are nested more than {_DEPTH} deep")
-        items = value.flat if isinstance(value, np.ndarray) else value
+        items: Any = value.flat if isinstance(value, np.ndarray) else value
         items = value.values() if isinstance(value, dict) else items
         known[id(value)] = 8 + sum(
             8 if type(item) is float else _expanded_bytes(item, known, depth + 1) for item in items
@@ -206,16 +207,22 @@ class _Dtype:
         if cell:
             value = np.dtype((cell[0].value, cell[1]))
         elif names:
+            if not all(type(name) is str for name in names):
+                raise ValueError("a structured array's description is damaged")
             formats, offsets = ([fields[name][at] for name in names] for at in (0, 1))
             kinds = [kind.value for kind in formats]
+            if sum(kind.itemsize or math.inf for kind in kinds) > self.value.itemsize:
+                raise ValueError("a structured array has fields that are empty or overlap")
             layout: Any = {"names": names, "formats": kinds, "offsets": offsets}
             value = np.dtype(layout | {"itemsize": self.value.itemsize})
         elif self.value.kind in "Mm":
             unit, count = rest[-1][1][:2]
             unit = unit.decode() if isinstance(unit, bytes) else unit
-            value = np.dtype(f"{self.value.kind}8[{count:d}{unit:.8s}]").newbyteorder(order)
+            value = np.dtype(f"{self.value.kind}8[{count:d}{unit:.8s}]")
         else:
-            value = self.value.newbyteorder(">" if order == ">" else "<")
+            value = self.value
+        if not (cell or names):
+            value = value.newbyteorder(">" if order == ">" else "<")
         if value.hasobject and value.kind != "O":
             raise ValueError("it holds a structured array with objects in its fields")
         self.value = value
@@ -228,10 +235,11 @@ def _check_array(data: object, dtype: object, shape: object) -> None:
         and not dtype.value.shape
         and isinstance(data, list if dtype.value.hasobject else bytes | bytearray | memoryview)
         and isinstance(shape, tuple)
-        and all(isinstance(side, int) and side >= 0 for side in shape)
+        and len(shape) <= _DEPTH
+        and all(isinstance(side, int) and 0 <= side < 1 << 63 for side in shape)
     ):
         raise ValueError("an array's description is damaged")
-    size = len(data)  # type: ignore[arg-type]
+    size = len(data)
     if math.prod(shape) * (1 if dtype.value.hasobject else dtype.value.itemsize) != size:
         raise ValueError(f"shape {shape} does not match its {size} bytes")
 

@@ -46,11 +46,12 @@ class NpzReader(TreeReader):
                 # Opening compares the two copies of a member's name, so a damaged one shows.
                 stream = streams.enter_context(archive.open(member))
                 if (name := member.filename.removesuffix(".npy")) != member.filename:
-                    opened = partial(nullcontext, stream)
+                    opened: Any = partial(nullcontext, stream)
                     is_alone = len(archive.infolist()) == 1
                     read = partial(_array, name, opened, member.file_size, budget, is_alone)
                     arrays[name] = cache(read)
-            yield _by_folder(arrays) if budget else Group(arrays, lambda name: arrays[name]())
+            is_flat = not budget or any(map(holds_steps, arrays))
+            yield Group(arrays, lambda name: arrays[name]()) if is_flat else _by_folder(arrays)
 
     @contextmanager
     def _opened(self, file: SourceFile) -> Iterator[zipfile.ZipFile]:
@@ -111,15 +112,20 @@ def _array_names(paths: list[str]) -> dict[str, str]:
             sets[posixpath.dirname(path),].append(path)
     names = {}
     for (folder, *numbers), some in sets.items():
-        words = [re.split(r"(?<=[-_. ])|(?=[-_. ])", posixpath.basename(path)) for path in some]
-        if not any(holds_steps(posixpath.basename(path)) for path in some):
-            for end in (0, -1):
-                while len(some) > 1 and len({w[end] for w in words}) == 1 < min(map(len, words)):
-                    words = [w[1:] if end == 0 else w[:-1] for w in words]
         group = "-".join(numbers) if len(sets) > 1 else ""
-        for path, kept in zip(some, words, strict=True):
-            names[path] = posixpath.join(folder, group, "".join(kept))
+        for path, name in zip(some, _bare(list(map(posixpath.basename, some))), strict=True):
+            names[path] = posixpath.join(folder, group, name)
     return names
+
+
+def _bare(names: list[str]) -> list[str]:
+    """Without the words that all begin or end with, if known names are what is left."""
+    words = [re.findall(r"[^\W\d_]+|\d+|.", name, re.DOTALL) for name in names]
+    for end in (0, -1):
+        while len(names) > 1 and len({each[end] for each in words}) == 1 < min(map(len, words)):
+            words = [each[1:] if end == 0 else each[:-1] for each in words]
+    bare = list(map("".join, words))
+    return bare if any(holds_steps(name) or name == "a" for name in bare) else names
 
 
 def _array(name: str, opened: _Opener, size: int, budget: Budget | None, is_alone: bool) -> Any:

@@ -1,18 +1,20 @@
 """Pickles of arrays and plain containers, and the files of `torch.save`, read without torch."""
 
+import hashlib
 import io
 import math
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
-from offbeat.datasets.readers.base import SourceFile
+from offbeat.datasets.readers.base import Part, SourceFile
 from offbeat.datasets.readers.binary.arrays import TreeReader
 from offbeat.datasets.readers.binary.bundles import first_zip_name, plain_head
 from offbeat.datasets.readers.binary.npz import stored
@@ -39,6 +41,11 @@ _STORAGES = {
     "Bool": "?",
 }
 
+# A pickle of many small objects is slow to load, and is wanted three times: for its first rows,
+# for its layout, and for all its rows. It is kept, by its digest, until those have been read.
+_KEPT_BYTES = 128 << 20
+_kept: dict[bytes, Any] = {}
+
 
 class PickleReader(TreeReader):
     name = "pickle"
@@ -47,15 +54,32 @@ class PickleReader(TreeReader):
     def recognises(self, file: SourceFile, head: bytes) -> bool:
         return bool(_PICKLE.match(plain_head(file, head)))
 
+    def read(self, part: Part, columns: Container[str] | None = None) -> Iterator[pa.Table]:
+        yield from super().read(part, columns)
+        if columns is not None:
+            _kept.clear()
+
     @contextmanager
     def tree(self, file: SourceFile) -> Iterator[Any]:
-        budget, found = Budget(), []
-        names = {"torch.storage._load_from_bytes": partial(_nested_storage, budget)}
-        with closing(contents(file)) as members:
-            for _, stream in members:
-                while stream.peek(1):  # a script may have added one pickle after another
-                    found.append(Unpickler(stream, budget, _TORCH_NAMES | names).checked())
-        yield found[0] if len(found) == 1 else found
+        with file.open() as source:
+            digest = hashlib.sha256(source.read()).digest() if file.size <= _KEPT_BYTES else b""
+        if (held := _kept.get(digest)) is None:
+            _kept.clear()
+            budget = Budget()
+            held = _loaded(file, budget)
+            if digest and budget.read <= _KEPT_BYTES:
+                _kept[digest] = held
+        yield held
+
+
+def _loaded(file: SourceFile, budget: Budget) -> Any:
+    names = _TORCH_NAMES | {"torch.storage._load_from_bytes": partial(_nested_storage, budget)}
+    found = []
+    with closing(contents(file)) as members:
+        for _, stream in members:
+            while stream.peek(1):  # a script may have added one pickle after another
+                found.append(Unpickler(stream, budget, names).checked())
+    return found[0] if len(found) == 1 else found
 
 
 class TorchReader(TreeReader):

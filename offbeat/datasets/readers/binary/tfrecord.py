@@ -94,9 +94,8 @@ class TfRecordReader(Reader):
             f"Left out {listing(unread)}. A feature is read if it holds numbers of a fixed shape, "
             f"text, or 8-bit JPEG or PNG images of at most {limits.ROW_WIDTH:,} values."
         )
-        has_own_ids = any(_path(key, is_rlds) == ["episode"] for key in features)
         return Declared(
-            {"episode": ("episode",)} if is_rlds and not has_own_ids else {},
+            {"episode": ("episode",)} if is_rlds else {},
             notes=(note,) if of_episodes else (),
             warnings=(warning,) if unread else (),
         )
@@ -130,7 +129,7 @@ def _episode_tables(file: SourceFile, features: Mapping[str, _Feature]) -> Itera
 def _step_tables(file: SourceFile, features: Mapping[str, _Feature]) -> Iterator[pa.Table]:
     size = sum(64 + math.prod(f.shape) * f.dtype.itemsize for f in features.values())
 
-    def cells(records: list[_Record], key: str) -> pa.Array:
+    def cells(records: Sequence[Mapping[str, Sequence[Any]]], key: str) -> pa.Array:
         feature, values = features[key], [record.get(key, ()) for record in records]
         if all(len(cell) == feature.stored_count for cell in values):
             return read_rows(feature.array([v for cell in values for v in cell]), 0, None)

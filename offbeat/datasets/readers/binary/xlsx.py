@@ -67,7 +67,7 @@ class XlsxReader(Reader):
                 for title, table in zip(read[:3], tables, strict=False)
                 if table.titles
             ]
-            doubts = []
+            doubts: list[str] = []
             for sheet in book.worksheets:
                 if sheet.title not in read and next(_rows(sheet), None):
                     other = _table(sheet, file.hints.names)

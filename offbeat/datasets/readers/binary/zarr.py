@@ -41,8 +41,20 @@ class ZarrReader(TreeReader):
         from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
         from fsspec.implementations.zip import ZipFileSystem
 
+        blosc_arrays: set[str] = set()
+
         class Folders(ArrowFSWrapper):
             fsid = None  # it would ask for the host of an HDFS cluster
+
+            def cat_file(self, path: str, start: Any = None, end: Any = None) -> bytes:
+                data = super().cat_file(path, start, end, seekable=True)
+                # Blosc takes the length in a chunk's header on trust, and reads on past its end.
+                key = posixpath.relpath(path, file.path)
+                is_chunk = posixpath.basename(key).lstrip("c.")[:1].isdigit()
+                is_blosc = is_chunk and key.startswith(tuple(blosc_arrays))
+                if is_blosc and int.from_bytes(data[12:16], "little") != len(data):
+                    raise ValueError(f"the chunk {key} is cut short or damaged")
+                return data
 
         with ExitStack() as stack:
             if isinstance(file, Bundle):
@@ -53,8 +65,8 @@ class ZarrReader(TreeReader):
                 path = _top(files.zip.namelist()) or ""
             files = AsyncFileSystemWrapper(files, asynchronous=True)
             store = zarr.storage.FsspecStore(files, read_only=True, path=path)
-            root = zarr.open(store, mode="r")
-            tree = _node(root)
+            root = zarr.open(store, mode="r", use_consolidated=False)  # which may be out of date
+            tree = _node(root, blosc_arrays)
             if isinstance(tree, Group) and (stated := counters(root.attrs, tree)):
                 tree = {**tree, **stated}
             yield tree
@@ -65,16 +77,18 @@ def _top(names: list[str]) -> str | None:
     return min(folders, key=len, default=None)
 
 
-def _node(node: Any) -> Any:
+def _node(node: Any, blosc_arrays: set[str]) -> Any:
     if not hasattr(node, "shape"):
         members = dict(sorted(node.members()))
-        return Group(members, lambda name: _node(members[name]))
+        return Group(members, lambda name: _node(members[name], blosc_arrays))
     stated = node.metadata.to_dict()
-    codecs = _codec_names([stated.get(key) for key in ("compressor", "filters", "codecs")])
+    codecs = list(_codec_names([stated.get(key) for key in ("filters", "compressor", "codecs")]))
     if odd := [name for name in codecs if not _CODECS.fullmatch(name)]:
         raise ValueError(f"{node.path!r} uses the codec {listing(odd)}, which is not allowed")
     if math.prod(node.shards or node.chunks) * node.dtype.itemsize > BLOCK_BYTES:
         raise ValueError(f"a chunk of {node.path!r} is over {BLOCK_BYTES >> 30} GiB")
+    if codecs[-1:] == ["blosc"] and not node.shards:
+        blosc_arrays.add(posixpath.join(node.path, ""))
     if not node.shape:
         return np.asarray(node[()])
     return View(node.shape, node.dtype, lambda start, stop: node[start:stop])

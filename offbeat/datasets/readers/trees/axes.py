@@ -99,9 +99,13 @@ class _Batch:
 
     def may_have_two_axes(self) -> bool:
         obs, actions, rewards = self.of("obs"), self.of("action"), self.of("reward")
-        if len(self.shape) < 2 or 0 in self.shape or not obs or not actions:
+        if len(self.shape) < 2 or 0 in self.shape:
             return False
         outer, inner = self.shape
+        if not obs or not actions:  # under other names, any long array may be one of them
+            obs = [array for _, array in self._kinds if array.shape[0] >= outer]
+            if len(obs) < 2 or inner == 1:
+                return False
         if any(array.shape[:2] != self.shape for array in actions + rewards) or any(
             array.shape[:2] not in (self.shape, (outer + 1, inner), (outer, inner + 1))
             for array in obs
@@ -146,7 +150,7 @@ class _Batch:
         if whole_rows and outer ** min(inner - 1, 7) > 100:
             return STEP_ENV, "the end flags are set together all along axis 1"
         # Runs that end at different times differ from each other more than from step to step.
-        if self.ends[:-1, :-1].any():
+        if self.ends[:-1, :-1].any() and self.of("obs"):
             head = self._head(self.of("obs")[0]).astype(float)
             moves = [np.abs(np.diff(head, axis=axis)) for axis in (0, 1)]
             sizes = [move.mean() if move.size else np.nan for move in moves]
@@ -189,7 +193,7 @@ class _Batch:
             for array in self.of("flag")
             if array.shape in (self.shape, (*self.shape, 1)) and array.dtype.kind in "biuf"
         ]
-        return np.any(flags, axis=0) if flags else None
+        return np.logical_or.reduce(flags) if flags else None
 
     @cached_property
     def lengths(self) -> tuple[str, np.ndarray] | None:
@@ -211,8 +215,8 @@ class _Batch:
         """Whether an end is followed by another, or by an observation of zeros."""
         if self.ends is None or not self.of("obs"):
             return False
-        is_zero = ~self._head(self.of("obs")[0])[:, : self.shape[1]].any(axis=2)
-        ends = self.ends[: len(is_zero)]
+        head = self._head(self.of("obs")[0])[:, : self.shape[1]]
+        ends, is_zero = self.ends[: len(head)], ~head.any(axis=2)
         after_end = np.maximum.accumulate(ends, axis=1)[:, :-1]
         suspect = after_end & (ends | is_zero)[:, 1:]
         return 2 * suspect.sum() > after_end.sum()

@@ -85,10 +85,13 @@ def _stretch(arrays: dict[str, Column], name: str, id_name: str) -> Stretch:
 
 def ragged_steps(arrays: Tree, label: str) -> Steps | None:
     """The steps, if each entry of the arrays is an episode and these differ in length."""
+    action = next(filter(ACTION.fullmatch, arrays), None)
+    if action and _cell_lengths(arrays[action]) is None:
+        return None
     sizes = {name: found for name in arrays if (found := _cell_lengths(arrays[name])) is not None}
     uneven = [name for name, lengths in sizes.items() if np.ptp(lengths)]
     is_named = any(map(holds_steps, arrays))
-    lead = next(filter(ACTION.fullmatch, arrays), None) or next(iter(uneven), None)
+    lead = action or next(iter(uneven), None)
     if lead is None or lead not in uneven or not (is_named or 2 * len(uneven) > len(arrays)):
         return None
     count = len(sizes[lead])

@@ -74,7 +74,7 @@ def _found(held: Any, how: _Reading) -> Steps:
 
 def _general(tree: Tree, how: _Reading, usual: str | None = None) -> Steps:
     arrays = arrays_in(tree)
-    if isinstance(tree, Listed) or isinstance(arrays.get("next"), Mapping):
+    if isinstance(tree, Listed) or not {"next", "next/reward"}.isdisjoint(arrays):
         usual = EPISODE_STEP  # in TorchRL, time is the last batch axis
     steps = None if how.hints.axes == "step" else ragged_steps(arrays, how.label)
     return steps or batched_steps(arrays, how.label, how.hints.axes, usual)

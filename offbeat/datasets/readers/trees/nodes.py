@@ -73,6 +73,8 @@ def as_array(values: Any) -> ArrayLike:
 
 def by_key(items: Sequence[Mapping[Any, Any]], depth: int = 0) -> Listed:
     keys = {str(key): key for item in items for key in item}
+    if len(keys) * len(items) > 1_000_000 + 20 * sum(map(len, items)):
+        raise ValueError(f"its dicts have {len(keys):,} different keys, and share few of them")
     return Listed(keys, lambda name: node([item.get(keys[name]) for item in items], depth + 1))
 
 
