@@ -83,7 +83,7 @@ def cells_to_arrow(cells: Sequence[Any]) -> pa.Array:
         return to_arrow(np.stack(cells))
     if isinstance(first, dict) and all(_same_keys(cell, first) for cell in cells):
         return struct({str(key): cells_to_arrow([cell[key] for cell in cells]) for key in first})
-    plain = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
+    plain = list(map(_plain, cells))
     try:
         column = pa.array(plain)
     except (pa.ArrowException, OverflowError):
@@ -106,6 +106,12 @@ def as_scalars(column: pa.Array) -> pa.Array:
     """A column stored with shape (N, 1) as N scalars; any other column unchanged."""
     single = pa.types.is_fixed_size_list(column.type) and column.type.list_size == 1
     return column.flatten() if single else column
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, dict):  # Arrow takes only text as the names of fields
+        return {str(key): _plain(value) for key, value in cell.items()}
+    return cell.tolist() if isinstance(cell, np.ndarray) else cell
 
 
 def _same_shape(cell: object, model: np.ndarray) -> bool:

@@ -43,7 +43,7 @@ _STORAGES = {
 
 # A pickle of many small objects is slow to load, and is wanted three times: for its first rows,
 # for its layout, and for all its rows. It is kept, by its digest, until those have been read.
-_KEPT_BYTES = 128 << 20
+_KEPT_BYTES = 64 << 20  # a larger file is read by another process, which would leave it here
 _kept: dict[bytes, Any] = {}
 
 

@@ -39,6 +39,14 @@ def test_cells_keep_their_shape_and_notes_are_left_out():
     }
 
 
+def test_dicts_with_different_keys_are_one_struct():
+    assert rows({"obs": [{}, {1: 0.5}, None], "act": ACTIONS})["obs"] == [
+        {"1": None},
+        {"1": 0.5},
+        None,
+    ]
+
+
 def test_one_more_observation_is_a_final_row():
     assert rows({"obs": np.arange(4), "u": ACTIONS, "r": ACTIONS}) == {
         "obs": [0, 1, 2, 3],
