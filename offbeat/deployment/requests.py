@@ -15,7 +15,7 @@ import numpy as np
 from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
 from offbeat.errors import InputError, listing, suggestion
 from offbeat.policy.entries import checked_entries
-from offbeat.policy.observations import Rows, mask_inside, observation_rows, uncarried, windows
+from offbeat.policy.observations import Rows, mask_in, observation_rows, uncarried, windows
 from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy
 
 logger = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class Responder:
         )
         mask = request.get("mask")
         if mask is None and spec.has_masks:
-            if (mask := mask_inside(spec.mask_fields, request["obs"])) is None:
+            if (mask := mask_in(spec, request["obs"])) is None:
                 raise InputError('The policy was trained with action masks, so it needs "mask".')
             mask = mask[..., -1, :] if space.history > 1 else mask
         if mask is not None:

@@ -204,6 +204,10 @@ def _values(
             array = cells.without_missing_words(array) if fills else array
             flags = cells.truths_as_numbers(array) if field.boolean or are_flags else array
             values = cells.numbers(flags, history * field.size, np.float32)
+            if (
+                are_flags and field.keys and field.size == 1
+            ):  # a key that is left out allows nothing
+                values = np.where(cells.absent(array)[:, None], 0, values)
             if fills:
                 gaps = np.isnan(values) & cells.only_lacks_values(flags, values)[:, None]
         else:

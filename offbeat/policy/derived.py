@@ -42,6 +42,12 @@ def derived_for(space: ObservationSpace, records: Sequence[Any]) -> list[Derived
     return found
 
 
+def can_derive(space: ObservationSpace, record: Any) -> bool:
+    """Whether the record has every raw column that the space's derived ones are made from."""
+    own = space.derivation and _to_derive(space.derivation, space.derived_columns, frozenset())
+    return own is not None and all(inside(record, name) is not ABSENT for name, _ in own.inputs)
+
+
 @lru_cache(256)
 def _to_derive(
     derivation: Derivation, wanted: tuple[str, ...], given: frozenset[str]

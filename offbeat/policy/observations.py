@@ -12,8 +12,9 @@ import numpy as np
 
 from offbeat.core.preprocessing import is_missing, roots
 from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, entry_names, field_offsets
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing, printable
-from offbeat.policy.derived import Derived, derived_for
+from offbeat.policy.derived import Derived, can_derive, derived_for
 from offbeat.policy.lookup import (
     ABSENT,
     check_spelling,
@@ -127,6 +128,18 @@ def has_fields(space: ObservationSpace, obs: Any) -> bool:
     return all(look_up(obs, field) is not ABSENT for field in space.fields + space.images)
 
 
+def mask_in(spec: DataSpec, obs: Any) -> np.ndarray | None:
+    """As `mask_inside`, but a mask that was derived is made from its raw columns, if given."""
+    own = ObservationSpace(spec.mask_fields, (), spec.observations.history)
+    own, first = replace(own, derivation=spec.observations.derivation), obs
+    while isinstance(first, list) and first:
+        first = first[0]
+    if own.derived_columns and is_named(first) and can_derive(own, first):
+        rows = observation_rows(own, obs)
+        return rows.numbers.reshape(*rows.axes, -1) != 0
+    return mask_inside(spec.mask_fields, obs)
+
+
 def mask_inside(fields: tuple[Field, ...], obs: Any) -> np.ndarray | None:
     """The masks that the observations hold themselves, if they do, with their axes."""
     if isinstance(obs, list) and obs:
@@ -136,6 +149,14 @@ def mask_inside(fields: tuple[Field, ...], obs: Any) -> np.ndarray | None:
         return None
     for named in filter(None, (fields, (Field(MASK_KEY, (0,)),))):
         parts = [look_up(obs, field) for field in named]
+        if (
+            len(named) > 1
+            and all(field.keys for field in named)
+            and any(part is not ABSENT for part in parts)
+        ):
+            # It has a key for each action, and one that is left out allows nothing.
+            flags = [np.asarray(None if part is ABSENT else part, float) for part in parts]
+            return np.nan_to_num(np.stack(np.broadcast_arrays(*flags), -1)) != 0
         if not any(part is None or part is ABSENT for part in parts):
             arrays = [np.asarray(np.asarray(part).tolist(), bool) for part in parts]
             return arrays[0] if named[0].shape else np.stack(arrays, -1)

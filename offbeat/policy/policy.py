@@ -30,7 +30,7 @@ from offbeat.policy.entries import Entries, checked_entries
 from offbeat.policy.observations import (
     Rows,
     joined,
-    mask_inside,
+    mask_in,
     observation_rows,
     positions,
     uncarried,
@@ -215,7 +215,7 @@ class Policy:
             numbers = windows(numbers, rows.axes, space.history)
             pixels = None if pixels is None else windows(pixels, rows.axes, space.history)
         if mask is None and self.spec.has_masks:
-            mask = mask_inside(self.spec.mask_fields, obs)
+            mask = mask_in(self.spec, obs)
             if mask is None:
                 warnings.warn(_NO_MASK, stacklevel=4)
             elif space.history > 1:
@@ -272,7 +272,7 @@ class Episode:
             raise InputError("An episode takes one observation at a time.")
         self._window.append(rows)
         if mask is None and self._policy.spec.has_masks:
-            mask = mask_inside(self._policy.spec.mask_fields, obs)
+            mask = mask_in(self._policy.spec, obs)
         seen = joined(list(self._window)) if self._space.history > 1 else rows
         action, self.state = self._policy.step(seen, mask, deterministic, seed, state=self.state)
         return action

@@ -351,3 +351,18 @@ def test_a_policy_that_needs_nothing_new_is_stored_as_before(tmp_path):
     text = (tmp_path / "policy/policy.json").read_text()
     assert json.loads(text)["format_version"] == 1
     assert not any(key in text for key in ("fences", "filling", "derivation"))
+
+
+@pytest.mark.parametrize("derive", [{}, {"open": "{'go': x > 0, 'stay': x < 2}"}], ids=str)
+def test_a_mask_may_leave_keys_out_or_be_derived(tmp_path, derive):
+    masks = {0: {"stay": True}, 1: {"go": True, "stay": True}, 2: {"go": True}}
+    rows = [{"x": x} | ({} if derive else {"open": masks[x]}) for x in (1, 0, 2, 1)]
+    log = [
+        row | {"action": a, "reward": 1} for row, a in zip(rows, ["go", "stay"] * 2, strict=True)
+    ]
+    options = {"columns": {"obs": "x", "mask": "open"}, "derive": derive, "one_step": True}
+    policy = policy_for(OfflineData(written(tmp_path / "log.jsonl", log), **options).spec)
+    assert [policy.act(row) for row in rows[1:3]] == ["stay", "go"]
+    assert policy.act(pd.DataFrame(rows))[1:3].tolist() == ["stay", "go"]
+    assert asked(Responder(policy, False, None), obs=rows[1:3])["action"] == ["stay", "go"]
+    assert predicted(policy, written(tmp_path / "new.jsonl", rows))[1:3] == ["stay", "go"]

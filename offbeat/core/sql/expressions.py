@@ -61,7 +61,7 @@ class Expression:
 
 @lru_cache(1024)
 def parsed(sql: str) -> Expression:
-    nodes = list(_nodes(_expression(sql)))
+    nodes = nodes_of(sql)
     for node in nodes:
         if problem := _problem(node):
             raise SqlError(problem)
@@ -71,6 +71,11 @@ def parsed(sql: str) -> Expression:
             paths.append(tuple(node["qualified_name"]["path"][:-1]))
     texts = [each.get("column_names") for node in nodes for each in _used_as_text(node)]
     return Expression(tuple(dict.fromkeys(paths)), frozenset(map(tuple, filter(None, texts))))
+
+
+def nodes_of(sql: str) -> list[_Node]:
+    """Every part of the expression, as DuckDB's parser describes it."""
+    return list(_nodes(_expression(sql)))
 
 
 def conjuncts(sql: str) -> list[str]:

@@ -1,8 +1,9 @@
 """--derive and --where: new columns from a row's own, and the rows to keep."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import combinations, islice, product
 from typing import Any
 
@@ -11,12 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offbeat.core.preprocessing import Derivation, kind_in, roots
-from offbeat.core.sql import expressions, kinds, programs
+from offbeat.core.sql import expressions, kinds, pitfalls, programs
 from offbeat.core.sql.programs import Step, StepError
 from offbeat.datasets.columns import cells, paths
 from offbeat.datasets.columns.sql_values import converted, kinds_of, plainly
 from offbeat.datasets.readers.base import FAULT_COLUMN, reported_as
 from offbeat.errors import InputError, MissingColumn, printable, suggestion
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 10_000
 _MOST_READINGS = 200
@@ -41,8 +44,13 @@ class Deriver:
 
         A column that `like`, a policy's derivation, reads is read in the same way.
         """
-        for sql in where:
-            programs.reads((None, sql), ())
+        written: list[Step] = [*derive.items(), *((None, sql) for sql in where)]
+        for step in written:
+            try:
+                expressions.parsed(step[1])
+                pitfalls.refuse_slips(step[1])
+            except expressions.SqlError as error:
+                raise InputError(f"{programs.label(step)}: {error}.") from None
         # Apart, so that one part can leave out a row on which another cannot be run.
         conditions = tuple(part for sql in where for part in expressions.conjuncts(sql))
         steps: list[Step] = [*derive.items(), *((None, sql) for sql in conditions)]
@@ -60,6 +68,9 @@ class Deriver:
             except StepError as error:
                 errors.append(error)
             else:
+                for step in written:
+                    used = programs.reads(step, [*reading, *derive])
+                    _warn_once(step, any(reading.get(name) != "whole" for name in used))
                 return made
         if vain := [error for error in errors if error.unknown is not None]:
             known = [*sample.column_names, *paths.nested_names(sample), *derive]
@@ -95,6 +106,12 @@ class Deriver:
     def _run(self, table: pa.Table, file: str) -> programs.Result:
         with reported_as(f"{file}: cannot be given to SQL"):
             return programs.run(self.whole, self.where, partial(_read, table, file), len(table))
+
+
+@cache  # a log's first rows may be read several times
+def _warn_once(step: Step, has_fractions: bool) -> None:
+    for doubt in pitfalls.doubts(step[1], has_fractions):
+        logger.warning("%s: %s.", programs.label(step), doubt)
 
 
 def _read(table: pa.Table, file: str, name: str, kind: kinds.Kind) -> tuple[pa.Array, Any]:

@@ -104,14 +104,21 @@ def test_text_gives_what_typed_columns_give(sql, expected):
         ("current_date", "same result"),
         ("ago(INTERVAL 1 DAY)", "same result"),
         ("age(zoned)", "same result"),
+        ("-(price - 80)^2", "loses the minus"),
+        ("1 + (-price ** 2) / 3", "loses the minus"),
+        ("3 * -price^2", "loses the minus"),
+        ("-2^price", "loses the minus"),
+        ("price = NULL", "IS NULL"),
+        ("0 < price < 2", "chain|not SQL"),
+        ("sizes[0]", "count from 1"),
         ("nonesuch(price)", "nonesuch does not exist"),
         ("tags * 2", "tags as a list"),
     ],
 )
 def test_what_is_no_expression_of_one_row_is_refused(sql, message):
-    with pytest.raises(InputError, match=f"--derive new: .*{message}"):
+    with pytest.raises(InputError, match=f"--derive new: .*({message})"):
         Deriver.of(TYPED, {"new": sql}, (), "log")
-    with pytest.raises(InputError, match=f"--where .*{message}"):
+    with pytest.raises(InputError, match=f"--where .*({message})"):
         Deriver.of(TYPED, {}, [sql], "log")
 
 
@@ -176,3 +183,12 @@ def test_no_result_depends_on_where_batches_end(seed):
     edges = [0, *sorted(random.choice(np.arange(1, 40), 6, replace=False)), 40]
     pieces = [table[start:end] for start, end in pairwise(edges)]
     assert [row for piece in pieces for row in outcome(piece)] == outcome(table)
+
+
+def test_a_power_with_brackets_stands_and_a_doubtful_spelling_is_warned_of(caplog):
+    where = ["(-price)^2 > 3 AND 0 - price^2 < 0 AND -(price^2) < 0"]
+    deriver = Deriver.of(TYPED, {"a": "count // 2"}, where, "log")
+    assert deriver.apply(TYPED, "log")[1].tolist() == [False, False, True]
+    assert not caplog.text
+    Deriver.of(TYPED, {"b": "log(price) // 3"}, (), "log")
+    assert "base 10" in caplog.text and "floor(a / b)" in caplog.text
