@@ -76,7 +76,7 @@ def episode_end_warnings(
     elif limit and longest > limit:
         yield f"An episode has {longest:,} steps, more than the --time-limit of {limit:,}."
     # Where every end is flagged as a truncation, the log has settled the question.
-    is_open = tally.unexplained_lengths and not (tally.terminated_episodes or options.max_gap)
+    is_open = tally.unexplained_lengths.total() > 1 and not (tally.terminated_episodes or options.max_gap)
     if len(tally.lengths) > 1 and is_open and "terminated" not in roles:
         yield (
             "Episode lengths vary, but no episode terminates. If the shorter ones really ended, "
