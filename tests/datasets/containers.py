@@ -216,6 +216,10 @@ TREES = {
 }
 LISTS = {
     "episode dicts": lambda episodes: [episode.steps() for episode in episodes],
+    "splits of episode dicts": lambda episodes: {
+        "train": [episode.steps() for episode in episodes[:4]],
+        "test": [episode.steps() for episode in episodes[4:]],
+    },
     "episode dicts, T+1": lambda episodes: list(map(with_final_observations, episodes)),
     "episode tuples": lambda episodes: [tuple(episode.steps().values()) for episode in episodes],
     "dict of lists": dict_of_lists,

@@ -62,10 +62,10 @@ def batched_steps(arrays: Tree, label: str, given: str | None, usual: str | None
             notes=[f"{shapes}, read as ({axes.replace(',', ', ')}) because {reason}."]
         )
     has_rewards = bool(batch.of("reward"))
-    if usual:
-        sentence = f"{shapes}, read as ({usual.replace(',', ', ')}), as is usual in this layout."
-        said = {"notes": [sentence]} if has_rewards else {"warnings": [f"{sentence} {_CHOICE}"]}
-        return _steps(batch, usual, label).declaring("", **said)
+    if usual and not batch.has_inner_ends:
+        said = [f"{shapes}, read as ({usual.replace(',', ', ')}), as is usual here. {_CHOICE}"]
+        steps = _steps(batch, usual, label)
+        return steps.declaring(notes=said) if has_rewards else steps.declaring(warnings=said)
     if has_rewards:
         raise ValueError(f"{shapes.lower()}, and nothing shows which axis is time. {_CHOICE}")
     warning = (
@@ -195,6 +195,10 @@ class _Batch:
         ]
         return np.logical_or.reduce(flags) if flags else None
 
+    @property
+    def has_inner_ends(self) -> bool:
+        return self.ends is not None and bool(self.ends[:, :-1].any())
+
     @cached_property
     def lengths(self) -> tuple[str, np.ndarray] | None:
         """The array that tells steps from padding, and how many steps each episode has."""
@@ -247,7 +251,7 @@ def _steps(batch: _Batch, axes: str, label: str) -> Steps:
 
     arrays = per_step | with_finals | flags
     is_padded = not by_env and batch.lengths is not None
-    has_resets = not (by_env or is_padded) and batch.ends is not None and batch.ends[:, :-1].any()
+    has_resets = not (by_env or is_padded) and batch.has_inner_ends
     id_name = ENV_COLUMN if by_env or has_resets else "episode"
     own_id = next((name for name in per_step if EPISODE_ID.fullmatch(name)), None)
     id_name += "_group" * (id_name == own_id)

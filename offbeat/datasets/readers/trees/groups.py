@@ -14,6 +14,7 @@ from offbeat.datasets.readers.trees.array_layout import (
     ACTION,
     END_FLAG,
     OBSERVATION,
+    REWARD,
     SPLITS,
     find_layout,
     holds_steps,
@@ -84,23 +85,29 @@ def _stretch(arrays: dict[str, Column], name: str, id_name: str) -> Stretch:
 
 
 def ragged_steps(arrays: Tree, label: str) -> Steps | None:
-    """The steps, if each entry of the arrays is an episode and these differ in length."""
-    action = next(filter(ACTION.fullmatch, arrays), None)
-    if action and _cell_lengths(arrays[action]) is None:
-        return None
-    sizes = {name: found for name in arrays if (found := _cell_lengths(arrays[name])) is not None}
-    uneven = [name for name, lengths in sizes.items() if np.ptp(lengths)]
+    """The steps, if each entry of the arrays is an episode, and these could not be stacked."""
     is_named = any(map(holds_steps, arrays))
-    lead = action or next(iter(uneven), None)
-    if lead is None or lead not in uneven or not (is_named or 2 * len(uneven) > len(arrays)):
+    telling = [name for name in arrays if holds_steps(name) or not is_named]
+    if not any(_holds_objects(arrays[name]) for name in telling):
+        return None
+    sizes = {name: _cell_lengths(arrays[name]) for name in telling}
+    uneven = [name for name, lengths in sizes.items() if np.ptp(lengths)]
+    lead = next(filter(ACTION.fullmatch, telling), None) or next(iter(uneven), None)
+    if lead is None or not (is_named or 2 * len(uneven) > len(arrays)):
         return None
     count = len(sizes[lead])
-    others = [name for name in uneven if name != lead and len(sizes[name]) == count]
-    if not any(
-        np.isin(sizes[name] - sizes[lead], (-1, 0, 1)).mean() >= 0.5
-        and (OBSERVATION.match(name) or not any(map(OBSERVATION.fullmatch, arrays)))
-        for name in others
-    ):
+
+    def lines_up(name: str) -> bool:
+        is_other = name != lead and len(sizes[name]) == count
+        return is_other and np.isin(sizes[name] - sizes[lead], (-1, 0, 1)).mean() >= 0.5
+
+    # Episodes differ in length, or else have a reward for each of their steps.
+    if lead in uneven:
+        witnesses = [*filter(OBSERVATION.fullmatch, telling)] or telling
+        witnesses = [name for name in witnesses if name in uneven]
+    else:
+        witnesses = [name for name in filter(REWARD.fullmatch, telling) if sizes[name].min() > 1]
+    if not any(map(lines_up, witnesses)):
         return None
     listed = {name: column for name, column in arrays.items() if row_count(column) == count}
     if odd := [name for name in arrays if name not in listed and holds_steps(name)]:
@@ -108,12 +115,17 @@ def ragged_steps(arrays: Tree, label: str) -> Steps | None:
     return episode_steps(range(count), partial(_entry, listed), label)
 
 
-def _cell_lengths(column: Column) -> np.ndarray | None:
-    """For a list whose cells could not be stacked. A cell that is no sequence counts as empty."""
-    for array in leaves(column):
-        if isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.ndim == 1:
-            return np.array([_length(cell) for cell in array] or [0])
-    return None
+def _holds_objects(column: Column) -> bool:
+    return any(isinstance(a, np.ndarray) and a.dtype.kind == "O" for a in leaves(column))
+
+
+def _cell_lengths(column: Column) -> np.ndarray:
+    """A cell that is no sequence counts as empty."""
+    array = next(leaves(column))
+    if isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.ndim == 1:
+        return np.array([_length(cell) for cell in array] or [0])
+    count, length, *_ = (*array.shape, 0, 0)
+    return np.full(max(count, 1), length)
 
 
 def _length(cell: Any) -> int:

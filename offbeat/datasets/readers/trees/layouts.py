@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from offbeat.datasets.readers.base import Hints
-from offbeat.datasets.readers.tensors import Column, row_count
+from offbeat.datasets.readers.tensors import Column, leaves, row_count
 from offbeat.datasets.readers.trees import views
 from offbeat.datasets.readers.trees.array_layout import (
     OBSERVATION,
@@ -30,7 +32,7 @@ from offbeat.datasets.readers.trees.nodes import (
     node,
     values_of,
 )
-from offbeat.datasets.readers.trees.stretches import ENV_COLUMN, Steps, flat_steps
+from offbeat.datasets.readers.trees.stretches import ENV_COLUMN, Steps, chained, flat_steps
 from offbeat.datasets.roles import natural
 from offbeat.errors import listing
 
@@ -72,8 +74,9 @@ def _found(held: Any, how: _Reading) -> Steps:
     return _nested(raw, tree, how) or _general(tree, how)
 
 
-def _general(tree: Tree, how: _Reading, usual: str | None = None) -> Steps:
+def _general(tree: Tree, how: _Reading) -> Steps:
     arrays = arrays_in(tree)
+    usual = STEP_ENV if "episode_starts" in arrays else None  # a rollout of Stable-Baselines3
     if isinstance(tree, Listed) or not {"next", "next/reward"}.isdisjoint(arrays):
         usual = EPISODE_STEP  # in TorchRL, time is the last batch axis
     steps = None if how.hints.axes == "step" else ragged_steps(arrays, how.label)
@@ -97,7 +100,9 @@ def _named(held: Any, names: Sequence[str]) -> Tree:
         if not all(map(_is_sequence, held)):
             raise ValueError("its list holds something other than only dicts, tuples or arrays")
         are_arrays = not any(isinstance(item, list | tuple) for item in held)
-        if isinstance(held, tuple) or (are_arrays and len(held) == len(names)):
+        if isinstance(held, tuple) or (
+            len(held) == len(names) and (are_arrays or len(held[0]) != len(names))
+        ):
             return _zipped(names, list(map(node, held)))
         if len(widths := set(map(_size, held))) > 1:
             raise ValueError(f"its rows differ in length: {listing(sorted(widths))}")
@@ -171,15 +176,28 @@ def _nested(raw: Mapping[Any, Any], tree: Tree, how: _Reading) -> Steps | None:
     others = sorted(set(members) - set(logs))
     if not logs or _lines_up([tree[name] for name in others], tree[logs[0]]):
         return None
+
+    def inner(name: str) -> Steps:
+        label = f"{how.label}#{name}" if how.label else name
+        return _found(fetch(keys[name]), replace(how, label=label) if len(logs) > 1 else how)
+
     if len(logs) == 1:
-        steps = _found(raw[keys[logs[0]]], how)
+        steps = inner(logs[0])
+    elif _has_episodes(partial(inner, logs[0])):
+        steps = chained(list(map(inner, logs)))
     else:
         steps = episode_steps(logs, lambda i: _named(fetch(keys[logs[i]]), names), how.label)
-        if logs[0] not in numbered or len(numbered) == 1:
-            steps = steps.declaring(notes=[f"Each of {listing(logs)} is read as an episode."])
+    if len(logs) > 1 and not {*logs} <= {*numbered}:
+        steps = steps.declaring(notes=[f"The groups {listing(logs)} are all read, as one log."])
     if others:
         steps = steps.declaring(notes=[f"Left out what holds no steps: {listing(others)}."])
     return steps
+
+
+def _has_episodes(steps: Callable[[], Steps]) -> bool:
+    with suppress(ValueError):  # one episode need not be a sound log: it may hold a single flag
+        return "episode" in steps().declared.columns
+    return False
 
 
 def _is_log(value: Any, names: Sequence[str], is_alone: bool) -> bool:
@@ -195,7 +213,7 @@ def _is_log(value: Any, names: Sequence[str], is_alone: bool) -> bool:
         keys = array.dtype.names or ()
         is_table = len(array.shape) > 1 and bool(names) and is_alone
         return is_table or any(map(holds_steps, keys)) or (is_alone and bool(keys))
-    if is_alone or any(holds_steps(str(key)) for key in value):
+    if is_alone or any(holds_steps(str(key)) for key in value) or {"s", "a"} <= value.keys():
         return bool(value)
     first = next((value[key] for key in value if key not in NOTES), None)
     return isinstance(first, Mapping) and any(holds_steps(str(key)) for key in first)
@@ -239,8 +257,7 @@ def _tianshou(tree: Tree, how: _Reading) -> Steps | None:
         [size] = values_of(tree, "_size")
         index = next((name for name in ("_insertion_idx", "_index") if name in tree), None)
         position = values_of(tree, index)[0] if index else values_of(tree, "last_index")[0] + 1
-        steps = _general(_ring(arrays, range(capacity), size, position), how)
-        return steps.declaring(notes=_unfilled(size, capacity))
+        return _one_ring(arrays, size, position, how)
     # A vector buffer is a ring for each environment, side by side.
     starts, sizes, lasts = (values_of(tree, n) for n in ("_offset", "_lengths", "last_index"))
     slots = list(map(range, starts, [*starts[1:], capacity]))
@@ -258,27 +275,28 @@ def _stable_baselines(tree: Tree, how: _Reading) -> Steps | None:
     if not _has_numbers(tree, "pos", "full"):
         return None
     arrays = arrays_in(tree)
-    capacity = _capacity(arrays)
     [position], [is_full] = values_of(tree, "pos"), values_of(tree, "full")
-    size = capacity if is_full else position
-    ring, notes = _ring(arrays, range(capacity), size, position), _unfilled(size, capacity)
+    size = _capacity(arrays) if is_full else position
+    if next(leaves(arrays.get("rewards", np.empty(0)))).shape[1:] > (1,):
+        how = replace(how, hints=replace(how.hints, axes=how.hints.axes or STEP_ENV))
     # With `optimize_memory_usage`, the newest step's next observation overwrote the oldest step's.
-    is_replay = "returns" not in ring and "episode_starts" not in ring
-    if is_full and is_replay and sum(map(bool, map(OBSERVATION.fullmatch, ring))) == 1:
-        ring = views.each_array(ring, lambda array: views.window(array, [range(1, size)]))
-        notes.append("The oldest slot is not a row, since the newest step may have overwritten it.")
-    rewards = ring.get("rewards")
-    is_batch = rewards is not None and not isinstance(rewards, Mapping) and rewards.shape[1:] > (1,)
-    hints = replace(how.hints, axes=how.hints.axes or (STEP_ENV if is_batch else None))
-    return _general(ring, replace(how, hints=hints)).declaring(notes=notes)
+    is_replay = "returns" not in arrays and "episode_starts" not in arrays
+    if is_full and is_replay and sum(map(bool, map(OBSERVATION.fullmatch, arrays))) == 1:
+        ring = _ring(arrays, range(size), size, position)
+        ring = views.each_array(ring, partial(views.window, spans=[range(1, size)]))
+        note = "The oldest slot is not a row, since the newest step may have overwritten it."
+        return _general(ring, how).declaring(notes=[note])
+    return _one_ring(arrays, size, position, how)
 
 
 def _ring_buffer(tree: Tree, how: _Reading) -> Steps | None:
     if not _has_numbers(tree, "ptr", "size"):
         return None
-    arrays = arrays_in(tree)
+    return _one_ring(arrays_in(tree), values_of(tree, "size")[0], values_of(tree, "ptr")[0], how)
+
+
+def _one_ring(arrays: Tree, size: int, position: int, how: _Reading) -> Steps:
     capacity = _capacity(arrays)
-    [position], [size] = values_of(tree, "ptr"), values_of(tree, "size")
     steps = _general(_ring(arrays, range(capacity), size, position), how)
     return steps.declaring(notes=_unfilled(size, capacity))
 

@@ -1,9 +1,11 @@
 """Arrays with a step for each entry of their first axis, and the tables that they make."""
 
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -113,6 +115,17 @@ class Steps:
             more[name] = {**known, **value} if isinstance(value, Mapping) else (*known, *value)
         declared = replace(self.declared, layout=layout or self.declared.layout, **more)
         return replace(self, declared=declared)
+
+
+def chained(logs: Sequence[Steps]) -> Steps:
+    """Logs in one layout, one after another."""
+    starts = [0, *accumulate(log.count for log in logs)]
+
+    def stretch(index: int) -> Stretch:
+        at = bisect_right(starts, index) - 1
+        return logs[at].stretch(index - starts[at])
+
+    return Steps(starts[-1], stretch, logs[0].declared)
 
 
 def flat_steps(arrays: Tree, label: str) -> Steps:

@@ -133,6 +133,23 @@ def test_episodes_keep_their_own_flags_and_lose_their_notes():
         rows(groups)
 
 
+def test_episodes_of_one_length_may_hold_dicts_and_text():
+    episode = {"obs": [{"x": 0}, {"x": 1}], "action": ["up", "down"], "reward": [0.0, 1.0]}
+    found = rows({name: [cells] * 3 for name, cells in episode.items()})
+    assert found == {name: cells * 3 for name, cells in episode.items()} | {"episode": [*"001122"]}
+
+
+def test_a_list_whose_items_end_in_the_middle_is_not_taken_for_episodes():
+    steps = [noise(obs=(4, 3), action=4, reward=4) | {"done": np.arange(4) == n} for n in range(9)]
+    with pytest.raises(InputError, match="--axes step,env"):
+        rows(steps)
+
+
+def test_a_buffer_without_next_observations_loses_the_overwritten_slot():
+    buffer = {"observations": np.arange(4), "actions": np.arange(4), "pos": 2, "full": True}
+    assert rows(buffer)["actions"] == [3, 0, 1]
+
+
 def test_ragged_cells_of_single_steps_are_no_episodes():
     arrays = {"obs": [[1.0], [2.0]], "action": [[1, 2], [3]], "clicks": [[0, 1], [1]]}
     assert rows(arrays) == arrays
