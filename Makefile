@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
+# Python compiles just the modules that are used, once. pip would take a minute over all of them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo lint test test-full gpu
 
 install: $(INSTALLED)
@@ -11,8 +14,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "offbeat needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	@# pip would compile on one core. Some packages ship files that are no valid Python.
-	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|rllib)/' .venv/lib offbeat || true
 	touch $@
 
 demo: $(INSTALLED)

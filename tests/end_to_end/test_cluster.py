@@ -46,6 +46,7 @@ def log(tmp_path):
     return write_log(tmp_path / "log.parquet", **random_log([50] * 20))
 
 
+@pytest.mark.slow
 def test_a_job_spreads_over_the_nodes_gets_its_environment_and_leaves_the_cluster_up(
     tmp_path, cluster, log, monkeypatch
 ):

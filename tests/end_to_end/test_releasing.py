@@ -6,10 +6,8 @@ from benchmarks.support.harness import RunningJob
 from tests.support import random_log, write_log
 
 
-@pytest.mark.parametrize(
-    ("window_rows", "keeps_ray"),
-    [(20_000, False), pytest.param(2000, True, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("window_rows", "keeps_ray"), [(20_000, False), (2000, True)])
 def test_ray_ends_once_the_rows_are_in_memory(tmp_path, window_rows, keeps_ray):
     log = write_log(tmp_path / "log.parquet", **random_log([50] * 200))
     settings = f"window_rows={window_rows}", "algo.hidden=[8]", "mlflow.enabled=false"

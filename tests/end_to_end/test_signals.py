@@ -77,9 +77,9 @@ def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
 @pytest.mark.parametrize(
     ("number", "learners"),
     [
-        (signal.SIGINT, 2),
+        (signal.SIGINT, 0),
+        pytest.param(signal.SIGINT, 2, marks=slow),
         pytest.param(signal.SIGTERM, 2, marks=slow),
-        pytest.param(signal.SIGINT, 0, marks=slow),
     ],
 )
 def test_a_signal_to_the_whole_group_checkpoints_in_a_long_iteration(

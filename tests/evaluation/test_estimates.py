@@ -129,6 +129,7 @@ def test_one_continuing_log_needs_a_horizon():
     assert (outcome["episodes"], outcome["logged"]["value"]) == (100, 10)
 
 
+@pytest.mark.slow
 def test_the_uniform_policy_on_the_open_bandit_log(public_data):
     columns = {"obs": "user_feature_*", "action": "item_id", "reward": "click"}
     bts, random = (

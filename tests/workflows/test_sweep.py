@@ -49,6 +49,7 @@ def test_members_are_ordinary_runs_and_one_that_diverges_stops_no_other(settings
     assert "003-iql" in (tmp_path / "sweep" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_groups_run_side_by_side_as_children_of_one_mlflow_run(settings, tmp_path, ray_running):
     grid = {"algo": ["bc", "marwil"], "algo.beta": [0.5, 2.0]}
     result = Sweep(**settings(grid, mlflow__enabled=True, engine="ray")).run()

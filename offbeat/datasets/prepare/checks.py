@@ -18,7 +18,7 @@ from offbeat.datasets.columns.vocabulary import Vocabulary
 from offbeat.datasets.options import DataOptions, as_flags
 from offbeat.datasets.prepare.assembly import Sightings, Tally
 from offbeat.datasets.prepare.dirty_values import Spikes
-from offbeat.datasets.prepare.layouts import is_stream_id
+from offbeat.datasets.prepare.interpreting.layouts import is_stream_id
 from offbeat.datasets.prepare.sharding import Summary
 from offbeat.datasets.prepare.staging import Locator
 from offbeat.datasets.readers.base import Declared
@@ -76,7 +76,9 @@ def episode_end_warnings(
     elif limit and longest > limit:
         yield f"An episode has {longest:,} steps, more than the --time-limit of {limit:,}."
     # Where every end is flagged as a truncation, the log has settled the question.
-    is_open = tally.unexplained_lengths.total() > 1 and not (tally.terminated_episodes or options.max_gap)
+    is_open = tally.unexplained_lengths.total() > 1 and not (
+        tally.terminated_episodes or options.max_gap
+    )
     if len(tally.lengths) > 1 and is_open and "terminated" not in roles:
         yield (
             "Episode lengths vary, but no episode terminates. If the shorter ones really ended, "

@@ -13,18 +13,19 @@ from offbeat.datasets.columns.layout import FILE_COLUMN
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.vocabulary import Vocabulary, settle
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.prepare import checks, findings
+from offbeat.datasets.prepare import checks
 from offbeat.datasets.prepare.buckets import plan_buckets, scatter
 from offbeat.datasets.prepare.dirty_values import Spikes, find_filling, find_spikes
 from offbeat.datasets.prepare.editing import AS_ZEROS, BY_WHERE, edits_for
-from offbeat.datasets.prepare.findings import Finding
+from offbeat.datasets.prepare.interpreting import findings
+from offbeat.datasets.prepare.interpreting.findings import Finding
+from offbeat.datasets.prepare.interpreting.reading import Reading
+from offbeat.datasets.prepare.interpreting.streams import of_first_rows
 from offbeat.datasets.prepare.numbering import number_episodes
-from offbeat.datasets.prepare.reading import Reading
 from offbeat.datasets.prepare.rejoining import rejoin
 from offbeat.datasets.prepare.seams import edit_cut_buckets, find_seams, sort_cut_bucket
 from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
 from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_in, stage
-from offbeat.datasets.prepare.streams import of_first_rows
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import Accounting, Manifest, log_name

@@ -13,7 +13,7 @@ from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.watching import Watch
 from offbeat.datasets.options import as_flags
 from offbeat.datasets.prepare.assembly import Tally
-from offbeat.datasets.prepare.layouts import DOUBTFUL_FLAGS, is_stream_id
+from offbeat.datasets.prepare.interpreting.layouts import DOUBTFUL_FLAGS, is_stream_id
 from offbeat.datasets.roles import plain
 from offbeat.errors import printable
 

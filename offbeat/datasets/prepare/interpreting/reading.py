@@ -12,13 +12,13 @@ from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.layout import FILE_COLUMN, infer_layout
 from offbeat.datasets.columns.shifts import check_shifts
 from offbeat.datasets.options import DataOptions, merged, seconds_in
-from offbeat.datasets.prepare.findings import Finding
-from offbeat.datasets.prepare.layouts import recognise
+from offbeat.datasets.prepare.interpreting.findings import Finding
+from offbeat.datasets.prepare.interpreting.layouts import recognise
 from offbeat.datasets.prepare.staging import Piece, warnings_in
 from offbeat.datasets.storage.store import SHARD_MARK
 from offbeat.errors import InputError, printable
 
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS, _SAMPLE_BYTES = 200, 64 << 20
 _UNIX_TIME_UNITS = (1, 1e3, 1e6, 1e9)  # a second's worth
 
 
@@ -116,7 +116,10 @@ def _first_tables(
                 table, kept = deriver.apply(piece.with_absent(table, deriver.inputs), file)
                 table = table if kept is None else table.filter(kept)
             tables += [table] if len(table) else []
-            if sum(map(len, tables)) >= _SAMPLE_ROWS:
+            if (
+                sum(map(len, tables)) >= _SAMPLE_ROWS
+                or sum(t.nbytes for t in tables) > _SAMPLE_BYTES
+            ):
                 return tables, first, deriver
     if first is None:
         raise InputError(f"{name}: the log is empty: it has zero rows.")

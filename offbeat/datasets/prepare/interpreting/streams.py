@@ -9,7 +9,7 @@ from offbeat.datasets.columns import cells, rows
 from offbeat.datasets.columns.decoder import Decoder
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import has, to_numpy
-from offbeat.datasets.prepare.findings import Finding
+from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.errors import printable
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 24, 4000, 64

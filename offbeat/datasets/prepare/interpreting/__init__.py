@@ -1,0 +1,1 @@
+"""Settling how a log is read: by its layout, and by checks against its rows."""
