@@ -122,7 +122,10 @@ _DATA_OPTIONS = {
     "reset_rows": _choice(
         "--reset-rows", "keep drop", "For the row after an end, if it only resets the environment."
     ),
-    "zero_rows": _choice("--zero-rows", "keep drop", "For rows that hold nothing but zeros."),
+    "zero_rows": _choice(
+        "--zero-rows", "keep drop", "For rows of zeros that end a file or episode."
+    ),
+    "spikes": _choice("--spikes", "keep clip", "For values far from all others.  [default: clip]"),
     "raw_actions": switch("--raw-actions", "Actions were logged in the environment's units."),
 }
 data_options = together(*_DATA_OPTIONS.values())

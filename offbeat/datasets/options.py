@@ -54,6 +54,7 @@ class DataOptions(Settings):
     chain: Literal["keep", "split", "rejoin"] | None = None
     reset_rows: Literal["keep", "drop"] | None = None
     zero_rows: Literal["keep", "drop"] | None = None
+    spikes: Literal["keep", "clip"] = "clip"
     raw_actions: bool = False  # the user has said that actions are not normalized
     rules: Literal[1, 2] = 2  # 1 reads as release 0.1.0 did, so that its runs resume
 

@@ -117,9 +117,15 @@ def named_columns(role: str, columns: Sequence[str]) -> list[str]:
     return [name for name in columns if plain(name) in known] + list(_prefixed(role, columns))
 
 
+def is_stream_id(name: str) -> bool:
+    """Whether it names an environment, whose episodes follow one another."""
+    return bool(re.fullmatch(r"env|env(ironment)?_?(ids?|idx|index|num|no)", plain(name)))
+
+
 def missing_column(role: str, noun: str, columns: Sequence[str], where: str) -> InputError:
+    stored = [name for name in columns if not (name[:1] == "-" and name[1:] in columns)]
     return InputError(
-        f"{where}: no {noun} column found among {listing(columns, 30)}. "
+        f"{where}: no {noun} column found among {listing(stored, 30)}. "
         f"Name it with --column {role}=NAME."
     )
 

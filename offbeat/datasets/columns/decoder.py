@@ -69,7 +69,8 @@ class Decoder:
             )
         ids = _episode_ids(source, layout.roles["episode"]) if "episode" in layout.roles else {}
         flags |= source.bad * Flags(rows.BAD) | source.unread * Flags(rows.LEFT_OUT)
-        flags = self.watch.see(layout, columns, flags, ids["key"].to_numpy() if ids else None)
+        keys = ids["key"].to_numpy() if ids else None
+        self.watch.see(layout, columns, flags, keys, self._zero_obs())
 
         sound = ~has(flags, rows.BAD | rows.LEFT_OUT)
         source.acted &= sound
@@ -86,6 +87,14 @@ class Decoder:
         self.rows += len(table)
         arrays = {name: to_arrow(values) for name, values in columns.items()}
         return pa.table(arrays | ids | {"flags": pa.array(flags)})
+
+    def _zero_obs(self) -> np.ndarray:
+        """The decoded observation of a row whose cells are all 0."""
+        codes = [
+            0 if field.categories is None else self.vocabularies["obs", index].get("0", -1)
+            for index, field in enumerate(self.layout.obs)
+        ]
+        return np.repeat(codes or [0], [field.size for field in self.layout.obs] or [1])
 
     def _actions_and_flags(self, source: CheckedTable) -> tuple[np.ndarray, np.ndarray]:
         layout, unread = self.layout, source.unread

@@ -62,7 +62,7 @@ class ColumnLayout:
     def shaped(self, table: pa.Table) -> pa.Table:
         """The table with the nested and negated columns that play a role."""
         flags = [name for role in FLAG_ROLES for name in self.roles.get(role, ())]
-        return paths.with_columns(table, self.indirect, flags)
+        return paths.with_columns(table, self.indirect, flags, self.roles.get("reward", ()))
 
     def refuse_late_roles(self, table: pa.Table, file: str) -> None:
         """Stop at a column that would have played a role, had the log's first rows had it."""

@@ -1,6 +1,6 @@
 """Names that stand for a field inside a column, as `a.b` does, or for a negated one, as `-cost`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 
@@ -40,10 +40,13 @@ def nested_names(table: pa.Table) -> list[str]:
     ]
 
 
-def with_columns(table: pa.Table, names: Iterable[str], flags: Iterable[str] = ()) -> pa.Table:
+def with_columns(
+    table: pa.Table, names: Iterable[str], flags: Iterable[str] = (), amounts: Container[str] = ()
+) -> pa.Table:
     """The table with a column for each nested or negated name that it can supply.
 
-    The negation of one of the `flags` is true where that column is false or 0.
+    The negation of one of the `flags` is true where that column is false or 0. So is that of
+    a column of truths, unless it is among the `amounts`.
     """
     present, flags = set(table.column_names), set(flags)
     for name in dict.fromkeys(names):
@@ -52,7 +55,8 @@ def with_columns(table: pa.Table, names: Iterable[str], flags: Iterable[str] = (
         if (array := _found(table, name.removeprefix("-"))) is None:
             continue
         if name[:1] == "-":
-            array = _negated(array, name in flags)
+            is_truth = cells.holds_truths(array) and name not in amounts
+            array = _negated(array, name in flags or is_truth, is_truth)
         table = table.append_column(name, array)
     return table
 
@@ -74,13 +78,13 @@ def _field(array: pa.Array, path: str) -> pa.Array:
     return pa.nulls(len(array))
 
 
-def _negated(array: pa.Array, is_flag: bool) -> pa.Array:
+def _negated(array: pa.Array, is_flag: bool, is_truth: bool) -> pa.Array:
     """A cell that cannot be negated stays as it is, for the checks to name."""
-    is_truth = cells.holds_truths(array)
-    is_flag |= is_truth
+    if is_flag or cells.holds_truths(array):
+        array = cells.truths_as_numbers(array)
     shape = cells.cell_shape(array)
     size = int(np.prod(shape))
-    values = cells.numbers(cells.truths_as_numbers(array) if is_flag else array, size)
+    values = cells.numbers(array, size)
     is_sound = np.isfinite(values).all(axis=1)
     # A discount of 0.99 says that the episode goes on, as 1 does.
     values = np.where((values < 0) | (values > 1), values, values == 0) if is_flag else 0 - values

@@ -21,11 +21,12 @@ from offbeat.errors import InputError, listing, printable
 TERMINATED, TRUNCATED, DONE, START, NO_ACTION, NO_NEXT_OBS, BAD = (1 << bit for bit in range(7))
 UNPLACED = 1 << 7  # a bad row that was sorted last for want of a step or time
 LEFT_OUT = 1 << 8  # by --where, or as a row of zeros
-IDLE = 1 << 9  # its action and reward are 0, as placeholders are
-AFTER_END = 1 << 10  # the row before it in the file has an end flag...
-CONTINUES = 1 << 11  # ...and that row's next observation is this one's observation
+IDLE = 1 << 9  # its action is 0, as a placeholder is
+AFTER_END = 1 << 10  # the row before it in the file has an end flag
+CONTINUES = 1 << 11  # its observation is the next observation of an end
 BLANK_ACTION, BLANK_REWARD = 1 << 12, 1 << 13  # an empty cell, which --shift may yet replace
 UNFIT = 1 << 14  # once shifted, it has no reward, or an action that its mask forbids
+ZEROS = 1 << 15  # every value in it is 0
 Flags = np.uint16
 END_ROLES = ("terminated", "truncated", "done")
 ENDED = TERMINATED | TRUNCATED | DONE

@@ -18,11 +18,11 @@ from offbeat.datasets.columns.vocabulary import Vocabulary
 from offbeat.datasets.options import DataOptions, as_flags
 from offbeat.datasets.prepare.assembly import Sightings, Tally
 from offbeat.datasets.prepare.dirty_values import Spikes
-from offbeat.datasets.prepare.interpreting.layouts import is_stream_id
 from offbeat.datasets.prepare.sharding import Summary
 from offbeat.datasets.prepare.staging import Locator
 from offbeat.datasets.readers.base import Declared
 from offbeat.datasets.roles import (
+    is_stream_id,
     loosely_matching,
     named_columns,
     outcome_columns,
@@ -65,7 +65,8 @@ def episode_end_warnings(
     if longest != limit and sharing >= max(_MANY_EPISODES, 2 * tally.lengths[longest - 1]):
         # Where a column tells terminations from other ends, the limit changes nothing.
         is_flagged = "terminated" in roles and options.episode_end == "truncated"
-        if longest > 1 and not is_flagged:
+        is_edited = limit and (options.where or options.shift or options.max_gap)
+        if longest > 1 and not (is_flagged or is_edited):
             yield (
                 f"{sharing:,} of the longest episodes have exactly {longest:,} steps, and the time "
                 f"limit is {f'{limit:,}' if limit else 'not known'}. If they were cut off there, "
@@ -195,7 +196,7 @@ def spike_warnings(
                 f"{locator.place(each.first_row)}{more}, column {name}: {each.value:.7g} is "
                 f"absurdly large beside the rest, which run from {each.low:.4g} to "
                 f"{each.high:.4g}, and looks like {what}. {clipped}"
-                f"To treat it otherwise, pass {mend}."
+                f"If it is real, pass --spikes keep. To treat it as missing, pass {mend}."
             )
         if rest := found[_SPIKES_SHOWN:]:
             yield f"Spikes are clipped in {listing(names[each.entry] for each in rest)} too."
@@ -227,7 +228,7 @@ def continuity_warnings(tally: Tally, locator: Locator) -> Iterator[str]:
         "a duplicate step: its number repeats within the episode": tally.duplicate_steps,
         "missing steps: the step number jumps": tally.missing_steps,
         "the next observation differs from the next row's observation. --chain split ends "
-        "episodes there, and --chain keep goes on": tally.next_obs_differs,
+        "episodes there, rejoin reorders the rows, and keep goes on": tally.next_obs_differs,
         "the propensity is missing, zero or not a number": tally.unusable_propensities,
     }
     for finding, seen in findings.items():

@@ -19,8 +19,9 @@ from offbeat.datasets.roles import matching
 
 _SAMPLE_ROWS, _SAMPLE_NUMBERS = 20_000, 4_000_000
 _SENTINEL = re.compile(r"-?9{3,}(\.9+)?|-99|-?3276[78]|65535|-?214748364[78]|4294967295")
+_NEGATIVE_CODES = (-99, -999, -9999, -99_999, -999_999, -32_767, -32_768)
 _FEWEST_USUAL = 20  # values that the outliers are to be told from
-_MOST_SPIKES = 0.01
+_MOST_SPIKES = 0.03
 # In doublings of the distance from the median, between the usual values and the nearest outlier.
 _SPIKE_GAP, _SENTINEL_GAP = 5, 2
 _EXPONENTS = 300  # of float32, counted from its smallest
@@ -75,6 +76,7 @@ def find_spikes(runs: Sequence[Run], name: str, fields: tuple[Field, ...]) -> li
         return []
     low, high = np.fmin.reduce(extremes)[0], np.fmax.reduce(extremes)[1]
     sample = _sample(runs, name)
+    sample = np.where(np.isin(sample, _NEGATIVE_CODES), np.nan, sample)  # they may be most of it
     centres = _medians(sample)
     distances = np.abs(sample - centres)
     usual = _medians(np.where(distances > 0, distances, np.nan))
@@ -105,12 +107,13 @@ class _Distances:
     """One entry's values, binned by the power of two of their distance from its median."""
 
     def __init__(self, entry: int, centre: float) -> None:
-        self._entry, self._centre = entry, centre
+        self._entry, self._centre, self._seen = entry, centre, 0
         self._counts = np.zeros(_EXPONENTS, np.int64)
         self._lows, self._highs = np.full(_EXPONENTS, np.inf), np.full(_EXPONENTS, -np.inf)
         self._firsts: dict[int, tuple[int, float]] = {}  # a bin's first row, and its value
 
     def add(self, values: np.ndarray, source_rows: np.ndarray) -> None:
+        self._seen += int(np.count_nonzero(~np.isnan(values)))
         apart = np.abs(values - np.float64(self._centre)) > 0
         values, source_rows = values[apart].astype(np.float64), source_rows[apart]
         bins = (np.frexp(values - self._centre)[1] + _EXPONENTS // 2).clip(0, _EXPONENTS - 1)
@@ -123,22 +126,26 @@ class _Distances:
         np.maximum.at(self._highs, bins, values)
 
     def spikes(self) -> Spikes | None:
-        used, total = np.flatnonzero(self._counts), self._counts.sum()
-        for index in range(1, len(used)):
-            near, far = used[:index], used[index:]
-            count, gap = int(self._counts[far].sum()), far[0] - near[-1]
-            lows, highs = self._lows[far], self._highs[far]
-            nearest = min(abs(lows[0] - self._centre), abs(highs[0] - self._centre))
-            repeat = (lows == highs).all() and len(far) <= 2 and 2 * count < total
-            are_sentinels = repeat and all(map(_is_sentinel, lows)) and gap >= _SENTINEL_GAP
-            are_spikes = gap >= _SPIKE_GAP and count <= max(2, _MOST_SPIKES * total)
-            if (
-                (are_sentinels or are_spikes)
-                and nearest >= WIDE_RANGE
-                and total - count >= _FEWEST_USUAL
-            ):
-                usual = [self._centre, *self._lows[near], *self._highs[near]]
-                first = min(self._firsts[each] for each in far.tolist())
+        used, counts, centre = np.flatnonzero(self._counts), self._counts, self._centre
+        lows, highs = self._lows, self._highs
+        is_code = {at: lows[at] == highs[at] and _is_sentinel(lows[at]) for at in used.tolist()}
+        for index, nearest in enumerate(used.tolist()):
+            near, far = used[:index], used[index:].tolist()
+            count, few = int(counts[far].sum()), max(2, _MOST_SPIKES * counts.sum())
+            is_far = min(abs(lows[nearest] - centre), abs(highs[nearest] - centre)) >= WIDE_RANGE
+            if not is_far or sum(counts[at] for at in far if not is_code[at]) > few:
+                continue
+            # Many rows of 999, not far from the rest, are more likely a price than a code.
+            is_sure = is_code[nearest] and (lows[nearest] < 0 or count <= few)
+            if is_sure and self._seen - count >= _FEWEST_USUAL:
+                stands_out = nearest - near[-1] >= _SENTINEL_GAP if index else lows[nearest] < 0
+            else:
+                stands_out = (
+                    counts[near].sum() >= _FEWEST_USUAL and nearest - near[-1] >= _SPIKE_GAP
+                )
+            if stands_out:
+                usual = [centre, *lows[near], *highs[near]]
+                first = min(self._firsts[at] for at in far)
                 return Spikes(self._entry, count, *first, float(min(usual)), float(max(usual)))
         return None
 

@@ -39,6 +39,8 @@ def edits_for(layout: ColumnLayout, filling: Filling | None, max_gap: float | No
         edits.append(Edit(_keep_last_flags))
     if options.reset_rows == "drop":
         edits.append(Edit(_drop_resets, reason="only a reset"))
+    if options.time_limit and (options.where or max_gap or options.shift or options.chain):
+        edits.append(Edit(partial(_mark_time_limits, options.time_limit), options.time_limit))
     if options.where:
         edits.append(Edit(_cut_at_holes, _HOLE, BY_WHERE))
     if max_gap:
@@ -100,7 +102,7 @@ def _keep_last_flags(table: pa.Table) -> Edited:
 
 def after_ends(flags: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The rows that their stream of steps has straight after an end flag."""
-    after = has(flags, rows.AFTER_END)
+    after = has(flags, rows.AFTER_END | rows.CONTINUES)
     after[1:] = np.where(keys[1:] == keys[:-1], has(flags[:-1], rows.ENDED), after[1:])
     return after & ~has(flags, rows.NO_ACTION)
 
@@ -108,6 +110,19 @@ def after_ends(flags: np.ndarray, keys: np.ndarray) -> np.ndarray:
 def _drop_resets(table: pa.Table) -> Edited:
     after = after_ends(to_numpy(table["flags"]), to_numpy(table["key"]))
     return table, after & (to_numpy(table["reward"]) == 0)
+
+
+def _mark_time_limits(limit: int, table: pa.Table) -> Edited:
+    """Later edits change the lengths of episodes, by which a time-out would be known."""
+    flags, starts = _starts(table)
+    acted = ~has(flags, rows.NO_ACTION)
+    begins = np.flatnonzero(starts)
+    lasts = np.append(begins[1:], len(table)) - 1
+    last_steps = np.maximum(lasts - ~acted[lasts], begins)
+    on_limit = np.add.reduceat(acted.astype(np.int64), begins) == limit
+    timed_out = np.zeros(len(table), bool)
+    timed_out[last_steps[on_limit & ~has(flags[lasts] | flags[last_steps], rows.TERMINATED)]] = True
+    return rows.with_flag(table, rows.TRUNCATED, timed_out), None
 
 
 def _cut_at_gaps(longest: float, table: pa.Table) -> Edited:

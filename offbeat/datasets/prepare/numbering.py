@@ -38,7 +38,7 @@ def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOpti
             f"{printable(layout.roles[role][0])}: the {role} falls back within an episode, and "
             f"sorting cannot mend that, since {ties:,} of {locator.rows:,} rows repeat another's. "
             "Name the column that tells episodes apart with --column episode=NAME, or pass "
-            "--episode-per-file if each file is one. "
+            "--episode-per-file if each file is one, or --chain rejoin if the rows are shuffled. "
             f"To go by file order, pass --column {role}= with no name."
         )
     return False

@@ -22,10 +22,12 @@ from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.reading import Reading
 from offbeat.datasets.prepare.interpreting.streams import of_first_rows
 from offbeat.datasets.prepare.numbering import number_episodes
+from offbeat.datasets.prepare.padding import drop_tails, find_tails
 from offbeat.datasets.prepare.rejoining import rejoin
 from offbeat.datasets.prepare.seams import edit_cut_buckets, find_seams, sort_cut_bucket
 from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
 from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_in, stage
+from offbeat.datasets.roles import is_stream_id
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import Accounting, Manifest, log_name
@@ -74,7 +76,7 @@ class Preparation:
         self._reading = reading = Reading(self.pieces, self._given, self.name, self._settled)
         self.declared, self.layout, self.options = reading.declared, reading.layout, reading.options
         self._open: list[Finding] = []
-        self._came_in_order = True
+        self._came_in_order, self._padding = True, 0
 
     def _check(self, found: Iterable[Finding]) -> None:
         for finding in found if self.options.rules > 1 else ():
@@ -100,19 +102,17 @@ class Preparation:
         if faults and self.options.on_bad_rows == "error":
             bad_rows = sum(run.decoded.bad_rows for run in runs)
             raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults))
-        self._check(findings.zero_rows(layout, watches, locator.rows))
+        tails = find_tails(runs, locator)
+        self._check(findings.zero_rows(layout, tails, locator.rows))
+        if self.options.zero_rows == "drop":
+            drop_tails(runs, locator, tails)
+            self._padding = tails.rows
         vocabulary = self._vocabulary(runs)
-        spikes = {"obs": find_spikes(runs, "obs", layout.obs)}
-        if not vocabulary.choices:
-            spikes["action"] = find_spikes(runs, "action", layout.action)
-        fences = {name: _fences(name, found) for name, found in spikes.items() if found}
-        rewards = tuple(map(Field, layout.roles.get("reward", ())))
-        spikes["reward"] = [
-            each for each in find_spikes(runs, "reward", rewards) if each.is_sentinel
-        ]
+        spikes = self._spikes(runs, vocabulary)
+        fences = {name: _fences(name, spikes[name]) for name in ("obs", "action") if spikes[name]}
         summary = self._write_shards(runs, locator, vocabulary, fences, out, scratch)
         tally = summary.tally
-        self._check(findings.of_episodes(layout, tally, watches))
+        self._check(findings.of_episodes(layout, tally, watches, self.declared.layout))
         faults += self._misplaced_gaps(summary)
         self._refuse_unusable(summary, locator, faults)
         self._drop_placeholder_labels(vocabulary, summary)
@@ -168,6 +168,25 @@ class Preparation:
             is_fragmented=checks.is_fragmented(tally, self.options),
         )
 
+    def _spikes(self, runs: list[Run], vocabulary: Vocabulary) -> dict[str, list[Spikes]]:
+        """A rare large action or reward may well be real, so those need more to count."""
+        layout = self.layout
+        rewards = tuple(map(Field, layout.roles.get("reward", ())))
+        columns = {
+            "obs": layout.obs,
+            "action": () if vocabulary.choices else layout.action,
+            "reward": rewards,
+        }
+        found = {
+            name: find_spikes(runs, name, fields)
+            if fields and self.options.spikes == "clip"
+            else []
+            for name, fields in columns.items()
+        }
+        found["action"] = [each for each in found["action"] if each.is_sentinel or each.count <= 2]
+        found["reward"] = [each for each in found["reward"] if each.is_sentinel]
+        return found
+
     def _vocabulary(self, runs: list[Run]) -> Vocabulary:
         found = settle(
             self.layout, [run.decoded for run in runs], self.options.action_space, self.name
@@ -186,7 +205,7 @@ class Preparation:
             Discrete(tuple(label for code, label in enumerate(choice.labels) if counts[part, code]))
             for part, choice in enumerate(vocabulary.choices)
         )
-        is_edited = options.shift or options.reset_rows == "drop"
+        is_edited = options.shift or "drop" in (options.reset_rows, options.zero_rows)
         if is_edited and taken != vocabulary.choices and not self.layout.mask and not self._choices:
             self._choices = taken
             raise _ReadAgain
@@ -214,13 +233,12 @@ class Preparation:
         buckets = plan_buckets(runs, locator.run_first_rows, bucket_rows, steps_restart=has_steps)
         spilling = list(zip(runs, locator.run_first_rows, buckets.spills, strict=True))
         gone = sum(map_items(partial(scatter, buckets, vocabulary), spilling, on_ray=on_ray))
-        zeros = sum(run.decoded.watch.zero_rows for run in runs) * (options.zero_rows == "drop")
         cut = [bucket for bucket in range(len(buckets)) if buckets.is_cut(bucket)]
         list(map_items(partial(sort_cut_bucket, buckets, has_steps, scratch), cut, on_ray=on_ray))
         edits = edits_for(layout, vocabulary.observations.filling, self._reading.max_gap)
 
         total = Summary()
-        total.tally.dropped = Counter({AS_ZEROS: zeros, BY_WHERE: gone - zeros})
+        total.tally.dropped = Counter({AS_ZEROS: self._padding, BY_WHERE: gone - self._padding})
         total.tally.dropped += edit_cut_buckets(scratch, cut, edits)
         seams = find_seams(scratch, cut)
         write = ShardWriter(buckets, options, has_steps, scratch, out, roles, edits, fences)
@@ -301,8 +319,8 @@ class Preparation:
         layout, options = self.layout, self.options
         if self._reads_files_as_one():
             yield (
-                f"Nothing marks episodes, so the {len(self.files.files):,} files are read as one "
-                "long run. If each is an episode, pass --episode-per-file. Otherwise "
+                f"Nothing parts the {len(self.files.files):,} files, so episodes run on from one into "
+                "the next. If they end with their files, pass --episode-per-file. Otherwise "
                 "--no-episode-per-file ends this warning."
             )
         yield from checks.episode_end_warnings(tally, options, layout.roles)
@@ -319,7 +337,9 @@ class Preparation:
 
     def _reads_files_as_one(self) -> bool:
         roles, options = self.layout.roles, self.options
-        marks = {"episode", "next_obs", "terminated", "truncated", "done", "start", "step"}
+        marks = {"next_obs", "start", "step"}
+        if not (ids := roles.get("episode")) or not all(map(is_stream_id, ids)):
+            marks |= {"episode", "terminated", "truncated", "done"}
         runs_on = "time" in roles and self._came_in_order
         is_told = options.episode_per_file is not None or options.one_step or options.time_limit
         return len(self.files.files) > 1 and not (marks & roles.keys() or runs_on or is_told)

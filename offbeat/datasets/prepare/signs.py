@@ -15,15 +15,17 @@ _COMPARED_ROWS = 2000
 
 @dataclass
 class Signs:
-    """Every field adds up over shards. A row is idle if its action and reward are 0."""
+    """Every field adds up over shards. A row is idle if its action is 0."""
 
     firsts: int = 0
     idle_firsts: int = 0
+    rewarded_firsts: int = 0
     blank_firsts: int = 0  # with no action, which makes them bad rows
     ends: int = 0  # rows with an action and an end flag
     idle_ends: int = 0
+    rewarded_ends: int = 0
     inner: int = 0
-    idle_inner: int = 0
+    idle_inner: int = 0  # and without a reward
     unrewarded: int = 0
     terminations: int = 0
     ends_passed: int = 0  # terminations after which their id goes on
@@ -65,7 +67,9 @@ def signs_of(
         blank_firsts=int(np.count_nonzero(starts & ~acted)),
         idle_ends=count(last & idle),
         inner=count(inner),
-        idle_inner=count(inner & idle),
+        idle_inner=count(inner & idle & (reward == 0)),
+        rewarded_firsts=count(first & (reward != 0)),
+        rewarded_ends=count(last & (reward != 0)),
         unrewarded=count((reward == 0) & acted),
         terminations=count(terminated),
         ends_passed=count(np.roll(terminated, 1) & same_id & acted),

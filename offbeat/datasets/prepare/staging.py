@@ -132,7 +132,7 @@ class Locator:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._names: list[str] = []
-        self._first_rows: list[int] = []
+        self.file_first_rows: list[int] = []
         self.run_first_rows: list[int] = []
         self.rows = 0
         for run in runs:
@@ -140,12 +140,12 @@ class Locator:
             for name, rows in run.files:
                 if self._names[-1:] != [name]:
                     self._names.append(name)
-                    self._first_rows.append(self.rows)
+                    self.file_first_rows.append(self.rows)
                 self.rows += rows
 
     def place(self, row: int) -> str:
-        index = bisect_right(self._first_rows, row) - 1
-        return f"{self._names[index]}, row {row - self._first_rows[index]}"
+        index = bisect_right(self.file_first_rows, row) - 1
+        return f"{self._names[index]}, row {row - self.file_first_rows[index]}"
 
     def describe(self, fault: Fault) -> str:
         column = f", column {printable(fault.column)}" if fault.column else ""

@@ -146,13 +146,31 @@ def test_an_id_of_an_unknown_name_is_pointed_out():
     assert "pass --column episode=patient" in warnings_of(log)
 
 
-def test_a_tail_of_zeros_is_dropped_unless_real_rows_look_the_same():
+def test_a_tail_of_zeros_is_dropped():
     episodes = walks(4)
     zero = dict.fromkeys(["obs", "next_obs"], [0.0] * 3) | {"action": 0.0, "reward": 0.0}
     zero |= {"terminated": False, "truncated": False}
     assert_reads_as(table(flat(episodes) + [zero] * 30), episodes, "--zero-rows drop", dropped=30)
-    mixed = table([zero, *flat(episodes), *[zero] * 30], ["next_obs"])
-    assert "pass --zero-rows drop" in warnings_of(mixed)
+    lake = {"obs": [0, 0, 4, 5] * 9 + [0] * 40, "action": [0, 1, 2, 1] * 9 + [0] * 40}
+    lake["masks"] = [1, 1, 1, 0] * 9 + [0] * 40
+    for options in ({}, {"categorical": "obs"}):
+        counts = prepared(lake, **options).manifest.accounting
+        assert (counts.transitions, counts.terminated_episodes) == (36, 9)
+        assert counts.dropped == {"all zeros": 40}
+
+
+def test_real_steps_of_zeros_are_kept():
+    random = np.random.default_rng(0)
+    obs, action, reward = random.integers(2, size=(3, 600))
+    log = {"obs": obs, "action": action, "reward": reward * obs}
+    sold_out = {name: np.tile([3, 1, 0, 0, 0], 9) for name in log} | {"episode": np.arange(45) // 5}
+    for each in (
+        log | {"env_id": np.arange(600) % 4},
+        log | {"episode": np.arange(600), "done": np.ones(600)},
+        sold_out,
+        sold_out | {"done": np.arange(45) % 5 == 4},
+    ):
+        assert prepared(each).manifest.accounting.dropped == {}
 
 
 def row_for_each_observation(steps, leads):

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offbeat.datasets.columns import cells, rows
-from offbeat.datasets.columns.layout import ColumnLayout
+from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.watching import Watch
 from offbeat.datasets.options import as_flags
 from offbeat.datasets.prepare.assembly import Tally
-from offbeat.datasets.prepare.interpreting.layouts import DOUBTFUL_FLAGS, is_stream_id
-from offbeat.datasets.roles import plain
+from offbeat.datasets.prepare.interpreting.layouts import DOUBTFUL_FLAGS
+from offbeat.datasets.prepare.padding import Tails
+from offbeat.datasets.prepare.signs import Signs
+from offbeat.datasets.roles import is_stream_id, plain
 from offbeat.errors import printable
 
 _NO_ACCIDENT = 1e-3  # the most that chance may have of giving what is taken for evidence
@@ -37,24 +39,19 @@ class Finding:
         return f"{self.cause}. If that is so, pass {flags}."
 
 
-def zero_rows(layout: ColumnLayout, watches: Sequence[Watch], total: int) -> Iterator[Finding]:
+def zero_rows(layout: ColumnLayout, tails: Tails, total: int) -> Iterator[Finding]:
     """A buffer that was saved before it was full ends in rows of zeros."""
-    count, passed = (
-        sum(getattr(w, name) for w in watches) for name in ("zero_rows", "zeros_passed")
-    )
-    if layout.options.zero_rows or not 2 <= count < total:
+    if layout.options.zero_rows or not 0 < tails.rows < total:
         return
-    if not passed:
-        cause = (
-            f"The last {count:,} rows of the file or its episodes hold only zeros, as padding does"
-        )
-        yield Finding(cause, {"zero_rows": "drop"}, is_settled=True)
-    elif max(watch.zero_tail for watch in watches) >= _LONG_TAIL:
-        cause = (
-            f"{count:,} rows hold only zeros. The file ends in a long run of them, which may be "
-            "the unfilled part of a buffer, but others lie among real steps"
-        )
-        yield Finding(cause, {"zero_rows": "drop"})
+    cause = (
+        f"The last {tails.rows:,} rows of the file or its episodes hold only zeros, as padding does"
+    )
+    if is_settled := tails.certain_rows >= max(2, (1 - _RARE) * tails.rows):
+        yield Finding(cause, {"zero_rows": "drop"}, is_settled)
+    elif tails.certain_rows > 1 or tails.spans[-1][1] - tails.spans[-1][0] > max(
+        _LONG_TAIL, tails.longest_elsewhere
+    ):
+        yield Finding(f"{cause}, but they could be real steps", {"zero_rows": "drop"})
 
 
 def unknown_rewards(layout: ColumnLayout, faults: Sequence[Fault]) -> Iterator[Finding]:
@@ -70,13 +67,15 @@ def unknown_rewards(layout: ColumnLayout, faults: Sequence[Fault]) -> Iterator[F
         yield Finding(cause, {"where": (known,)}, is_settled=True)
 
 
-def of_episodes(layout: ColumnLayout, tally: Tally, watches: Sequence[Watch]) -> Iterator[Finding]:
+def of_episodes(
+    layout: ColumnLayout, tally: Tally, watches: Sequence[Watch], tool: str
+) -> Iterator[Finding]:
     """In order, since a fault that one of them finds can mislead those after it."""
     if layout.options.one_step:
         return
     yield from _doubtful_flags(layout, tally)
     yield from _chain(layout, tally)
-    yield from _placeholder_rows(layout, tally)
+    yield from _placeholder_rows(layout, tally, tool)
     yield from _reset_rows(layout, tally)
     yield from _next_starts(layout, tally)
     yield from _unexplained_ends(layout, watches)
@@ -87,18 +86,32 @@ def _doubtful_flags(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     [name, *_] = layout.roles.get("terminated", [""])
     if "terminated" in layout.options.columns or plain(name) not in DOUBTFUL_FLAGS:
         return
-    roles, signs = layout.roles, tally.signs
-    has_ids = (
-        not all(map(is_stream_id, roles.get("episode", ()))) and not layout.options.episode_per_file
-    )
-    restarts = "next_obs" in roles and signs.after_ends_continuing < signs.after_ends / 2
-    off = {"columns": {"terminated": ()}}
-    if signs.ends_passed * has_ids + signs.ends_unconfirmed > _RARE * signs.terminations or (
-        signs.terminations > tally.rows / 4 and not (has_ids or restarts or "done" in roles)
+    roles, signs, name = layout.roles, tally.signs, printable(name[1:])
+    has_ids, off = _has_episode_ids(layout), {"columns": {"terminated": ()}}
+    passed = signs.ends_passed * has_ids + signs.ends_unconfirmed
+    if "next_obs" in roles and not (
+        has_ids or "done" in roles or _jumps(signs, 1) or _jumps(signs, -1)
     ):
-        yield Finding(f"{printable(name[1:])} is 0 on rows that end no episode", off, True)
+        passed += signs.after_ends_continuing * (2 * signs.after_ends_continuing > signs.after_ends)
+    if passed > _RARE * signs.terminations:
+        yield Finding(f"{name} is 0 on rows that end no episode", off, is_settled=True)
     elif not signs.terminations and {"done", "dones"} & set(map(plain, roles.get("done", ()))):
-        yield Finding(f"{printable(name[1:])} is never 0, so it marks no end", off, True)
+        yield Finding(f"{name} is never 0, so it marks no end", off, is_settled=True)
+    elif signs.terminations > tally.rows / 4 and not (
+        has_ids or {"next_obs", "done"} & roles.keys()
+    ):
+        cause = f"0 in {name} is taken as a termination, but it is so frequent that it may be none"
+        yield Finding(cause, off)
+
+
+def _has_episode_ids(layout: ColumnLayout) -> bool:
+    return not all(map(is_stream_id, layout.roles.get("episode", ())))
+
+
+def _jumps(signs: Signs, side: int) -> bool:
+    """Whether the rows after the ends (1) or the ends (-1) move far more than the others."""
+    at_end, after = signs.end_distance * signs.after_ends, signs.after_end_distance * signs.ends
+    return after > 2 * at_end if side > 0 else at_end > 3 * after
 
 
 def _chain(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -106,7 +119,7 @@ def _chain(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     if layout.options.chain or not breaks:
         return
     is_ordered = bool({"step", "time"} & layout.roles.keys())
-    has_ids = not all(map(is_stream_id, layout.roles.get("episode", ())))
+    has_ids = _has_episode_ids(layout) and layout.roles["episode"] != (FILE_COLUMN,)
     if 2 * breaks <= signs.links:
         if not has_ids and "step" not in layout.roles:
             cause = f"In {breaks:,} places the next observation is not the following row's"
@@ -123,36 +136,55 @@ def _chain(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
         yield Finding(cause, {"chain": "rejoin"}, is_settled=not flags_are_placed)
 
 
-def _placeholder_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
-    """A row for each observation leaves one row an episode with no action of its own."""
+def _placeholder_rows(layout: ColumnLayout, tally: Tally, tool: str) -> Iterator[Finding]:
+    """A row for each observation leaves one row an episode with no action or reward of its own.
+
+    A tool's convention settles it if the rows agree. Otherwise they must be unlike any others.
+    """
     options, roles, signs = layout.options, layout.roles, tally.signs
-    if options.shift or options.last_row or "next_obs" in roles:
+    if options.shift or options.last_row or "next_obs" in roles or not signs.firsts:
         return
-    usual = signs.idle_inner / max(signs.inner, 1)
+    idle_firsts, idle_ends = signs.idle_firsts == signs.firsts, 0 < signs.idle_ends == signs.ends
+    is_first, is_last = (
+        idle_firsts and not signs.rewarded_firsts,
+        idle_ends and not signs.rewarded_ends,
+    )
     # With few inner rows, none being idle says little.
     chance = (signs.idle_inner + 1) / (signs.inner + 2)
-    is_first = signs.idle_firsts == signs.firsts and chance**signs.firsts < _NO_ACCIDENT
-    is_last = signs.idle_ends == signs.ends and chance**signs.ends < _NO_ACCIDENT
-    flagged = {plain(name) for role in ("start", "done") for name in roles.get(role, ())}
-    if is_first:
-        moved = ("action", "reward", "propensity", "log_propensity")
-        shift = {name: 1 for role in moved for name in roles.get(role, ())}
-        has_convention = "is_first" in flagged or bool(options.episode_per_file)
-        cause = (
-            "Every episode's first row has an action and reward of 0, as when each row holds the "
-            "action that led to its observation"
-        )
-        if has_convention or not usual:
-            is_settled = (
-                has_convention and not is_last and (usual < _RARE or "is_last" not in flagged)
-            )
-            yield Finding(cause, {"shift": shift}, is_settled)
-    if is_last and ("is_last" in flagged or not usual):
+    is_dreamer, has_flags = tool == "Dreamer", tool in ("Dreamer", "RLDS")
+
+    def stands_out(count: int) -> bool:
+        return chance < _RARE and chance**count < _NO_ACCIDENT
+
+    def later(*moved: str) -> dict[str, Any]:
+        return {"shift": {name: 1 for role in moved for name in roles.get(role, ())}}
+
+    if is_last and not (is_dreamer and is_first) and (has_flags or stands_out(signs.ends)):
         cause = (
             "Every episode's flagged last row has an action and reward of 0, as when it holds only "
             "the final observation"
         )
-        yield Finding(cause, {"last_row": "observation"}, "is_last" in flagged and not is_first)
+        if not is_dreamer or signs.rewarded_firsts:
+            yield Finding(cause, {"last_row": "observation"}, is_settled=has_flags)
+            return
+    if (
+        is_first
+        and (has_flags or stands_out(signs.firsts))
+        and not (idle_ends and is_dreamer and not stands_out(signs.firsts))
+    ):
+        cause = (
+            "Every episode's first row has an action and reward of 0, as when each row holds the "
+            "action that led to its observation"
+        )
+        is_settled = is_dreamer or (has_flags and stands_out(signs.firsts))
+        yield Finding(cause, later("action", "reward", "propensity", "log_propensity"), is_settled)
+    elif idle_ends and not signs.rewarded_firsts and has_flags and "reward" in roles:
+        cause = (
+            "Every episode's first reward and last action are 0, as when each row holds the "
+            "reward that came with its observation"
+        )
+        is_settled = (is_dreamer and not is_first) or (not layout.may_be_choices and not is_first)
+        yield Finding(cause, later("reward"), is_settled)
 
 
 def _reset_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -169,11 +201,10 @@ def _reset_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     if "next_obs" not in layout.roles:
         if is_no_accident and signs.unrewarded == signs.after_ends:
             yield Finding(f"{cause}, unlike any other, {suffix}", {"reset_rows": "drop"})
-    elif signs.after_ends_continuing == signs.after_ends:
-        jumps = signs.after_end_distance / signs.after_ends > 2 * signs.end_distance / signs.ends
-        if is_no_accident or jumps:
+    elif signs.after_ends_continuing >= max((1 - _RARE) * signs.after_ends, signs.ends / 2):
+        if is_no_accident or _jumps(signs, 1):
             cause = f"{cause} and starts at the final observation, {suffix}"
-            yield Finding(cause, {"reset_rows": "drop"}, is_no_accident)
+            yield Finding(cause, {"reset_rows": "drop"}, is_no_accident and _jumps(signs, 1))
 
 
 def _next_starts(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -183,8 +214,7 @@ def _next_starts(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     )
     if "next_obs" in layout.options.columns or not truncated:
         return
-    jumps = signs.end_distance * signs.after_ends > 3 * signs.after_end_distance * signs.ends
-    if signs.after_ends_continuing == signs.after_ends > 1 and jumps:
+    if signs.after_ends_continuing == signs.after_ends > 1 and _jumps(signs, -1):
         cause = (
             "The next observation at each end is the following episode's start, as when an "
             "environment resets in the same step, so truncated episodes would be valued by it"

@@ -12,12 +12,11 @@ from offbeat.datasets.columns import cells, paths
 from offbeat.datasets.columns.spellings import SAMPLE_ROWS
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import Declared
-from offbeat.datasets.roles import ROLES, Roles, named_columns, plain
+from offbeat.datasets.roles import ROLES, Roles, is_stream_id, named_columns
 from offbeat.errors import listing
 
 # Flags whose names have other uses. They stand only as long as the log's episodes bear them out.
 DOUBTFUL_FLAGS = ("mask", "masks", "discount", "discounts")
-_STREAM_ID = re.compile(r"(env|environment|worker|actor|instance)(_?(ids?|idx|index|num|no))?")
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,28 @@ def _holds_continuation_flags(table: pa.Table, roles: Roles) -> bool:
     return bool(np.all((values == 0) | ((values >= 0.9) & (values <= 1))) and values.any())
 
 
+def _is_one_episode(table: pa.Table, roles: Roles) -> bool:
+    [name] = _matching("discount", table.column_names)
+    return bool(cells.numbers(cells.unwrapped(table[name]))[:-1].all())
+
+
+def _follow(table: pa.Table, roles: Roles) -> bool:
+    """Whether the next observations are the following rows' or, being lists, any rows'."""
+    now, later = (table[roles[role][0]][:SAMPLE_ROWS] for role in ("obs", "next_obs"))
+    seen, expected = ([str(cell) for cell in each.to_pylist()] for each in (now, later))
+    if cells.cell_shape(cells.unwrapped(now)):
+        return len(set(seen) & set(expected)) > len(set(expected)) / 4
+    return sum(map(str.__eq__, expected, seen[1:])) > len(seen) / 2
+
+
 def _unread_images(table: pa.Table) -> Iterator[str]:
     if images := _matching(r"observation~images?(~.*)?", table.column_names):
         yield f"Video and camera frames are not read: the observation lacks {listing(images)}."
 
 
 def _changing_candidates(table: pa.Table) -> Iterator[str]:
+    if "c._multi" not in paths.nested_names(table):
+        return
     offered = paths.with_columns(table[:SAMPLE_ROWS], ["c._multi"])["c._multi"].to_pylist()
     if any(each != offered[0] for each in offered):
         yield (
@@ -61,7 +76,12 @@ def _changing_candidates(table: pa.Table) -> Iterator[str]:
 
 
 _EPISODE_ROLES = ("next_obs", "episode", "terminated", "truncated", "done", "start", "step")
-_NO_OBSERVATION = r"(action|reward|discount|is_\w+|log(_|prob)\w*|id|stepid|physics|dones?|\w*step)"
+# Dreamer stores each part of an observation under the environment's own name for it.
+_DREAMERS_OBSERVATION = (
+    r"image|vector|state|obs|observation|proprio|\w*(position|velocity|orientation|angle|height)s?"
+    r"|joints|touch|upright|to_target|dist_to_target|target|extremities|torso_\w+|egocentric_state"
+    r"|force_torque|imu"
+)
 
 # The first that fits counts.
 TOOLS = (
@@ -102,22 +122,26 @@ TOOLS = (
             "episode": "collector~traj_ids|traj_ids?",
             "log_propensity": "sample_log_prob",
         },
+        # Beside `reward`, a flat `next_reward` is the following step's.
+        fits=lambda table, roles: (
+            roles["reward"][0][4] != "_" or "reward" not in table.schema.names
+        ),
     ),
     Layout(
         "Dreamer",
         "action reward is_first",
-        {"obs": rf"(?!{_NO_OBSERVATION}$)[^.]*"},
+        {"obs": _DREAMERS_OBSERVATION},
         lacks=("next_obs", "episode", "time"),
         formats=("NPZ",),
-        fits=lambda table, roles: not {"obs", "observation"} & set(table.column_names),
     ),
     Layout(
         "Dreamer",  # before it had flags, and as DrQ and ExORL write it
         "action reward discount",
-        {"obs": rf"(?!{_NO_OBSERVATION}$)[^.]*"},
+        {"obs": _DREAMERS_OBSERVATION},
         {"episode_per_file": True},
         lacks=(*_EPISODE_ROLES, "time"),
         formats=("NPZ",),
+        fits=_is_one_episode,
     ),
     Layout("RLDS", "is_first is_last"),
     Layout("RLlib columns", "eps_id obs actions"),
@@ -140,7 +164,11 @@ NAMES = (
     *(
         Layout("", f"{name} {later}", {"obs": name, "next_obs": later})
         for name in ("s", "obs", "state")
-        for later in [rf"{name}(p|'|_|_?prime|_tp1|2)"]
+        for later in [rf"{name}('|_?prime|_tp1{'|p' * (name == 's')})"]
+    ),
+    *(
+        Layout("", f"{name} {later}", {"obs": name, "next_obs": later}, fits=_follow)
+        for name, later in [("obs1", "obs2"), *((n, f"{n}[2_]") for n in ("s", "obs", "state"))]
     ),
 )
 
@@ -193,11 +221,6 @@ def _roles(
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
     expression = re.compile(pattern.replace("~", "[_./]"), re.IGNORECASE)
     return [name for name in names if expression.fullmatch(name.strip())]
-
-
-def is_stream_id(name: str) -> bool:
-    """Whether it names an environment, whose episodes follow one another."""
-    return bool(_STREAM_ID.fullmatch(plain(name)))
 
 
 def _with_streams(table: pa.Table, declared: Declared, options: DataOptions) -> Declared:

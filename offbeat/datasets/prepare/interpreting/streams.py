@@ -10,10 +10,13 @@ from offbeat.datasets.columns.decoder import Decoder
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import has, to_numpy
 from offbeat.datasets.prepare.interpreting.findings import Finding
-from offbeat.errors import printable
+from offbeat.datasets.prepare.interpreting.layouts import DOUBTFUL_FLAGS
+from offbeat.datasets.roles import plain
+from offbeat.errors import listing, printable
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 24, 4000, 64
 _MOST_COLUMNS, _MOST_STREAMS = 50, 64
+_COMPARED_ROWS, _FEWEST_ENDS = 200, 15
 _MUCH_CLOSER = 0.35
 
 
@@ -35,10 +38,26 @@ def of_first_rows(layout: ColumnLayout, sample: pa.Table, file: str) -> Iterator
     def apart(earlier: np.ndarray, later: np.ndarray) -> float:
         return float(np.median(np.abs(ranks[earlier] - ranks[later]).mean(axis=1)))
 
-    if has(flags, rows.BAD).mean() > 0.5 or has(flags, rows.ENDED).mean() > 0.5:
+    if has(flags, rows.BAD).mean() > 0.5:
+        return
+    if partners := _next_columns(layout, sample):
+        cause = f"{listing(partners)} holds the following row's observation"
+        yield Finding(cause, {"columns": {"next_obs": partners}}, is_settled=True)
+    if len(ends := np.flatnonzero(has(flags[order[1:-1]], rows.ENDED)) + 1) > len(order) / 2:
         return
     adjacent, random = apart(order[:-1], order[1:]), np.random.default_rng(0)
-    has_ends = "step" in roles or has(flags, rows.ENDED).any()
+    [flag, *_] = roles.get("terminated", [""])
+    is_doubtful = plain(flag) in DOUBTFUL_FLAGS and "terminated" not in layout.options.columns
+    if (
+        is_doubtful
+        and len(ends) > 2
+        and apart(order[ends - 1], order[ends]) > 3 * apart(order[ends], order[ends + 1])
+    ):
+        cause = f"Observations jump before each 0 in {printable(flag[1:])}, as if it marks a start"
+        yield Finding(cause, {"columns": {"terminated": (), "start": (flag,)}})
+    moments = to_numpy(decoded["order"]) if "order" in decoded.column_names else np.arange(len(obs))
+    repeat = len(np.unique(moments)) < 0.9 * len(moments)
+    has_ends = bool(len(ends)) or ("step" in roles and repeat)
     for name, codes in _id_like_columns(layout, sample):
         grouped = order[np.argsort(codes[order], kind="stable")]
         mixed = np.lexsort((random.random(len(codes)), codes))
@@ -48,8 +67,10 @@ def of_first_rows(layout: ColumnLayout, sample: pa.Table, file: str) -> Iterator
         ids = {"columns": {"episode": (name,)}}
         follows = within < _MUCH_CLOSER * min(adjacent, 2 * by_chance)
         if 2 * len(changes) > len(codes) and follows:
+            # One series with a period, such as the days of a week, looks the same.
             cause = f"Rows follow from the last one with the same {printable(name)}"
-            yield Finding(f"{cause}, and not from the one before them", ids, is_settled=True)
+            is_settled = bool(len(ends)) or repeat
+            yield Finding(f"{cause}, and not from the one before them", ids, is_settled)
             return
         are_blocks = not has_ends and len(changes) == codes.max() > 1
         if are_blocks and 2 * adjacent < apart(order[changes], order[changes + 1]):
@@ -64,12 +85,39 @@ def of_first_rows(layout: ColumnLayout, sample: pa.Table, file: str) -> Iterator
             "environments are interleaved. Name the column that tells them apart with "
             "--column episode=NAME"
         )
-    elif not has_ends and not _is_serial(ranks[order]):
+    elif _is_serial(ranks[order]):
+        return
+    elif len(ends) >= _FEWEST_ENDS and np.diff(ends).std() > 0.7 * np.diff(ends).mean():
+        yield Finding(
+            "Each observation is unrelated to the one before it and end flags fall at random, as "
+            "in a shuffled table. Name the columns that give the order with --column "
+            "episode=NAME --column step=NAME, or the next observation with --column next_obs=NAME"
+        )
+    elif not has_ends:
         cause = (
             "Nothing marks episodes, and each observation is unrelated to the one before it, as "
             "when every row is a decision of its own"
         )
         yield Finding(cause, {"one_step": True})
+
+
+def _next_columns(layout: ColumnLayout, sample: pa.Table) -> tuple[str, ...]:
+    """For each column of the observation, an ignored one that holds its following value."""
+    names = layout.roles["obs"]
+    ignored = [name for name in layout.ignored if name in sample.schema.names][:_MOST_COLUMNS]
+    if "next_obs" in layout.options.columns or len(names) > len(ignored) or layout.indirect:
+        return ()
+    head = {name: sample[name][:_COMPARED_ROWS].to_pylist() for name in (*names, *ignored)}
+
+    def share(first: list[object], second: list[object]) -> float:
+        return float(np.mean([a == b for a, b in zip(first, second, strict=False)]))
+
+    def follows(later: str, name: str) -> bool:
+        now = head[name]
+        return share(head[later], now[1:]) > max(0.7, share(now, now[1:]) + 0.2)
+
+    found = [next((each for each in ignored if follows(each, name)), "") for name in names]
+    return tuple(found) if all(found) else ()
 
 
 def _id_like_columns(layout: ColumnLayout, sample: pa.Table) -> Iterator[tuple[str, np.ndarray]]:

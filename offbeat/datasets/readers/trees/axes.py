@@ -40,7 +40,7 @@ _KINDS = {
     "action": re.compile(r"a|act(ion)?s?(_.+|\d+)?"),
 }
 _LENGTHS = re.compile(r"((episode|ep|traj|seq)_)?len(gth)?s?")
-_FILLED = re.compile(r"valids?|filled|attention_mask")
+_FILLED = re.compile(r"valids?|filled|(attention_)?masks?")
 
 
 def batched_steps(arrays: Tree, label: str, given: str | None, usual: str | None = None) -> Steps:
@@ -211,7 +211,9 @@ class _Batch:
                     return name, lengths
             elif _FILLED.fullmatch(plain(name)) and array.shape in (self.shape, (*self.shape, 1)):
                 filled = array[:].reshape(self.shape) != 0
-                if not filled.all() and (filled[:, 1:] <= filled[:, :-1]).all():
+                # A `mask` that is 0 on no more than the last step marks terminations.
+                padded = filled[:, :-1] if plain(name) in ("mask", "masks") else filled
+                if not padded.all() and (filled[:, 1:] <= filled[:, :-1]).all():
                     return name, filled.sum(axis=1)
         return None
 

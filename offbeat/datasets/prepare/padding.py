@@ -1,0 +1,92 @@
+"""Rows of zeros at the end of a file or an episode, as a buffer that was never filled has them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from offbeat.datasets.columns import rows
+from offbeat.datasets.columns.rows import has, to_numpy
+from offbeat.datasets.prepare.staging import Locator, Run
+
+_FAR_LONGER = 3
+
+
+@dataclass
+class Tails:
+    """Runs of zeros that end a file, or an id that began with other rows."""
+
+    spans: list[tuple[int, int]] = field(default_factory=list)  # of rows in the whole log
+    certain_rows: int = 0  # in those that no real step could have led into
+    longest_elsewhere: int = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(stop - start for start, stop in self.spans)
+
+
+def find_tails(runs: Sequence[Run], locator: Locator) -> Tails:
+    tails, doubtful = Tails(), []
+    if not any(run.decoded.watch.has_zeros for run in runs):
+        return tails
+    for start, stop, ends_file, ends_id, is_certain in _zero_runs(runs, locator):
+        if ends_file or ends_id:
+            tails.spans.append((start, stop))
+            tails.certain_rows += (stop - start) * is_certain
+            doubtful += [stop - start] * (ends_file and not is_certain)
+        if not (ends_file or (ends_id and is_certain)):
+            tails.longest_elsewhere = max(tails.longest_elsewhere, stop - start)
+    tails.certain_rows += sum(
+        n for n in doubtful if n > _FAR_LONGER * (tails.longest_elsewhere + 1)
+    )
+    return tails
+
+
+def drop_tails(runs: Sequence[Run], locator: Locator, tails: Tails) -> None:
+    edges = np.ravel(tails.spans)
+    for run, first_row in zip(runs, locator.run_first_rows, strict=True):
+        inside = np.searchsorted(edges, first_row + np.arange(run.rows), "right") % 2 == 1
+        if inside.any():
+            table, gone = run.read(), rows.Flags(rows.LEFT_OUT | rows.NO_ACTION)
+            changed = {"flags": np.where(inside, gone, to_numpy(table["flags"]))}
+            if "order" in table.column_names:
+                changed["order"] = np.where(inside, np.inf, to_numpy(table["order"]))
+            run.place.write_table(rows.with_values(table, **changed))
+
+
+def _zero_runs(
+    runs: Sequence[Run], locator: Locator
+) -> Iterator[tuple[int, int, bool, bool, bool]]:
+    """Each run of zeros within one id and file, what it ends, and whether it cannot be steps."""
+    start, key, joins_id, is_certain = None, None, False, False
+    earlier: list[pa.Table] = []
+    file_starts = {*locator.file_first_rows, locator.rows}
+    for run, first_row in zip(runs, locator.run_first_rows, strict=True):
+        table = pa.concat_tables([*earlier, run.read()])
+        first_row, own, earlier = first_row - len(earlier), len(earlier), [table[-1:]]
+        flags = to_numpy(table["flags"])
+        keys = to_numpy(table["key"]) if "key" in table.column_names else np.zeros(len(table))
+        zero = has(flags, rows.ZEROS)
+        changes = np.append(not own, (zero[1:] != zero[:-1]) | (zero[1:] & (keys[1:] != keys[:-1])))
+        changes[[at - first_row for at in file_starts if own <= at - first_row < len(table)]] = True
+        # Continuous values are never all exactly 0 by chance.
+        head = to_numpy(table["obs"][:1000])
+        is_rich = "pixels" in table.column_names or bool((np.nan_to_num(head) % 1).any())
+        for at in np.flatnonzero(changes).tolist():
+            is_new_file = first_row + at in file_starts
+            if start is not None:
+                yield start, first_row + at, is_new_file, joins_id and keys[at] != key, is_certain
+            start, key = first_row + at if zero[at] else None, keys[at]
+            joins_id = not is_new_file and keys[at - 1] == key
+            is_certain = (
+                bool(zero[at]) and not is_new_file and _is_no_step(table, flags, at, is_rich)
+            )
+    if start is not None:
+        yield start, locator.rows, True, False, is_certain
+
+
+def _is_no_step(table: pa.Table, flags: np.ndarray, at: int, is_rich: bool) -> bool:
+    if "next_obs" in table.column_names and not has(flags[at - 1], rows.ENDED):
+        return bool(rows.chain_breaks(table[at - 1 : at + 1])[1])
+    return is_rich
