@@ -12,7 +12,7 @@ Roles = dict[str, tuple[str, ...]]
 
 # Names are compared after `plain`. Those after the bar count only when none before it is there.
 _NAMES = {
-    "obs": "obs observation observations state states state_features | context features s",
+    "obs": "obs obses observation observations state states state_features | context features s",
     "action": "action actions act acts | a arm",
     "reward": "reward rewards rew rews | r",
     "next_obs": "next_obs new_obs next_observation next_observations next_state next_states "

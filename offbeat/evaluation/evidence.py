@@ -122,7 +122,20 @@ class Evidence:
         else:
             found = list(map_items(_lengths, blocks, on_ray=_on_ray(data)))
             terminated, cut = (sum(side, Counter[int]()) for side in zip(*found, strict=True))
+            is_given, cuts = horizon is not None, sum(each.cuts for each in data.manifests)
             horizon = settle_horizon(horizon, data.manifests[0].options.time_limit, terminated, cut)
+            if cuts and not is_given and horizon < max(terminated + cut):
+                raise InputError(
+                    f"{data.manifests[0].name}: --where or --max-gap cut its episodes in {cuts:,} "
+                    "places, so their lengths do not show how far ahead a decision matters. Say "
+                    "how many steps count with --horizon H."
+                )
+            if cuts:
+                warnings.append(
+                    f"{cuts:,} of the episodes are pieces that begin where --where or --max-gap "
+                    "cut another, so the estimates are not from true starts. If the pieces depend "
+                    "on one another, the intervals are too narrow."
+                )
             if short := sum(count for length, count in cut.items() if length < horizon):
                 warnings.append(
                     f"{short:,} episodes were cut off before step {horizon:,}, and are not scored."

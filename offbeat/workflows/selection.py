@@ -11,12 +11,10 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from offbeat.core.settings import Settings
-from offbeat.datasets.inspection import announce, labelled
+from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.options import as_flags, merged
-from offbeat.datasets.storage.places import Place, absolute_name
-from offbeat.datasets.storage.store import is_store
-from offbeat.errors import InputError, MissingColumn, listing, printable
+from offbeat.datasets.storage.places import absolute_name
+from offbeat.errors import InputError, listing
 from offbeat.evaluation.candidates import Candidate, Trained, Uniform
 from offbeat.evaluation.estimates import estimate, judge, score
 from offbeat.evaluation.evidence import Evidence
@@ -27,8 +25,8 @@ from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
-from offbeat.training.config.remembered import data_options_of
 from offbeat.training.hooks.reporting import never_fatal
+from offbeat.workflows.remembering import open_as_remembered
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +155,8 @@ def _open(
     source: Any, entries: list[Entry], env: str | None, options: dict[str, Any]
 ) -> tuple[OfflineData, list[str]]:
     """The log, holding out the episodes that none of the runs has trained on."""
-    data, env, options, notes = _as_remembered(source, entries, env, options)
+    jobs = [job for entry in entries if entry.run and (job := entry.run.settings())]
+    data, env, options, notes = open_as_remembered(source, jobs, env, options)
     splits = {entry.path: split for entry in entries if (split := entry.split_of(data))}
     # With one seed, a smaller share of the episodes is part of every larger one.
     seed = next((seed for share, seed in splits.values() if share), 0)
@@ -170,49 +169,6 @@ def _open(
         "policy. Train with --holdout, or judge on another log."
     )
     return data, [*notes, *([warning] if seen else [])]
-
-
-def _as_remembered(
-    source: Any, entries: list[Entry], env: str | None, given: dict[str, Any]
-) -> tuple[OfflineData, str | None, dict[str, Any], list[str]]:
-    """The log, read with `given` over a run's options. Also the env, all options and warnings."""
-    paths = [source] if isinstance(source, str | os.PathLike) else source
-    is_named = isinstance(paths, list | tuple) and all(
-        isinstance(p, str | os.PathLike) for p in paths
-    )
-    names = [absolute_name(os.fspath(path)) for path in paths] if is_named else []
-    jobs = [job for entry in entries if entry.run and (job := entry.run.settings())]
-    trained_here = [job for job in jobs if _sources(job) == names]
-    [job, *_] = [*trained_here, *jobs, {}]
-    is_prepared = len(names) == 1 and is_store(Place.parse(paths[0]))
-    remembered = data_options_of(job) if job and (trained_here or not is_prepared) else {}
-    env, options, notes = env or job.get("env"), merged(remembered, given), []
-    try:
-        data = OfflineData(source, env=env, **options)
-    except MissingColumn as error:
-        if trained_here or not remembered:
-            raise
-        # Such as a log that offbeat recorded, whose columns have the usual names.
-        try:
-            data, options = OfflineData(source, env=env, **given), given
-        except InputError:
-            raise MissingColumn(
-                f"{error} That option is the run's, and a flag overrides it."
-            ) from None
-        return data, env, options, [f"The log is read without the run's data options. {error}"]
-    if shown := {name: value for name, value in remembered.items() if name != "rules"}:
-        logger.info("%s", labelled("From the run", printable(as_flags(shown), 400)))
-    if remembered.get("normalized_actions") and not (trained_here or given.get("raw_actions")):
-        notes.append(
-            "The log's actions are taken as normalized, as the run's were. If they are in the "
-            "environment's units, pass --raw-actions."
-        )
-    return data, env, options, notes
-
-
-def _sources(job: dict[str, Any]) -> list[str] | None:
-    source = job.get("data", {}).get("source")
-    return list(map(absolute_name, source)) if isinstance(source, list) and source else None
 
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:

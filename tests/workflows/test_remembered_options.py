@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from offbeat import Trainer
+from offbeat import OfflineData, OfflinePreLearner, Trainer
 from offbeat.training.config.job import Job
 from tests.datasets.logs import run, write_parquet
 
@@ -87,3 +87,42 @@ def test_a_run_of_the_first_release_resumes_on_its_own_reading_and_scalers(make_
         assert later.fit()["data_digest"] == first.result["data_digest"]
         assert later.policy().scalers == first.policy().scalers
     assert Trainer(make_job("new", **settings)).fit()["data_digest"] != first.result["data_digest"]
+
+
+def test_a_run_on_a_converted_store_remembers_the_stores_options(tmp_path):
+    flags = "--column", "obs=age", "--column", "action=offer", "--derive", "reward=fee - cost"
+    log = offers(tmp_path / "a.parquet", 0)
+    run("convert", log, tmp_path / "store", *flags, "--one-step")
+    run("train", tmp_path / "store", "--algo", "bc", *QUICK, "--out", tmp_path / "run")
+    for data in (log, tmp_path / "store"):
+        assert judged(tmp_path / "run", "--data", data)["logged"]["value"] == 1
+
+
+def test_pieces_that_a_filter_leaves_are_held_out_together_and_set_no_horizon(tmp_path):
+    random = np.random.default_rng(0)
+    log = {"episode": np.arange(800) // 20, "obs": np.arange(800.0), "action": np.arange(800) % 2}
+    log |= {"reward": np.ones(800), "ok": random.random(800) > 0.12}
+    path = write_parquet(tmp_path / "log.parquet", log)
+
+    def held_out(**options):
+        data = OfflineData(path, holdout=0.3, **options)
+        prelearner = OfflinePreLearner(data.spec, [])
+        [[batch]] = data.sample(data.held_out_transitions, prelearner=prelearner, held_out=True)
+        return set(batch["obs"][:, 0] // 20)
+
+    assert held_out(where="ok") == held_out()
+    with pytest.raises(ValueError, match="Say how many steps count with --horizon"):
+        judged("uniform", "--data", path, "--where", "ok")
+    outcome = judged("uniform", "--data", path, "--where", "ok", "--horizon", 3)
+    assert any("are pieces that begin" in each for each in outcome["warnings"])
+
+
+def test_a_run_of_the_first_release_keeps_its_reading_only_for_its_own_log(tmp_path):
+    log = {"obs": np.arange(90.0), "action": np.arange(90) % 2, "reward": np.ones(90)}
+    log |= {"not_done": np.arange(90) % 3 < 2, "truncated": np.arange(90) % 9 == 8}
+    own, other = (write_parquet(tmp_path / name, log) for name in ("a.parquet", "b.parquet"))
+    run("train", own, "--algo", "bc", *QUICK, "--set", "data.rules=1", "--out", tmp_path / "run")
+    assert judged(tmp_path / "run", "--data", other)["episodes"] == 30
+    outcome = judged(tmp_path / "run", "--data", own)
+    assert outcome["episodes"] == 10
+    assert any("as release 0.1.0 read it" in each for each in outcome["reasons"])

@@ -20,6 +20,7 @@ from offbeat.errors import printable
 from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
 
 EMPTY = "the cell is empty (null or NaN)"
+_MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3}
 _NUMERIC = f"{spellings.NUMBER}|{spellings.LIST}"
 
 
@@ -196,14 +197,14 @@ def instants(array: pa.Array) -> np.ndarray:
         zone = getattr(array.type, "tz", None)
         array = array.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
     elif pa.types.is_temporal(array.type):
-        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+        counts = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+        return numbers(counts)[:, 0] * _MICROSECONDS[array.type.unit]
     return numbers(array)[:, 0]
 
 
 def holds_times(array: pa.Array) -> bool:
     """Whether `instants` gives microseconds, and not the cells' own numbers."""
-    kind = array.type
-    return holds_categories(array) or pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    return holds_categories(array) or pa.types.is_temporal(array.type)
 
 
 def absent(array: pa.Array) -> np.ndarray:

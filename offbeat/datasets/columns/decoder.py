@@ -137,6 +137,9 @@ class Decoder:
                 arrays[index] = cells.texts(arrays[index])
             elif fills:
                 arrays[index] = cells.without_missing_words(arrays[index])
+            is_untyped = field.name in self.layout.unfilled and field.categories is None
+            if is_untyped and cells.holds_categories(cells.without_missing_words(arrays[index])):
+                self.watch.late_texts.add(field.name)
             if field.boolean:
                 arrays[index] = cells.truths_as_numbers(arrays[index])
         lacking = np.zeros(len(source.table), bool)

@@ -48,6 +48,7 @@ class ColumnLayout:
     deriver: Deriver | None = None
     sources: tuple[str, ...] = ()  # read for the sake of derived, nested or negated columns
     indirect: tuple[str, ...] = ()  # the nested and negated columns
+    unfilled: tuple[str, ...] = ()  # fields that the first rows leave empty, taken for numbers
     has_dates: bool = False  # in its time column, which may hold plain numbers instead
     mask_labels: tuple[Label, ...] = ()  # if the mask has a key for each action, not a position
 
@@ -175,6 +176,7 @@ def infer_layout(
         deriver,
         tuple(sources),
         indirect,
+        tuple(f.name for f, cell in observed.items() if cell.null_count == len(cell)),
         any(cells.holds_times(cells.unwrapped(tables[0][name])) for name in roles.get("time", ())),
         _mask_labels(mask, action) if options.rules > 1 else (),
     )

@@ -18,6 +18,7 @@ class Watch:
     """One run's counts. Bad rows, and those that --where leaves out, count for nothing."""
 
     has_zeros: bool = False  # whether any row is nothing but zeros
+    late_texts: set[str] = field(default_factory=set)  # fields that began empty, and are text
     bare_ends: int = 0  # done, but neither terminated nor truncated
     gaps: np.ndarray | bool = False  # for each number of the observation, whether one is missing
     extremes: dict[str, np.ndarray] = field(default_factory=dict)  # lowest and highest, if wide
@@ -63,7 +64,8 @@ class Watch:
     def _note_ends(
         self, columns: dict[str, np.ndarray], flags: np.ndarray, keys: np.ndarray | None
     ) -> None:
-        ended, obs = has(flags, rows.ENDED), columns["obs"]
+        part = "pixels" if "pixels" in columns else "obs"
+        ended, obs = has(flags, rows.ENDED), columns[part]
         after = np.flatnonzero(np.append(self._ended, ended[:-1]))
         if keys is not None and 4 * ((keys[1:] != keys[:-1]) & ~ended[:-1]).sum() > len(keys):
             after = after[:0]  # episodes are interleaved, so the row before is another's
@@ -71,7 +73,7 @@ class Watch:
         self._ended = bool(ended[-1])
         if "next_obs" not in columns:
             return
-        own = columns["next_obs"][ended]
+        own = columns[f"next_{part}"][ended]
         earlier = own[:0] if self._finals is None else self._finals
         finals, self._finals = np.vstack([earlier, own]), own[-_FINALS_KEPT:]
         candidates = np.flatnonzero(columns["reward"] == 0)
@@ -100,7 +102,8 @@ def _zeros_among(
     is_negated = any(name[0] == "-" for name in layout.roles.get("terminated", ()))
     alive = rows.NO_ACTION | rows.START | rows.ENDED & ~(rows.TERMINATED * is_negated)
     zeros = idle[(columns["obs"][idle, 0] == zero_obs[0]) & ~has(flags[idle], alive)]
-    for name in columns.keys() & {"reward", "obs", "next_obs", "pixels", "next_pixels", "order"}:
+    timed = ["order"] * ("step" not in layout.roles)  # a reader may have numbered the steps itself
+    for name in columns.keys() & {"reward", "obs", "next_obs", "pixels", "next_pixels", *timed}:
         values = columns[name].reshape(len(flags), -1)[zeros]
         zeros = zeros[(values == (zero_obs if name.endswith("obs") else 0)).all(axis=1)]
     return zeros

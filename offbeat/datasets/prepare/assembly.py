@@ -96,7 +96,11 @@ class Assembler:
         self.end_flags = self.flags[self.lasts] | self.flags[self.last_steps]
 
     def assemble(
-        self, options: DataOptions, has_steps: bool, roles: Collection[str] = ()
+        self,
+        options: DataOptions,
+        has_steps: bool,
+        roles: Collection[str] = (),
+        groups_pieces: bool = False,
     ) -> Assembled:
         misplaced = misplaced_gaps(self.flags, self.starts) | (options.one_step & ~self.acted)
         bad = has(self.flags, rows.BAD) | misplaced
@@ -163,6 +167,8 @@ class Assembler:
             "has_action": self.acted,
             "overlap": ~self.own,
         }
+        if groups_pieces:  # what `episode` would be, had it not been cut
+            columns["group"] = self.keys + rows.hashed(np.zeros(1, np.int64))
         for name in ("obs", "pixels"):
             if f"next_{name}" in names:
                 columns[f"next_{name}"] = self._filled_next(name)

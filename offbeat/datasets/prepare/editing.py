@@ -51,6 +51,8 @@ def edits_for(layout: ColumnLayout, filling: Filling | None, max_gap: float | No
         edits.append(Edit(partial(_shift, layout, filling), reach, "shifted out of their episode"))
     if filling and filling.carried:
         edits.append(Edit(partial(_carry, filling), feeds_back=True))
+    if filling and "next_obs" in layout.roles and not layout.pixels:
+        edits.append(Edit(_take_next_from_following))
     return edits
 
 
@@ -153,7 +155,10 @@ def _cut_at_holes(table: pa.Table) -> Edited:
     is_near = (after - before <= _HOLE) & ~drop[before] & ~drop[after]
     if "order" in table.column_names:  # another machine's row for the same moment is no step
         order = to_numpy(table["order"])
-        cuts[holes] &= ~(is_near & np.equal(order[holes], [order[before], order[after]]).any(0))
+        tied = np.equal(order[holes], [order[before], order[after]]).any(axis=0)
+        kept, episodes = order[~drop], np.cumsum(starts)[~drop]
+        are_coarse = ((kept[1:] == kept[:-1]) & (episodes[1:] == episodes[:-1])).any()
+        cuts[holes] &= ~(is_near & tied) | are_coarse
     if "next_obs" in table.column_names and "pixels" not in table.column_names:
         expected, found = to_numpy(table["next_obs"])[before], to_numpy(table["obs"])[after]
         cuts[holes] &= ~is_near | rows.differ(expected, found)
@@ -233,3 +238,15 @@ def _carry(filling: Filling, table: pa.Table) -> Edited:
         if (later := columns.get("next_obs")) is not None:
             later[:, position] = np.where(later[:, mark], obs[:, position], later[:, position])
     return with_values(table, **columns), None
+
+
+def _take_next_from_following(table: pa.Table) -> Edited:
+    """A next observation that is missing as a whole is the following row's, once that is filled."""
+    flags, starts = _starts(table)
+    lacking = np.flatnonzero(has(flags[:-1], rows.NO_NEXT_OBS) & ~starts[1:])
+    if not len(lacking):
+        return table, None
+    flags, later = flags.copy(), to_numpy(table["next_obs"]).copy()
+    later[lacking] = to_numpy(table["obs"])[lacking + 1]
+    flags[lacking] &= ~Flags(rows.NO_NEXT_OBS)
+    return with_values(table, flags=flags, next_obs=later), None

@@ -98,6 +98,7 @@ class Preparation:
             for run, first_row in zip(runs, locator.run_first_rows, strict=True)
             for fault in run.decoded.faults
         ]
+        self._check(findings.late_texts(layout, watches))
         self._check(findings.unknown_rewards(layout, faults))
         if faults and self.options.on_bad_rows == "error":
             bad_rows = sum(run.decoded.bad_rows for run in runs)
@@ -165,6 +166,7 @@ class Preparation:
             recognised=reading.recognised,
             notes=reading.notes,
             fences=fences,
+            cuts=tally.reused_ids.count if self.options.where or self.options.max_gap else 0,
             is_fragmented=checks.is_fragmented(tally, self.options),
         )
 
@@ -241,11 +243,22 @@ class Preparation:
         total.tally.dropped = Counter({AS_ZEROS: self._padding, BY_WHERE: gone - self._padding})
         total.tally.dropped += edit_cut_buckets(scratch, cut, edits)
         seams = find_seams(scratch, cut)
-        write = ShardWriter(buckets, options, has_steps, scratch, out, roles, edits, fences)
+        write = ShardWriter(
+            buckets, options, has_steps, scratch, out, roles, edits, fences, self._groups_pieces()
+        )
         tasks = [(bucket, seams.get(bucket)) for bucket in range(len(buckets))]
         for summary in map_items(write, tasks, on_ray=on_ray):
             total.absorb(summary)
         return total
+
+    def _groups_pieces(self) -> bool:
+        """Whether the pieces that --where leaves of an episode are to be held out together."""
+        roles, options = self.layout.roles, self.options
+        ids = roles.get("episode", ())
+        marks = {"terminated", "truncated", "done", "start", "step"} & roles.keys()
+        has_episodes = not any(map(is_stream_id, ids)) if ids else bool(marks)
+        is_cut_otherwise = options.max_gap or options.chain or options.one_step
+        return bool(options.where) and has_episodes and not is_cut_otherwise
 
     def _misplaced_gaps(self, summary: Summary) -> list[Fault]:
         cause = "the cell is empty (null or NaN), although the episode goes on"
@@ -319,8 +332,8 @@ class Preparation:
         layout, options = self.layout, self.options
         if self._reads_files_as_one():
             yield (
-                f"Nothing parts the {len(self.files.files):,} files, so episodes run on from one into "
-                "the next. If they end with their files, pass --episode-per-file. Otherwise "
+                f"Nothing parts the {len(self.files.files):,} files, so episodes run on from one "
+                "into the next. If they end with their files, pass --episode-per-file. Otherwise "
                 "--no-episode-per-file ends this warning."
             )
         yield from checks.episode_end_warnings(tally, options, layout.roles)

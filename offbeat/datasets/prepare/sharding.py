@@ -96,6 +96,7 @@ class ShardWriter:
     roles: tuple[str, ...] = ()
     edits: Sequence[Edit] = ()
     fences: Mapping[str, Fences] = field(default_factory=dict)  # for obs and action
+    groups_pieces: bool = False
 
     def __call__(self, task: tuple[int, Seam | None]) -> Summary:
         bucket, seam = task
@@ -110,7 +111,7 @@ class ShardWriter:
         if not len(table):
             return Summary(Tally(dropped=dropped))
         assembler = Assembler(table, seam or Seam(), before, after)
-        assembled = assembler.assemble(self.options, self.has_steps, self.roles)
+        assembled = assembler.assemble(self.options, self.has_steps, self.roles, self.groups_pieces)
         assembled.tally.dropped = dropped
         shard = assembled.shard
         summary = Summary(assembled.tally, return_sample=assembled.returns[:SAMPLE_SIZE])

@@ -80,19 +80,20 @@ def signs_of(
         links=count(~starts),
     )
     if "next_obs" in roles:
-        obs, next_obs = to_numpy(table["obs"]), to_numpy(table["next_obs"])
+        part = "pixels" if "pixels" in table.column_names else "obs"
+        obs, next_obs = (to_numpy(table[name]) for name in (part, f"next_{part}"))
         continues = after & np.where(same_id, ~breaks, has(flags, rows.CONTINUES))
         signs.after_ends_continuing = count(continues)
         if signs.after_ends_continuing:
             signs.end_distance, signs.after_end_distance = (
-                float(np.abs(next_obs[where] - obs[where]).sum(dtype=np.float64))
+                float(_apart(next_obs[where], obs[where]).sum(dtype=np.float64))
                 for where in (last & counted, after & counted)
             )
         if len(broken := np.flatnonzero(breaks & ~starts & counted)[:_COMPARED_ROWS]):
             unrelated = np.random.default_rng(0).integers(len(obs), size=len(broken))
             spread = obs[unrelated].std(axis=0, dtype=np.float64) + 1e-12
             signs.link_distance, signs.chance_distance = (
-                float(np.minimum(np.abs(next_obs[broken - 1] - obs[other]) / spread, 3).sum())
+                float(np.minimum(_apart(next_obs[broken - 1], obs[other]) / spread, 3).sum())
                 for other in (broken, unrelated)
             )
     if "time" in roles and "step" not in roles:
@@ -109,3 +110,7 @@ def signs_of(
             )
             signs.pauses = int((intervals > _PAUSE * usual).sum())
     return signs
+
+
+def _apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.abs(np.subtract(first, second, dtype=np.float32))

@@ -104,6 +104,7 @@ class Manifest:
     recognised: dict[str, Any] = field(default_factory=dict)  # the options that it gave
     notes: tuple[str, ...] = ()  # what checks settled
     fences: dict[str, Fences] = field(default_factory=dict)  # that keep spikes out of `statistics`
+    cuts: int = 0  # episodes that begin where --where or --max-gap cut another
     is_fragmented: bool = False  # its rows are in no order, and whole episodes cannot be told
 
     @property

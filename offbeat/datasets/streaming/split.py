@@ -41,7 +41,8 @@ class Split:
             return np.zeros(len(shard), bool)
         salt = hashed(np.array([self.seed + 1], np.uint64))
         if self.continuing_steps is None:
-            return hashed(to_numpy(shard["episode"]) ^ salt) / 2.0**64 < self.share
+            unit = shard["group" if "group" in shard.column_names else "episode"]
+            return hashed(to_numpy(unit) ^ salt) / 2.0**64 < self.share
         blocks = min(TIME_BLOCKS, self.continuing_steps)
         ranked = np.argsort(hashed(np.arange(blocks, dtype=np.uint64) ^ salt))
         # The final observation belongs to the last block.

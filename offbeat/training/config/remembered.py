@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from offbeat.datasets.options import DataOptions
+from offbeat.datasets.options import DataOptions, merged
+from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.store import PreparedStore
+from offbeat.errors import InputError
 from offbeat.training.config.job_files import read_yaml
 
 
@@ -14,7 +18,15 @@ def data_options_of(job: Mapping[str, Any]) -> dict[str, Any]:
     data = job.get("data") or {}
     own = {name: value for name, value in data.items() if name in DataOptions.model_fields}
     own.setdefault("rules", 1)  # release 0.1.0 stored none
-    return DataOptions(**own).given
+    return merged(_options_of_store(data.get("source")), DataOptions(**own).given)
+
+
+def _options_of_store(source: Any) -> dict[str, Any]:
+    """Those that a store was converted with, if the run's log is one on this machine."""
+    if isinstance(source, list) and len(source) == 1 and "://" not in source[0]:
+        with suppress(InputError, OSError):
+            return PreparedStore.open(Place.parse(source[0])).manifest.options.given
+    return {}
 
 
 def stored_job(policy: str | os.PathLike[str]) -> dict[str, Any]:

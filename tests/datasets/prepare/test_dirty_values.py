@@ -98,3 +98,39 @@ def test_a_sentinel_among_rewards_is_named_and_kept():
     data = OfflineData({"action": np.arange(500) % 2, "reward": reward}, one_step=True)
     assert "row 7, column reward: -9999" in data.warnings[0]
     assert data.spec.statistics.reward.low == (-9999,)
+
+
+def test_a_wholly_missing_next_observation_is_filled_too(tmp_path):
+    rows = ["1,0,", ",1,3", "3,0,4"]
+    store = prepared(
+        write_csv(tmp_path / "a.csv", rows, "obs,action,next_obs"), on_missing={"obs": 0}
+    )
+    assert [(each[0], each[3]) for each in transitions(store)] == [
+        ([0, 1], [3, 0]),
+        ([1, 0], [0, 1]),
+        ([3, 0], [4, 0]),
+    ]
+
+
+def test_a_category_that_is_empty_in_all_the_first_rows(tmp_path):
+    write_csv(tmp_path / "log/1.csv", ["1,,0,1"] * 300, HEADER)
+    write_csv(tmp_path / "log/2.csv", ["2,east,1,1"], HEADER)
+    store = prepared(tmp_path / "log", one_step=True)
+    assert store.manifest.observations.fields[1].categories == ("", "east")
+
+
+@pytest.mark.parametrize("odd", [[-9999] * 700, [-9999] * 100 + [1e6], [1e6] * 20])
+def test_many_sentinels_and_spikes_beside_them(odd):
+    temp = np.append(np.random.default_rng(0).uniform(18, 22, 1000 - len(odd)), odd)
+    log = {"obs": temp, "action": np.arange(1000) % 2}
+    [(_, low, high)] = OfflineData(log, one_step=True).spec.statistics.fences
+    assert (low, high) == pytest.approx((14, 26), abs=0.1)
+    assert OfflineData(log, one_step=True, spikes="keep").spec.statistics.fences == ()
+
+
+def test_a_price_of_999_and_rare_large_doses_are_real():
+    random = np.random.default_rng(0)
+    price, dose = random.choice([99.0, 149, 199, 249, 999], 1000), random.uniform(0, 1, 1000)
+    dose[:8] = 100
+    data = OfflineData({"obs": price, "action": np.stack([price, dose], 1)}, one_step=True)
+    assert (data.spec.statistics.fences, data.spec.actions.high) == ((), (999, 100))

@@ -150,6 +150,7 @@ def test_a_shift_replaces_empty_and_placeholder_cells(tmp_path):
         ([1_700_000_000 + each for each in (0, 600, 9000, 9600)], "0.25h"),
         ([1_700_000_000_000 + 1000 * each for each in (0, 600, 9000, 9600)], "900 s"),
         ([0, 1, 5, 6], "2"),
+        (np.array([0, 60, 900, 960], "timedelta64[s]").astype("timedelta64[ns]"), "5min"),
     ],
 )
 def test_a_gap_is_in_the_units_of_the_times(times, gap):
@@ -190,3 +191,18 @@ def test_each_option_is_part_of_the_caches_key(tmp_path):
         {"on_missing": {"obs": 0}},
     ]
     assert len({prepared(path, **each).manifest.digest for each in variants}) == len(variants)
+
+
+@pytest.mark.parametrize("options", [{"where": "obs <> 2"}, {"shift": {"reward": 1}}])
+def test_an_end_at_the_time_limit_stays_a_truncation(options):
+    log = {"obs": range(12), "action": [0, 1] * 6, "reward": [1] * 12}
+    log = {name: list(cells) for name, cells in log.items()} | {
+        "done": [0] * 5 + [1] + [0] * 4 + [1, 0]
+    }
+    with small_pieces(3):
+        assert prepared(log, time_limit=6, **options).manifest.accounting.terminated_episodes == 1
+
+
+def test_a_hole_among_rows_of_one_day_cuts():
+    log = {"time": [1, 1, 1, 2, 2], "obs": [0, 1, 2, 3, 4], "action": [0, 1, 0, 1, 0]}
+    assert [each[0] for each in transitions(prepared(log, where="obs <> 1"))] == [[2], [3]]

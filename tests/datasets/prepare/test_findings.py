@@ -279,3 +279,57 @@ def test_end_flags_in_their_places_speak_against_a_shuffle():
         manifest = prepared(each).manifest
         assert manifest.accounting.episodes == 6
         assert "pass --chain rejoin" in manifest.warnings[0]
+
+
+def test_reset_rows_among_interleaved_episodes_that_have_ids():
+    episodes = walks(1, 9)
+    streams = []
+    for env in range(3):
+        rows = list(with_resets(episodes[env::3]))
+        ended = np.cumsum([0, *(row["terminated"] or row["truncated"] for row in rows)])
+        streams.append(
+            [row | {"episode": 10 * env + n} for row, n in zip(rows, ended, strict=False)]
+        )
+    assert_reads_as(table(in_turn(streams)), episodes, "--reset-rows drop", dropped=6)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(("sparse", "discrete"), [(False, False), (True, True)])
+def test_a_few_of_dreamers_episodes_in_either_order(tmp_path, version, sparse, discrete):
+    episodes = walks(3, 3, sparse, discrete)
+    for number, steps in enumerate(episodes):
+        rows = table(row_for_each_observation(steps, leads=True)).to_pydict()
+        rows["action"] = np.roll(rows["action"], 2 - version).astype(int if discrete else float)
+        np.savez(tmp_path / f"{number}.npz", **rows, value=rows["reward"])
+    store = prepared(str(tmp_path / "*.npz"))
+    assert transitions(store) == transitions(prepared(table(flat(episodes))))
+
+
+def test_columns_that_only_look_like_a_layouts_are_not_taken_for_it():
+    rows = flat(walks(4))
+    extra = [
+        row | {"next_reward": 9.0, "next_done": False, "actor": ["human", "policy"][at // 5 % 2]}
+        for at, row in enumerate(rows)
+    ]
+    assert prepared(table(extra)).manifest.digest == prepared(table(rows)).manifest.digest
+
+
+def test_a_next_observation_of_an_unknown_name_is_found():
+    rows = [row | {"later": row["next_obs"]} for row in flat(walks(4))]
+    assert prepared(table(rows, ["next_obs"])).manifest.columns["next_obs"] == ("later",)
+
+
+def test_a_weekly_pattern_is_not_settled_as_seven_streams():
+    days = np.arange(280)
+    log = {"obs": 50.0 * (days % 7) + 0.1 * days, "action": days % 2, "weekday": days % 7}
+    assert prepared(log).manifest.accounting.episodes == 1
+
+
+@pytest.mark.parametrize("scale", [1, 0.5])
+def test_each_environments_unfilled_slots_are_dropped(scale):
+    states = np.zeros((41, 2, 1))
+    states[:11] = scale * (np.arange(22) % 5 + 1).reshape(11, 2, 1)
+    filled = np.repeat(np.arange(40) < 10, 2).reshape(40, 2)
+    log = {"obs": states[:-1] * filled[..., None], "next_obs": states[1:], "action": filled * 1}
+    counts = prepared(log | {"reward": filled * 1.0}, axes="step,env").manifest.accounting
+    assert (counts.transitions, counts.dropped) == (20, {"all zeros": 60})

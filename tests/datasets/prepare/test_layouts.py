@@ -118,3 +118,9 @@ def test_the_units_of_rllibs_continuous_actions_have_to_be_chosen(tmp_path, flag
     log = {"eps_id": [0, 0], "obs": [1, 2], "actions": [0.5, -0.2], "rewards": [1, 2]}
     found = inspected(write_parquet(tmp_path / "log.parquet", log), *flags)["warnings"]
     assert any("--normalized-actions" in each for each in found) == is_warned
+
+
+def test_a_negated_truth_is_minus_one_as_a_reward():
+    log = {"action": [0, 1], "failed": [True, False]}
+    store = prepared(log, one_step=True, columns={"reward": "-failed"})
+    assert sorted(each[2] for each in transitions(store)) == [-1, 0]

@@ -17,7 +17,7 @@ from offbeat.datasets.prepare.interpreting.layouts import DOUBTFUL_FLAGS
 from offbeat.datasets.prepare.padding import Tails
 from offbeat.datasets.prepare.signs import Signs
 from offbeat.datasets.roles import is_stream_id, plain
-from offbeat.errors import printable
+from offbeat.errors import listing, printable
 
 _NO_ACCIDENT = 1e-3  # the most that chance may have of giving what is taken for evidence
 _RARE = 0.05
@@ -52,6 +52,12 @@ def zero_rows(layout: ColumnLayout, tails: Tails, total: int) -> Iterator[Findin
         _LONG_TAIL, tails.longest_elsewhere
     ):
         yield Finding(f"{cause}, but they could be real steps", {"zero_rows": "drop"})
+
+
+def late_texts(layout: ColumnLayout, watches: Sequence[Watch]) -> Iterator[Finding]:
+    if names := sorted(set().union(*(watch.late_texts for watch in watches))):
+        cause = f"{listing(names)} is empty in the first rows, and later holds text"
+        yield Finding(cause, {"categorical": (*layout.options.categorical, *names)}, True)
 
 
 def unknown_rewards(layout: ColumnLayout, faults: Sequence[Fault]) -> Iterator[Finding]:
@@ -185,6 +191,9 @@ def _placeholder_rows(layout: ColumnLayout, tally: Tally, tool: str) -> Iterator
         )
         is_settled = (is_dreamer and not is_first) or (not layout.may_be_choices and not is_first)
         yield Finding(cause, later("reward"), is_settled)
+    elif has_flags and not signs.rewarded_ends and 2 < signs.ends == signs.unrewarded:
+        cause = "Only the last rows have a reward of 0, as when each is just a final observation"
+        yield Finding(cause, {"last_row": "observation"})
 
 
 def _reset_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -201,10 +210,11 @@ def _reset_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     if "next_obs" not in layout.roles:
         if is_no_accident and signs.unrewarded == signs.after_ends:
             yield Finding(f"{cause}, unlike any other, {suffix}", {"reset_rows": "drop"})
-    elif signs.after_ends_continuing >= max((1 - _RARE) * signs.after_ends, signs.ends / 2):
-        if is_no_accident or _jumps(signs, 1):
-            cause = f"{cause} and starts at the final observation, {suffix}"
-            yield Finding(cause, {"reset_rows": "drop"}, is_no_accident and _jumps(signs, 1))
+        return
+    go_on = signs.after_ends_continuing >= max((1 - _RARE) * signs.after_ends, signs.ends / 2)
+    if go_on and (is_no_accident or _jumps(signs, 1)):
+        cause = f"{cause} and starts at the final observation, {suffix}"
+        yield Finding(cause, {"reset_rows": "drop"}, is_no_accident and _jumps(signs, 1))
 
 
 def _next_starts(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:

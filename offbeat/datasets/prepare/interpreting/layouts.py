@@ -64,7 +64,12 @@ def _unread_images(table: pa.Table) -> Iterator[str]:
         yield f"Video and camera frames are not read: the observation lacks {listing(images)}."
 
 
-def _changing_candidates(table: pa.Table) -> Iterator[str]:
+def _odd_events(table: pa.Table) -> Iterator[str]:
+    if "_skipLearn" in table.column_names:
+        yield (
+            "Events with _skipLearn were never shown, but are read like the rest. To leave them "
+            "out, pass --where '_skipLearn IS NOT TRUE'."
+        )
     if "c._multi" not in paths.nested_names(table):
         return
     offered = paths.with_columns(table[:SAMPLE_ROWS], ["c._multi"])["c._multi"].to_pylist()
@@ -96,7 +101,7 @@ TOOLS = (
         },
         {"one_step": True, "on_missing": "fill"},
         takes_leaves=True,
-        warn=_changing_candidates,
+        warn=_odd_events,
     ),
     Layout(
         "LeRobot",
