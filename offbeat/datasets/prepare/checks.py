@@ -187,6 +187,7 @@ def spike_warnings(
         for each in found[:_SPIKES_SHOWN]:
             name = printable(names[each.entry])
             more = f" (and {each.count - 1:,} more rows)" if each.count > 1 else ""
+            is_large = abs(each.value) > max(abs(each.low), abs(each.high))
             what = "a logger's code for no reading" if each.is_sentinel else "a spike"
             emptied = shlex.quote(f"{name}=nullif({name}, {each.value:.10g})")
             mend = f"--derive {emptied} --on-missing fill"
@@ -194,7 +195,7 @@ def spike_warnings(
                 mend = "--derive or --where"
             yield (
                 f"{locator.place(each.first_row)}{more}, column {name}: {each.value:.7g} is "
-                f"absurdly large beside the rest, which run from {each.low:.4g} to "
+                f"{'absurdly large beside' if is_large else 'far from'} the rest, which run from {each.low:.4g} to "
                 f"{each.high:.4g}, and looks like {what}. {clipped}"
                 f"If it is real, pass --spikes keep. To treat it as missing, pass {mend}."
             )

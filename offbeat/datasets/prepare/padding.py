@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -58,38 +59,39 @@ def drop_tails(runs: Sequence[Run], locator: Locator, tails: Tails) -> None:
             run.place.write_table(rows.with_values(table, **changed))
 
 
-def _zero_runs(
-    runs: Sequence[Run], locator: Locator
-) -> Iterator[tuple[int, int, bool, bool, bool]]:
-    """Each run of zeros within one id and file, what it ends, and whether it cannot be steps."""
-    start, key, joins_id, is_certain = None, None, False, False
-    earlier: list[pa.Table] = []
-    file_starts = {*locator.file_first_rows, locator.rows}
-    for run, first_row in zip(runs, locator.run_first_rows, strict=True):
-        table = pa.concat_tables([*earlier, run.read()])
-        first_row, own, earlier = first_row - len(earlier), len(earlier), [table[-1:]]
+class _Zeros(NamedTuple):
+    """Consecutive rows of zeros in one file."""
+
+    start: int
+    stop: int
+    ends_file: bool
+    ends_id: bool  # that began with other rows
+    is_certain: bool  # whether they cannot be steps
+
+
+def _zero_runs(runs: Sequence[Run], locator: Locator) -> Iterator[_Zeros]:
+    start, joins_id, is_certain = None, False, False
+    earlier: list[pa.Table] = []  # the row before this run's
+    file_starts = set(locator.file_first_rows)
+    for run, own_first in zip(runs, locator.run_first_rows, strict=True):
+        table, first_row = pa.concat_tables([*earlier, run.read()]), own_first - len(earlier)
         flags = to_numpy(table["flags"])
         keys = to_numpy(table["key"]) if "key" in table.column_names else np.zeros(len(table))
         zero = has(flags, rows.ZEROS)
-        changes = np.append(not own, (zero[1:] != zero[:-1]) | (zero[1:] & (keys[1:] != keys[:-1])))
-        changes[[at - first_row for at in file_starts if own <= at - first_row < len(table)]] = True
+        changes = np.append(False, zero[1:] != zero[:-1])
+        changes[[at - first_row for at in file_starts if 0 <= at - own_first < run.rows]] = True
         # Continuous values are never all exactly 0 by chance.
         head = to_numpy(table["obs"][:1000])
         is_rich = "pixels" in table.column_names or bool((np.nan_to_num(head) % 1).any())
         for at in np.flatnonzero(changes).tolist():
-            is_new_file = first_row + at in file_starts
+            is_new_file, is_new_id = first_row + at in file_starts, keys[at] != keys[at - 1]
             if start is not None:
-                yield start, first_row + at, is_new_file, joins_id and keys[at] != key, is_certain
-            start, key = first_row + at if zero[at] else None, keys[at]
-            joins_id = not is_new_file and keys[at - 1] == key
-            is_certain = (
-                bool(zero[at]) and not is_new_file and _is_no_step(table, flags, at, is_rich)
-            )
+                yield _Zeros(start, first_row + at, is_new_file, joins_id and is_new_id, is_certain)
+            start = first_row + at if zero[at] else None
+            joins_id, is_certain = not (is_new_file or is_new_id), is_rich and not is_new_file
+            is_led_to = zero[at] and joins_id and not has(flags[at - 1], rows.ENDED)
+            if is_led_to and "next_obs" in table.column_names:
+                is_certain = bool(rows.chain_breaks(table[at - 1 : at + 1])[1])
+        earlier = [table[-1:]]
     if start is not None:
-        yield start, locator.rows, True, False, is_certain
-
-
-def _is_no_step(table: pa.Table, flags: np.ndarray, at: int, is_rich: bool) -> bool:
-    if "next_obs" in table.column_names and not has(flags[at - 1], rows.ENDED):
-        return bool(rows.chain_breaks(table[at - 1 : at + 1])[1])
-    return is_rich
+        yield _Zeros(start, locator.rows, True, False, is_certain)

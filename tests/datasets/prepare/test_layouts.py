@@ -92,6 +92,7 @@ def test_lerobots_frames_with_padding_flags_pictures_and_a_repeated_end(tmp_path
 def test_a_users_option_overrides_a_layouts():
     later = {"observation": [2, 3], "reward": [-5, -7], "done": [False, True]}
     log = {"observation": [1, 2], "action": [0, 1], "reward": [0, -5], "next": later}
+    log["terminated"] = [False, False]
     assert transitions(prepared(log)) == TWO_STEPS
     assert [each[2] for each in transitions(prepared(log, columns={"reward": "reward"}))] == [0, -5]
 

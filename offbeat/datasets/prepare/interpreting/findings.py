@@ -94,6 +94,7 @@ def _doubtful_flags(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
         return
     roles, signs, name = layout.roles, tally.signs, printable(name[1:])
     has_ids, off = _has_episode_ids(layout), {"columns": {"terminated": ()}}
+    done = plain("".join(roles.get("done", ())))
     passed = signs.ends_passed * has_ids + signs.ends_unconfirmed
     if "next_obs" in roles and not (
         has_ids or "done" in roles or _jumps(signs, 1) or _jumps(signs, -1)
@@ -101,7 +102,7 @@ def _doubtful_flags(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
         passed += signs.after_ends_continuing * (2 * signs.after_ends_continuing > signs.after_ends)
     if passed > _RARE * signs.terminations:
         yield Finding(f"{name} is 0 on rows that end no episode", off, is_settled=True)
-    elif not signs.terminations and {"done", "dones"} & set(map(plain, roles.get("done", ()))):
+    elif not signs.terminations and (done in ("done", "dones") or (not done and "mask" in name)):
         yield Finding(f"{name} is never 0, so it marks no end", off, is_settled=True)
     elif signs.terminations > tally.rows / 4 and not (
         has_ids or {"next_obs", "done"} & roles.keys()

@@ -33,6 +33,7 @@ class Layout:
     options: Mapping[str, Any] = field(default_factory=dict)
     lacks: tuple[str, ...] = ()  # roles for which the log has no column of a known name
     formats: tuple[str, ...] = ()  # empty for any
+    owns: tuple[str, ...] = ()  # roles that no other column may play, if its pattern finds none
     takes_leaves: bool = False  # whether the observation is of innermost fields, each by its name
     fits: Callable[[pa.Table, Roles], bool] = lambda table, roles: True
     warn: Callable[[pa.Table], Iterator[str]] = lambda table: iter(())
@@ -127,6 +128,7 @@ TOOLS = (
             "episode": "collector~traj_ids|traj_ids?",
             "log_propensity": "sample_log_prob",
         },
+        owns=("terminated", "truncated", "done"),  # those at the root belong to the step before
         # Beside `reward`, a flat `next_reward` is the following step's.
         fits=lambda table, roles: (
             roles["reward"][0][4] != "_" or "reward" not in table.schema.names
@@ -218,7 +220,7 @@ def _roles(
             parents = {name.rpartition(".")[0] for name in names}
             found = [name for name in found if name not in parents]
         found = [name for name in found if name.rpartition(".")[0] not in found]
-        if found:
+        if found or role in layout.owns:
             roles[role] = tuple("-" * pattern.startswith("-") + name for name in found)
     return roles if layout.fits(table, roles) else None
 

@@ -218,13 +218,11 @@ class _Batch:
         return None
 
     def looks_padded(self) -> bool:
-        """Whether an end is followed by another, or by an observation of zeros."""
-        if self.ends is None or not self.of("obs"):
+        """Whether an end is followed by more ends. Rows of zeros are left to a later check."""
+        if self.ends is None:
             return False
-        head = self._head(self.of("obs")[0])[:, : self.shape[1]]
-        ends, is_zero = self.ends[: len(head)], ~head.any(axis=2)
-        after_end = np.maximum.accumulate(ends, axis=1)[:, :-1]
-        suspect = after_end & (ends | is_zero)[:, 1:]
+        after_end = np.maximum.accumulate(self.ends, axis=1)[:, :-1]
+        suspect = after_end & self.ends[:, 1:]
         return 2 * suspect.sum() > after_end.sum()
 
 
