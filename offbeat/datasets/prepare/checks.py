@@ -36,7 +36,7 @@ _MANY_NUMBERS = 3
 _FEW_VALUES, _FEW_CHOICES = 100, 10
 _LARGE_CELL = 1000
 _SPIKES_SHOWN = 5
-_SAYS_MISSING = re.compile(rf"NaN|'({MISSING})' is not a number", re.IGNORECASE)
+_SAYS_MISSING = re.compile(rf"NaN|not in most|'({MISSING})' is not a number", re.IGNORECASE)
 _BOUNDS_SLACK = 1e-4  # of the range; float32 logs land a hair outside float64 bounds
 
 
@@ -171,7 +171,7 @@ def role_warnings(layout: ColumnLayout, declared: Declared, summary: Summary) ->
 
 
 def filling_hint(layout: ColumnLayout, faults: Sequence[Fault]) -> str:
-    observed = {field.name for field in layout.obs + layout.next_obs}
+    observed = {name for f in layout.obs + layout.next_obs for name in (f.name, f.column)}
     lacks = any(f.column in observed and _SAYS_MISSING.search(f.cause) for f in faults)
     return " To fill missing observations, pass --on-missing fill." * (
         lacks and not layout.options.fills
@@ -188,6 +188,7 @@ def spike_warnings(
             name = printable(names[each.entry])
             more = f" (and {each.count - 1:,} more rows)" if each.count > 1 else ""
             is_large = abs(each.value) > max(abs(each.low), abs(each.high))
+            how = "absurdly large beside" if is_large else "far from"
             what = "a logger's code for no reading" if each.is_sentinel else "a spike"
             emptied = shlex.quote(f"{name}=nullif({name}, {each.value:.10g})")
             mend = f"--derive {emptied} --on-missing fill"
@@ -195,7 +196,7 @@ def spike_warnings(
                 mend = "--derive or --where"
             yield (
                 f"{locator.place(each.first_row)}{more}, column {name}: {each.value:.7g} is "
-                f"{'absurdly large beside' if is_large else 'far from'} the rest, which run from {each.low:.4g} to "
+                f"{how} the rest, which run from {each.low:.4g} to "
                 f"{each.high:.4g}, and looks like {what}. {clipped}"
                 f"If it is real, pass --spikes keep. To treat it as missing, pass {mend}."
             )

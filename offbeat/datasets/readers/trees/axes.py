@@ -218,11 +218,13 @@ class _Batch:
         return None
 
     def looks_padded(self) -> bool:
-        """Whether an end is followed by more ends. Rows of zeros are left to a later check."""
-        if self.ends is None:
+        """Whether an end is followed by another, or by an observation of zeros."""
+        if self.ends is None or not self.of("obs"):
             return False
-        after_end = np.maximum.accumulate(self.ends, axis=1)[:, :-1]
-        suspect = after_end & self.ends[:, 1:]
+        head = self._head(self.of("obs")[0])[:, : self.shape[1]]
+        ends, is_zero = self.ends[: len(head)], ~head.any(axis=2)
+        after_end = np.maximum.accumulate(ends, axis=1)[:, :-1]
+        suspect = after_end & (ends | is_zero)[:, 1:]
         return 2 * suspect.sum() > after_end.sum()
 
 
@@ -275,8 +277,9 @@ def _steps(batch: _Batch, axes: str, label: str) -> Steps:
 
 
 _PADDED = (
-    "The steps after an episode's end along axis 1 look like padding, but are read as steps. "
-    "Leave them out with --where, or save an array `lengths` with each episode's length."
+    "The steps after an episode's end along axis 1 look like padding. Any that are not all zeros "
+    "are read as steps: leave them out with --where, or save an array `lengths` with each "
+    "episode's length."
 )
 
 
