@@ -496,7 +496,7 @@ LEROBOT = {f"a version {n} folder": partial(write_lerobot, version=n) for n in (
 WITH_IDS = columns_of("episode step obs action reward next_obs terminated truncated")
 NO_ENDS = ("Episode lengths vary, but no episode terminates",)
 # In a folder, names such as `_label_cost` are hidden.
-DECISIONS = {name: write for name, write in ROWS.items() if name not in ("npy folder", *CELLS)}
+DECISIONS = {name: write for name, write in ROWS.items() if name != "npy folder"}
 UNFLAGGED = "obs action reward next_obs"
 
 LAYOUTS = (
@@ -578,6 +578,12 @@ LAYOUTS = (
     Layout("reset rows", reset_rows, ROWS, dropped=lambda episodes: len(episodes) - 1),
     Layout("interleaved", interleaved, ROWS),
     Layout("interleaved, by an unknown name", partial(interleaved, name="rig"), ROWS),
+    Layout(
+        "interleaved, with reset rows",
+        partial(interleaved, arrange=reset_rows),
+        ROWS,
+        dropped=lambda episodes: len(episodes) - 3,
+    ),
     Layout("Dreamer", dreamer, in_files("NPZ"), has_final_row=True),
     Layout(
         "Dreamer's rows", partial(row_for_each_observation, leads=True), RLDS, has_final_row=True
