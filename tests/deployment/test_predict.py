@@ -27,6 +27,7 @@ def test_a_csv_keeps_its_other_columns_and_an_unknown_category_is_warned_of(tmp_
 
 
 @pytest.mark.parametrize(("name", "space"), [("td3bc", "continuous"), ("cql", "discrete")])
+@pytest.mark.slow
 def test_many_files_go_through_ray_in_order(tmp_path, monkeypatch, ray_running, name, space):
     monkeypatch.setattr(predicting, "IN_PROCESS_BYTES", 0)
     obs, policy = np.random.default_rng(0).normal(size=(60, 4)), policy_of(name, space)

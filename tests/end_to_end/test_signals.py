@@ -74,13 +74,9 @@ def test_sigterm_then_sigkill_then_resume_ends_on_the_same_weights(
     assert (run.info.run_id, run.info.status) == (stopped["mlflow_run_id"], "FINISHED")
 
 
+@slow
 @pytest.mark.parametrize(
-    ("number", "learners"),
-    [
-        (signal.SIGINT, 0),
-        pytest.param(signal.SIGINT, 2, marks=slow),
-        pytest.param(signal.SIGTERM, 2, marks=slow),
-    ],
+    ("number", "learners"), [(signal.SIGINT, 0), (signal.SIGINT, 2), (signal.SIGTERM, 2)]
 )
 def test_a_signal_to_the_whole_group_checkpoints_in_a_long_iteration(
     tmp_path, config, number, learners

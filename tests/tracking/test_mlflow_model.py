@@ -27,6 +27,7 @@ print(json.dumps(actions.tolist()))
 """
 
 
+@pytest.mark.slow
 def test_the_model_acts_where_offbeat_is_not_installed(tmp_path):
     policy, client = policy_of("iql", "continuous"), MlflowClient()
     policy.save(tmp_path / "policy")

@@ -114,13 +114,8 @@ class KillsALearner(Callback):
             os.kill(trainer.group.actors.places[-1].pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    ("learners", "window_rows"),
-    [
-        (2, None),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, None), (1, 96), (2, 48)]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("learners", "window_rows"), [(2, None), (1, None), (1, 96), (2, 48)])
 def test_a_killed_learner_is_replaced_and_the_weights_are_the_same(
     make_job, caplog, learners, window_rows
 ):

@@ -179,7 +179,10 @@ for backend in ("auto", "eager"):
 
 def test_no_private_name_of_torch_is_used_outside_the_fast_path():
     private = re.compile(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]|from torch\S* import (\w+, )*_[a-zA-Z]")
-    users = {file for file in (ROOT / "offbeat").rglob("*.py") if private.search(file.read_text())}
+    texts = {file: file.read_text() for file in (ROOT / "offbeat").rglob("*.py")}
+    # The reader of torch.save files only matches such names as text, and never imports torch.
+    imports = re.compile(r"(import|from) torch\b")
+    users = {file for file, text in texts.items() if private.search(text) and imports.search(text)}
     assert users
     assert {
         file for file in users if not file.is_relative_to(ROOT / "offbeat/learners/fast")
