@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -82,3 +83,8 @@ def matches(array: pa.Array, pattern: str) -> pa.Array:
 def mostly(array: pa.Array, pattern: str, share: float = 0.5) -> bool:
     sample = array.drop_null()[:SAMPLE_ROWS]
     return len(sample) > 0 and matches(sample, pattern).true_count >= share * len(sample)
+
+
+def loosely(word: str) -> str:
+    """Without its case, character width, spacing or a full stop."""
+    return "".join(normalize("NFKC", word).casefold().rstrip(".").split())

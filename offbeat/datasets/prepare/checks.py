@@ -5,7 +5,6 @@ import shlex
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from unicodedata import normalize
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from offbeat.core.spaces import Continuous, entry_names
 from offbeat.core.spec import Moments
 from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
 from offbeat.datasets.columns.rows import Fault
-from offbeat.datasets.columns.spellings import MISSING, count_numbers
+from offbeat.datasets.columns.spellings import MISSING, count_numbers, loosely
 from offbeat.datasets.columns.vocabulary import Vocabulary
 from offbeat.datasets.options import DataOptions, as_flags
 from offbeat.datasets.prepare.assembly import Sightings, Tally
@@ -218,7 +217,7 @@ def _spelling_twins(words: Sequence[str]) -> list[str]:
     """The first words that are alike but for case, character width, spacing or a full stop."""
     groups = defaultdict(list)
     for word in words:
-        groups["".join(normalize("NFKC", word).casefold().rstrip(".").split())].append(repr(word))
+        groups[loosely(word)].append(repr(word))
     return next((group for group in groups.values() if len(group) > 1), [])
 
 

@@ -124,6 +124,7 @@ class Preparation:
             summary.outliers.pop("reward", None)
         warnings = (
             *self.declared.warnings,
+            *reading.warnings,
             *sorted(set().union(*(run.warnings for run in runs)))[:3],
             *map(str, self._open),
             *checks.column_warnings(layout, vocabulary, self.options),

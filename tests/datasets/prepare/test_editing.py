@@ -206,3 +206,10 @@ def test_an_end_at_the_time_limit_stays_a_truncation(options):
 def test_a_hole_among_rows_of_one_day_cuts():
     log = {"time": [1, 1, 1, 2, 2], "obs": [0, 1, 2, 3, 4], "action": [0, 1, 0, 1, 0]}
     assert [each[0] for each in transitions(prepared(log, where="obs <> 1"))] == [[2], [3]]
+
+
+def test_a_filter_that_parts_two_spellings_of_a_word_is_warned_of():
+    log = {"mode": ["auto", "Auto", "auto", "test"], "action": [0, 1, 1, 0], "obs": [1, 2, 3, 4]}
+    [warning] = prepared(log, one_step=True, where="mode = 'auto'").manifest.warnings
+    assert "keeps 'auto' in mode but leaves out 'Auto'" in warning
+    assert prepared(log, one_step=True, where="mode ILIKE 'auto'").manifest.warnings == ()

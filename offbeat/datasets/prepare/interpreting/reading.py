@@ -1,16 +1,18 @@
 """How a log is read: the user's options, over what checks have settled, over its layout's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from offbeat.datasets.columns import cells
 from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.layout import FILE_COLUMN, infer_layout
 from offbeat.datasets.columns.shifts import check_shifts
+from offbeat.datasets.columns.spellings import loosely
 from offbeat.datasets.options import DataOptions, merged, seconds_in
 from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.layouts import recognise
@@ -34,7 +36,8 @@ class Reading:
     ) -> None:
         if added := [each for finding in settled for each in finding.options.get("where", ())]:
             given = given.model_copy(update={"where": (*given.where, *added)})
-        tables, first, deriver = _first_tables(pieces, given, name)
+        self.warnings: list[str] = []
+        tables, first, deriver = _first_tables(pieces, given, name, self.warnings)
         self.file, self.sample = first.part.file.name, tables[0]
         declared = first.reader.declared(first.part.file)
         self.declared = declared = recognise(tables[0], declared, given, first.reader.name)
@@ -97,7 +100,7 @@ class Reading:
 
 
 def _first_tables(
-    pieces: Sequence[Piece], options: DataOptions, name: str
+    pieces: Sequence[Piece], options: DataOptions, name: str, warnings: list[str]
 ) -> tuple[list[pa.Table], Piece, Deriver | None]:
     """Enough rows to tell what the columns hold, and the piece that the first come from."""
     tables: list[pa.Table] = []
@@ -114,7 +117,9 @@ def _first_tables(
             if options.derive or options.where:
                 deriver = deriver or Deriver.of(table, options.derive, options.where, file)
                 table, kept = deriver.apply(piece.with_absent(table, deriver.inputs), file)
-                table = table if kept is None else table.filter(kept)
+                if kept is not None:
+                    warnings += [] if tables else _parted_spellings(table, kept, options.where)
+                    table = table.filter(kept)
             tables += [table] if len(table) else []
             if (
                 sum(map(len, tables)) >= _SAMPLE_ROWS
@@ -126,3 +131,20 @@ def _first_tables(
     if not tables:
         raise InputError(f"{name}: --where keeps none of its rows.")
     return tables, first, deriver
+
+
+def _parted_spellings(table: pa.Table, kept: np.ndarray, where: Sequence[str]) -> Iterator[str]:
+    """SQL compares text exactly, so a filter on 'auto' leaves out 'Auto'."""
+    conditions = " ".join(where).casefold()
+    for name in (each for each in table.column_names if each.casefold() in conditions):
+        if cells.holds_categories(array := cells.unwrapped(table[name])):
+            inside, outside = (
+                {*pc.unique(array.filter(side)).to_pylist()} - {None} for side in (kept, ~kept)
+            )
+            known = {loosely(word): word for word in inside}
+            for word in sorted(each for each in outside - inside if loosely(each) in known)[:1]:
+                yield (
+                    f"--where keeps {printable(repr(known[loosely(word)]))} in {printable(name)} "
+                    f"but leaves out {printable(repr(word))}, which differs only in spelling. To "
+                    "ignore case, compare with ILIKE."
+                )
