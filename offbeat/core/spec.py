@@ -60,13 +60,15 @@ class Statistics:
         return self.obs.count
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        moments = self.obs + other.obs, self.action + other.action, self.reward + other.reward
-        fences = []
+        obs, fences = self.obs + other.obs, []
         for position in sorted({fence[0] for fence in self.fences + other.fences}):
             ranges = [f[1:] for f in self.fences + other.fences if f[0] == position]
-            ranges += [(m.low[position], m.high[position]) for m in moments[:1] if m.count]
+            if obs.count:
+                ranges.append((obs.low[position], obs.high[position]))
             fences.append((position, min(map(min, ranges)), max(map(max, ranges))))
-        return Statistics(*moments, tuple(fences))
+        return Statistics(
+            obs, self.action + other.action, self.reward + other.reward, tuple(fences)
+        )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.rows import CheckedTable
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.staging import Piece
-from offbeat.datasets.readers.base import FAULT_COLUMN
 from offbeat.datasets.roles import loosely_matching, matching
 from offbeat.errors import InputError, listing, printable, suggestion
 from offbeat.policy.lookup import may_be_missing
@@ -71,11 +70,7 @@ class TableReading:
             table, kept = self.deriver.apply(piece.with_absent(table, self.deriver.inputs), file)
         fields = space.fields + space.images + spec.mask_fields
         source = CheckedTable(self._observed(table, piece, fields), file, fields)
-        if kept is not None:
-            source.unread = ~kept
-        if FAULT_COLUMN in table.column_names:
-            causes = table[FAULT_COLUMN]
-            source.reject(~cells.absent(causes), "", lambda row: causes[row].as_py())
+        source.take_verdicts(table, kept)
         fills = space.filling is not None and self.options.on_missing != "error"
         numbers = _values(source, space.fields, space.history, fills=fills)
         pixels = _values(source, space.images, space.history)

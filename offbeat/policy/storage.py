@@ -72,16 +72,16 @@ def opened(files: Mapping[str, bytes], folder: str) -> Iterator[tuple[Descriptio
         settings = description.algorithm
         for name in (settings.get("name"), settings.get("encoder"), description.embedder):
             if ":" in str(name):
-                plugins.refuse_shipped_code(str(name), _run_of(Path(folder)))
+                plugins.refuse_shipped_code(str(name), run_holding(Path(folder)) or Path(folder))
         yield description, safetensors.numpy.load(files[WEIGHTS_FILE])
     except (InputError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{folder}/{DESCRIPTION_FILE}: {error}") from None
 
 
-def _run_of(folder: Path) -> Path:
-    """The run that holds this policy or checkpoint, if one does."""
-    around = [folder.absolute(), *folder.absolute().parents][:3]
-    return next((each for each in around if (each / "progress.txt").exists()), folder)
+def run_holding(folder: Path) -> Path | None:
+    """The run that is or holds this policy or checkpoint, if there is one."""
+    around = (folder, *folder.absolute().parents[:2])
+    return next((each for each in around if (each / "progress.txt").exists()), None)
 
 
 def read_files(run: str | os.PathLike[str]) -> tuple[dict[str, bytes], str]:

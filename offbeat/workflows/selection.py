@@ -20,7 +20,7 @@ from offbeat.evaluation.estimates import estimate, judge, score
 from offbeat.evaluation.evidence import Evidence
 from offbeat.learners.backend import BackendName
 from offbeat.policy.policy import load_policy
-from offbeat.policy.storage import DESCRIPTION_FILE
+from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
@@ -53,9 +53,8 @@ class Entry:
     @classmethod
     def of(cls, path: PathLike) -> "Entry":
         folder = Path(path).expanduser()
-        around = [RunFiles(each) for each in (folder, *folder.absolute().parents[:2])]
-        run = next((each for each in around if each.progress_file.exists()), None)
-        return cls(os.fspath(path), run if folder.exists() else None)
+        run = run_holding(folder)
+        return cls(os.fspath(path), RunFiles(run) if run and folder.exists() else None)
 
     def candidate(self, data: OfflineData, sample: bool) -> Candidate:
         if self.path == UNIFORM and not Path(UNIFORM).exists():

@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offbeat.core.preprocessing import MISSING_WORDS
 from offbeat.datasets import limits
 from offbeat.datasets.columns import spellings
+from offbeat.datasets.readers.tensors import is_list as is_list
 from offbeat.datasets.roles import natural
 from offbeat.errors import printable
 from offbeat.policy.observations import WHOLE_WITH_DECIMALS, category_text
@@ -47,10 +49,6 @@ def unwrapped(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def is_text(array: pa.Array) -> bool:
     return pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
-
-
-def is_list(array: pa.Array) -> bool:
-    return isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def leaves(
@@ -215,7 +213,8 @@ def without_missing_words(array: pa.Array) -> pa.Array:
     """Text with null for NA, n/a and their like."""
     if not is_text(array):
         return array
-    return pc.if_else(spellings.matches(array, f"^({spellings.MISSING})$"), None, array)
+    is_missing = pc.is_in(pc.utf8_lower(array), pa.array(MISSING_WORDS, array.type))
+    return pc.if_else(is_missing, None, array) if is_missing.true_count else array
 
 
 def only_lacks_values(array: pa.Array, values: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, Flags, has, to_arrow
 from offbeat.datasets.columns.shifts import shifted_roles
 from offbeat.datasets.columns.watching import Watch
-from offbeat.datasets.readers.base import FAULT_COLUMN
 from offbeat.errors import InputError, printable
 from offbeat.policy.observations import category_text
 
@@ -46,11 +45,7 @@ class Decoder:
         """`kept` marks the rows that --where keeps."""
         layout, source = self.layout, CheckedTable(table, file, self.layout.fields)
         layout.refuse_late_roles(table, file)
-        if kept is not None:
-            source.unread = ~kept
-        if FAULT_COLUMN in table.column_names:
-            causes = table[FAULT_COLUMN]
-            source.reject(~cells.absent(causes), "", lambda row: causes[row].as_py())
+        source.take_verdicts(table, kept)
         action, flags = self._actions_and_flags(source)
         columns = {"obs": self._fields(source, "obs", layout.obs)[0], "action": action}
         if layout.pixels:

@@ -16,7 +16,15 @@ from offbeat.datasets.columns.fields import tensor_shape as tensor_shape
 from offbeat.datasets.columns.paths import find_column as find_column
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import FAULT_COLUMN, Declared
-from offbeat.datasets.roles import Roles, assign_roles, matching, named_columns, partners_of, plain
+from offbeat.datasets.roles import (
+    Roles,
+    assign_roles,
+    is_stream_id,
+    matching,
+    named_columns,
+    partners_of,
+    plain,
+)
 from offbeat.errors import InputError, MissingColumn, listing, printable
 
 _EPISODE_ROLES = (
@@ -59,6 +67,11 @@ class ColumnLayout:
     @cached_property
     def _ignored(self) -> frozenset[str]:
         return frozenset(self.ignored)
+
+    @property
+    def has_stream_ids(self) -> bool:
+        """Whether an episode column names an environment, which goes on after an episode's end."""
+        return any(map(is_stream_id, self.roles.get("episode", ())))
 
     def shaped(self, table: pa.Table) -> pa.Table:
         """The table with the nested and negated columns that play a role."""

@@ -14,6 +14,7 @@ import pyarrow as pa
 from offbeat.core.spaces import Field
 from offbeat.datasets.columns import cells
 from offbeat.datasets.columns.paths import find_column
+from offbeat.datasets.readers.base import FAULT_COLUMN
 from offbeat.datasets.readers.tensors import to_arrow as to_arrow
 from offbeat.errors import InputError, listing, printable
 
@@ -126,6 +127,14 @@ class CheckedTable:
         self.unread = np.zeros(len(table), bool)  # rows whose cells may hold anything
         self.faults: list[tuple[int, str, str]] = []
         self.codes: list[tuple[tuple[str, int], np.ndarray]] = []  # of each field of categories
+
+    def take_verdicts(self, table: pa.Table, kept: np.ndarray | None) -> None:
+        """Those already passed: the rows that --where keeps, and the faults marked in `table`."""
+        if kept is not None:
+            self.unread = ~kept
+        if FAULT_COLUMN in table.column_names:
+            causes = table[FAULT_COLUMN]
+            self.reject(~cells.absent(causes), "", lambda row: causes[row].as_py())
 
     def column(self, name: str) -> pa.Array:
         position = find_column(self.table, name)

@@ -2,6 +2,7 @@
 
 from offbeat.core.spaces import field_offsets
 from offbeat.datasets.columns.layout import FLAG_ROLES, ColumnLayout
+from offbeat.datasets.columns.rows import END_ROLES
 from offbeat.datasets.roles import loosely_matching
 from offbeat.errors import InputError, MissingColumn, listing, printable
 
@@ -51,7 +52,7 @@ def check_shifts(layout: ColumnLayout) -> None:
     ends_early = 1 in (moved.get("action"), moved.get("reward"))
     for role in (*FLAG_ROLES, "episode", "step", "time", "next_obs", "next_mask"):
         for name in set(layout.roles.get(role, ())) & shifts.keys():
-            if not (role in FLAG_ROLES[:3] and shifts[name] == 1 and ends_early):
+            if not (role in END_ROLES and shifts[name] == 1 and ends_early):
                 raise InputError(
                     f"--shift {printable(name)}: the {role} column cannot be shifted. "
                     "Shift the action, the reward or the observation instead."

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offbeat.core.preprocessing import MISSING_WORDS
 from offbeat.core.sql.expressions import Path
 from offbeat.core.sql.kinds import OTHER, TYPES, Kind
 from offbeat.datasets import limits
@@ -29,7 +28,7 @@ def kinds_of(
     if depth > limits.NESTING:
         return [OTHER]
     or_text = ["text"] if cells.is_text(array) else []
-    present = _without_missing_words(array) if or_text else array
+    present = cells.without_missing_words(array)
     if not cells.is_list(array) and (inner := cells.children(present)):
         fields = {}
         for key, child in inner.items():
@@ -69,7 +68,7 @@ def converted(array: pa.Array, kind: Kind) -> tuple[pa.Array, np.ndarray]:
         is_number = pa.types.is_floating(array.type) and kind == "text"
         array = cells.texts(array) if is_number else array
         return _cast(array, TYPES.get(kind, array.type)), np.zeros(len(array), bool)
-    array = _without_missing_words(array) if cells.is_text(array) else _without_nan(array)
+    array = cells.without_missing_words(array) if cells.is_text(array) else _without_nan(array)
     is_odd = np.zeros(len(array), bool)
     if (plain := plainly(pa.chunked_array([array]), kind)) is not None:
         return plain.combine_chunks(), is_odd
@@ -173,11 +172,6 @@ def _without_nan(array: pa.Array) -> pa.Array:
     if array.type in (pa.float32(), pa.float64()) and pc.any(is_nan := pc.is_nan(array)).as_py():
         return pc.if_else(is_nan, None, array)
     return array
-
-
-def _without_missing_words(array: pa.Array) -> pa.Array:
-    is_missing = pc.is_in(pc.utf8_lower(array), pa.array(MISSING_WORDS, array.type))
-    return pc.if_else(is_missing, None, array) if is_missing.true_count else array
 
 
 def _fields(array: pa.Array) -> dict[str, pa.Array]:

@@ -7,7 +7,6 @@ import numpy as np
 from offbeat.datasets.columns import rows
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import has
-from offbeat.datasets.roles import is_stream_id
 
 WIDE_RANGE = 50  # values that lie closer together than this are never spikes
 _FINALS_KEPT = 64
@@ -49,7 +48,7 @@ class Watch:
             zeros = _zeros_among(idle[sound[idle]], layout, columns, flags, zero_obs)
             flags[zeros] |= rows.ZEROS
             self.has_zeros |= bool(len(zeros))
-        if not (layout.options.one_step or any(map(is_stream_id, layout.roles.get("episode", ())))):
+        if not (layout.options.one_step or layout.has_stream_ids):
             self._note_ends(columns, flags, keys)
 
     def _note_extremes(self, name: str, values: np.ndarray, sound: np.ndarray) -> None:

@@ -21,7 +21,6 @@ from offbeat.datasets.prepare.sharding import Summary
 from offbeat.datasets.prepare.staging import Locator
 from offbeat.datasets.readers.base import Declared
 from offbeat.datasets.roles import (
-    is_stream_id,
     loosely_matching,
     named_columns,
     outcome_columns,
@@ -204,10 +203,10 @@ def spike_warnings(
 
 
 def unexpected(tally: Tally, layout: ColumnLayout, found_streams: bool) -> Tally:
-    """Without what the options account for: ids that name several episodes, and skipped steps."""
+    """Without what the options account for: reused ids, and breaks that --chain keeps."""
     options, ids = layout.options, layout.roles.get("episode", ())
     is_cut = options.where or options.max_gap or options.chain in ("split", "rejoin")
-    are_streams = found_streams or ids == (FILE_COLUMN,) or any(map(is_stream_id, ids))
+    are_streams = found_streams or ids == (FILE_COLUMN,) or layout.has_stream_ids
     if is_cut or are_streams or options.reset_rows == "drop":
         tally = replace(tally, reused_ids=Sightings())
     return replace(tally, next_obs_differs=Sightings()) if options.chain == "keep" else tally

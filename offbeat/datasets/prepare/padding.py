@@ -10,7 +10,6 @@ import pyarrow as pa
 from offbeat.datasets.columns import rows
 from offbeat.datasets.columns.rows import has, to_numpy
 from offbeat.datasets.prepare.staging import Locator, Run
-from offbeat.datasets.roles import is_stream_id
 
 _FAR_LONGER = 3
 
@@ -32,7 +31,7 @@ def find_tails(runs: Sequence[Run], locator: Locator) -> Tails:
     tails, doubtful = Tails(), []
     if not any(run.decoded.watch.has_zeros for run in runs):
         return tails
-    are_streams = any(map(is_stream_id, runs[0].decoded.layout.roles.get("episode", ())))
+    are_streams = runs[0].decoded.layout.has_stream_ids
     for start, stop, ends_file, ends_id, is_certain in _zero_runs(runs, locator):
         ends_file |= ends_id and are_streams  # each environment has a buffer of its own
         if ends_file or ends_id:

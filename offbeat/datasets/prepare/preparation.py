@@ -257,7 +257,7 @@ class Preparation:
         roles, options = self.layout.roles, self.options
         ids = roles.get("episode", ())
         marks = {"terminated", "truncated", "done", "start", "step"} & roles.keys()
-        has_episodes = not any(map(is_stream_id, ids)) if ids else bool(marks)
+        has_episodes = not self.layout.has_stream_ids if ids else bool(marks)
         is_cut_otherwise = options.max_gap or options.chain or options.one_step
         return bool(options.where) and has_episodes and not is_cut_otherwise
 

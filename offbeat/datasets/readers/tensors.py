@@ -25,6 +25,10 @@ class ArrayLike(Protocol):
 Column = ArrayLike | Mapping[str, "Column"]  # a mapping holds the fields of a struct
 
 
+def is_list(array: pa.Array | pa.ChunkedArray) -> bool:
+    return isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
 def leaves(column: Column) -> Iterator[ArrayLike]:
     if isinstance(column, Mapping):
         for field in column.values():

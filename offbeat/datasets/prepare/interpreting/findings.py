@@ -97,7 +97,7 @@ def _doubtful_flags(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     done = plain("".join(roles.get("done", ())))
     passed = signs.ends_passed * has_ids + signs.ends_unconfirmed
     if "next_obs" in roles and not (
-        has_ids or "done" in roles or _jumps(signs, 1) or _jumps(signs, -1)
+        has_ids or "done" in roles or _jumps_after_ends(signs) or _jumps_at_ends(signs)
     ):
         passed += signs.after_ends_continuing * (2 * signs.after_ends_continuing > signs.after_ends)
     if passed > _RARE * signs.terminations:
@@ -115,10 +115,13 @@ def _has_episode_ids(layout: ColumnLayout) -> bool:
     return not all(map(is_stream_id, layout.roles.get("episode", ())))
 
 
-def _jumps(signs: Signs, side: int) -> bool:
-    """Whether the rows after the ends (1) or the ends (-1) move far more than the others."""
-    at_end, after = signs.end_distance * signs.after_ends, signs.after_end_distance * signs.ends
-    return after > 2 * at_end if side > 0 else at_end > 3 * after
+def _jumps_after_ends(signs: Signs) -> bool:
+    """Whether the rows after the ends move far more than the ends."""
+    return signs.after_end_distance * signs.ends > 2 * (signs.end_distance * signs.after_ends)
+
+
+def _jumps_at_ends(signs: Signs) -> bool:
+    return signs.end_distance * signs.after_ends > 3 * (signs.after_end_distance * signs.ends)
 
 
 def _chain(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -190,7 +193,7 @@ def _placeholder_rows(layout: ColumnLayout, tally: Tally, tool: str) -> Iterator
             "Every episode's first reward and last action are 0, as when each row holds the "
             "reward that came with its observation"
         )
-        is_settled = (is_dreamer and not is_first) or (not layout.may_be_choices and not is_first)
+        is_settled = not is_first and (is_dreamer or not layout.may_be_choices)
         yield Finding(cause, later("reward"), is_settled)
     elif has_flags and not signs.rewarded_ends and 2 < signs.ends == signs.unrewarded:
         cause = "Only the last rows have a reward of 0, as when each is just a final observation"
@@ -213,9 +216,9 @@ def _reset_rows(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
             yield Finding(f"{cause}, unlike any other, {suffix}", {"reset_rows": "drop"})
         return
     go_on = signs.after_ends_continuing >= max((1 - _RARE) * signs.after_ends, signs.ends / 2)
-    if go_on and (is_no_accident or _jumps(signs, 1)):
+    if go_on and (is_no_accident or _jumps_after_ends(signs)):
         cause = f"{cause} and starts at the final observation, {suffix}"
-        yield Finding(cause, {"reset_rows": "drop"}, is_no_accident and _jumps(signs, 1))
+        yield Finding(cause, {"reset_rows": "drop"}, is_no_accident and _jumps_after_ends(signs))
 
 
 def _next_starts(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
@@ -225,7 +228,7 @@ def _next_starts(layout: ColumnLayout, tally: Tally) -> Iterator[Finding]:
     )
     if "next_obs" in layout.options.columns or not truncated:
         return
-    if signs.after_ends_continuing == signs.after_ends > 1 and _jumps(signs, -1):
+    if signs.after_ends_continuing == signs.after_ends > 1 and _jumps_at_ends(signs):
         cause = (
             "The next observation at each end is the following episode's start, as when an "
             "environment resets in the same step, so truncated episodes would be valued by it"

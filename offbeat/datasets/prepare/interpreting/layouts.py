@@ -24,7 +24,6 @@ class Layout:
     """Patterns are regular expressions for whole names, in which `~` is any of `_`, `.` and `/`.
 
     The pattern of a role gives it every column that it matches, negated if it begins with `-`.
-    An empty one switches the role off.
     """
 
     name: str

@@ -24,6 +24,7 @@ from offbeat.datasets.readers.binary.bundles import plain_head
 from offbeat.datasets.readers.episodes import episode_id
 from offbeat.datasets.readers.tensors import cells_to_arrow, read_rows, row_bytes, struct
 from offbeat.datasets.readers.textual.compression import contents
+from offbeat.datasets.readers.trees.array_layout import left_out_notes
 from offbeat.datasets.readers.trees.views import View
 from offbeat.errors import listing, require_extra
 
@@ -89,14 +90,13 @@ class TfRecordReader(Reader):
         left_out = [key for key in keys if key not in features]
         of_episodes = [key for key in left_out if is_rlds and not key.startswith(_STEPS)]
         unread = [key for key in left_out if key not in of_episodes]
-        note = f"Left out what has no entry for each step: {listing(of_episodes)}."
         warning = (
             f"Left out {listing(unread)}. A feature is read if it holds numbers of a fixed shape, "
             f"text, or 8-bit JPEG or PNG images of at most {limits.ROW_WIDTH:,} values."
         )
         return Declared(
             {"episode": ("episode",)} if is_rlds else {},
-            notes=(note,) if of_episodes else (),
+            notes=left_out_notes(of_episodes),
             warnings=(warning,) if unread else (),
         )
 

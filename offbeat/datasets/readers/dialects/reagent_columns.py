@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offbeat.datasets.readers.base import WARNING_MARK
-from offbeat.datasets.readers.tensors import struct
+from offbeat.datasets.readers.tensors import is_list, struct
 from offbeat.datasets.readers.textual.json_columns import column_of
 from offbeat.datasets.roles import natural
 
@@ -50,16 +50,12 @@ def adapted(
 
 def listed(lists: Any) -> Any:
     """What a column's lists hold, end to end. A column of anything else holds nothing."""
-    return pc.list_flatten(lists) if _is_list(lists) else pa.nulls(0)
+    return pc.list_flatten(lists) if is_list(lists) else pa.nulls(0)
 
 
 def restricts(table: pa.Table) -> bool:
     """Whether the mask made from names forbids any action."""
     return not all(pc.all(flags).as_py() for flags in table[MASKS["possible_actions"]].flatten())
-
-
-def _is_list(cells: Any) -> bool:
-    return isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _done(cells: dict[str, Any], rules: int) -> Any:
@@ -77,7 +73,7 @@ def _done(cells: dict[str, Any], rules: int) -> Any:
 
 def _allows_nothing(cells: dict[str, Any], name: str) -> pa.Array:
     """Null where the log does not say."""
-    if name not in cells or not _is_list(cells[name]):
+    if name not in cells or not is_list(cells[name]):
         return pa.nulls(len(cells["action"]), pa.bool_())
     # Names of actions are never falsy, and a mask of zeros allows nothing.
     nothing = [None if cell is None else not any(cell) for cell in cells[name].to_pylist()]

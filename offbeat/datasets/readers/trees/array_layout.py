@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +77,10 @@ def find_layout(arrays: Mapping[str, Column]) -> ArrayLayout:
 
 def lengths_of(arrays: Mapping[str, Column]) -> dict[str, int]:
     return {name: n for name, array in arrays.items() if (n := row_count(array)) is not None}
+
+
+def left_out_notes(names: Sequence[str]) -> tuple[str, ...]:
+    return (f"Left out what has no entry for each step: {listing(names)}.",) if names else ()
 
 
 def holds_steps(name: str) -> bool:

@@ -17,6 +17,7 @@ from offbeat.datasets.readers.trees.array_layout import (
     EPISODE_ID,
     ArrayLayout,
     holds_steps,
+    left_out_notes,
 )
 from offbeat.datasets.readers.trees.groups import episode_steps
 from offbeat.datasets.readers.trees.nodes import Tree, values_of
@@ -272,8 +273,7 @@ def _steps(batch: _Batch, axes: str, label: str) -> Steps:
         steps = _without_padding(stretch, *batch.lengths, label)
     elif has_resets and batch.looks_padded():
         steps = steps.declaring(warnings=[_PADDED])
-    notes = [f"Left out what has no entry for each step: {listing(left_out)}."] if left_out else []
-    return steps.declaring(options={"axes": axes}, notes=notes)
+    return steps.declaring(options={"axes": axes}, notes=left_out_notes(left_out))
 
 
 _PADDED = (

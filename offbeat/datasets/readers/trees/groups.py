@@ -18,6 +18,7 @@ from offbeat.datasets.readers.trees.array_layout import (
     SPLITS,
     find_layout,
     holds_steps,
+    left_out_notes,
     lengths_of,
     step_count,
 )
@@ -48,9 +49,8 @@ def episode_steps(
             raise ValueError(f"in episode {printable(str(names[index]))}, {error}") from error
 
     own_ids = [own] if (own := stretch(0).layout.id_column) else []
-    notes = [f"Left out what has no entry for each step: {listing(left_out)}."] if left_out else []
     return Steps(len(names), stretch).declaring(
-        columns={"episode": (id_name, *own_ids)}, notes=notes
+        columns={"episode": (id_name, *own_ids)}, notes=left_out_notes(left_out)
     )
 
 
