@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,18 @@ from offbeat.core.spaces import (
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
 from offbeat.policy.observations import Rows, in_parts, positions
-from offbeat.policy.policy import NO_DENSITY, Policy, codes_of, labels_at
+from offbeat.policy.policy import Policy, codes_of, labels_at, load_policy
+from offbeat.policy.written.actions import codes_for, numbers_for, shown
+from offbeat.policy.written.columns import column_name, columns_of
+from offbeat.policy.written.kinds import Rule, WrittenPolicy, load_written
+from offbeat.policy.written.names import UNIFORM, is_written
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
 from offbeat.prelearners.refilling import Refilling
 
 logger = logging.getLogger(__name__)
+
+_WHOLE_IN_FLOAT32 = 2**24
 
 __getattr__ = formerly_here("offbeat.policy.policy")
 
@@ -39,6 +45,7 @@ class Candidate(ABC):
 
     history = 1
     is_random = True
+    has_density = True  # if not, it can be sampled from, but `log_propensity` cannot be asked
 
     def __init__(self, spec: DataSpec) -> None:
         self.spec = spec
@@ -49,7 +56,7 @@ class Candidate(ABC):
 
     @abstractmethod
     def log_propensity(self, episodes: Episodes) -> np.ndarray:
-        """Of each logged action. Only asked of a candidate that `is_random`."""
+        """Of each logged action. Only asked of a candidate that `is_random` and `has_density`."""
 
 
 class Uniform(Candidate):
@@ -83,9 +90,8 @@ class Trained(Candidate):
                 f"{name}: it carries a state from step to step, which the estimators do not "
                 "follow. Score it in an environment, with --env and without --data."
             )
-        if sample and policy.noise:
-            raise InputError(f"{name}: {NO_DENSITY}. Judge its greedy actions, without --sample.")
         self._policy, self.is_random = policy, sample
+        self.has_density = policy.has_density
         self.history = policy.spec.observations.history
         mine, logged = policy.spec.actions, spec.actions
         if mine.kind != logged.kind or (
@@ -148,6 +154,112 @@ class Trained(Candidate):
             for each in (numbers, pixels)
         )
         return in_parts(numbers, pixels, mask, is_filled=True)
+
+
+class Written(Candidate):
+    """A constant, a rule or a function. It heeds no mask, and may leave the logged range."""
+
+    is_random = False
+
+    def __init__(self, policy: WrittenPolicy, spec: DataSpec) -> None:
+        super().__init__(spec)
+        space = spec.observations
+        self._policy = policy
+        self._names = set(policy.reads(list(map(column_name, space.fields + space.images))))
+        if isinstance(policy, Rule):  # so that a wrong name or type is reported at once
+            pixels = np.zeros((0, space.pixels), np.uint8)
+            policy.act(columns_of(space, np.zeros((0, space.size)), pixels, self._names), 0)
+
+    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
+        # Elsewhere the observation may be a stand-in, on which a sound rule could fail.
+        asked = episodes.transition & ~episodes["terminated"] if prefix else episodes.has_action
+        space, shape = self.spec.actions, episodes["action"].shape
+        chosen = np.zeros(shape, np.float32 if isinstance(space, Continuous) else np.int64)
+        if asked.any():
+            chosen[asked] = self._coded(self._given(episodes, prefix, asked)).reshape(
+                -1, *shape[1:]
+            )
+        return chosen
+
+    def log_propensity(self, episodes: Episodes) -> np.ndarray:
+        is_same = self.choose(episodes, "", np.random.default_rng(0)) == episodes["action"]
+        return np.where(is_same.reshape(len(episodes), -1).all(axis=1), 0, -np.inf)
+
+    def try_on(self, blocks: Iterable[Episodes]) -> None:
+        """Refuses a policy that takes no logged action anywhere, and warns of what is doubtful."""
+        name, space, given = self._policy.name, self.spec.actions, None
+        is_known = np.zeros(len(choices_of(space)), bool)
+        for episodes in (each for each in blocks if each.has_action.any()):
+            is_first, given = given is None, self._given(episodes, "", episodes.has_action)
+            coded = self._coded(given)
+            if is_first:
+                self._warn_of_rows(episodes, coded)
+            if isinstance(space, Continuous):
+                if (is_outside := np.abs(coded) > 1 + 1e-6).any():
+                    logger.warning(
+                        "%s: it gives actions such as %s, outside the log's (%s). They are not "
+                        "clipped, and the log cannot show what they would bring.",
+                        *(name, shown(given[is_outside][0]), space),
+                    )
+            else:
+                is_known |= (coded >= 0).any(axis=0)
+            if is_known.all():
+                return
+        if given is not None:
+            part = int(is_known.argmin())
+            raise InputError(
+                f"{name}: it never gives an action that the log has. It gives "
+                f"{listing(map(shown, dict.fromkeys(given[:, part].tolist())), 5)}, and the log "
+                f"has {listing(map(shown, choices_of(space)[part].labels))}."
+            )
+
+    def _warn_of_rows(self, episodes: Episodes, coded: np.ndarray) -> None:
+        name, space = self._policy.name, self.spec.observations
+        few = np.flatnonzero(episodes.has_action)[: max(len(coded) // 8, 1)]
+        again = self._coded(self._given(episodes, "", few))
+        if not np.allclose(again, coded[: len(few)], rtol=0, atol=1e-4):
+            logger.warning(
+                "%s: its action for a row changes from one call to the next, so it uses chance or "
+                "the batch's other rows. The verdict takes it to depend on the row alone.",
+                name,
+            )
+        is_large = (np.abs(episodes["obs"]) > _WHOLE_IN_FLOAT32).any(axis=0)
+        places = zip(space.fields, field_offsets(space.fields), strict=True)
+        large = {column_name(field) for field, at in places if is_large[at : at + field.size].any()}
+        if rounded := sorted(large & self._names):
+            logger.warning(
+                "%s: it sees %s rounded to about 7 digits. If the last digits matter, as those of "
+                "an id do, make what it needs of them with --derive.",
+                *(name, listing(rounded)),
+            )
+        actions = self.spec.actions
+        if isinstance(actions, Continuous) and actions.logged_normalized and not _is_unit(actions):
+            logger.warning("%s: its actions are taken as normalized, as the log's are.", name)
+
+    def _given(self, episodes: Episodes, prefix: str, rows: np.ndarray) -> np.ndarray:
+        space, numbers = self.spec.observations, episodes[f"{prefix}obs"][rows]
+        pixels = episodes[f"{prefix}pixels"][rows] if space.images else None
+        return self._policy.act(columns_of(space, numbers, pixels, self._names), len(numbers))
+
+    def _coded(self, given: np.ndarray) -> np.ndarray:
+        name, space = self._policy.name, self.spec.actions
+        if not isinstance(space, Continuous):
+            return codes_for(name, given, space)
+        numbers = numbers_for(name, given, space).astype(np.float32)
+        return numbers if space.logged_normalized else unit_actions(space).apply(numbers)
+
+
+def candidate_for(
+    name: str, spec: DataSpec, sample: bool, blocks: Iterable[Episodes] = ()
+) -> Candidate:
+    """For any POLICY. A written one is tried on as many of the log's `blocks` as it takes."""
+    if not is_written(name):
+        return Trained(load_policy(name), spec, sample, name)
+    if name == UNIFORM:
+        return Uniform(spec)
+    candidate = Written(load_written(name, spec.actions), spec)
+    candidate.try_on(blocks)
+    return candidate
 
 
 def log_unit_size(space: ActionSpace) -> float:

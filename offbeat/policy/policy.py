@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +37,7 @@ from offbeat.policy.observations import (
     uncarried,
     windows,
 )
+from offbeat.policy.written.names import refuse_written
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,10 @@ _NO_EPISODE = (
     "observation stands alone, so it is filled as at an episode's first step. "
     "policy.episode(), offbeat serve and offbeat export carry values from step to step."
 )
-NO_DENSITY = "the policy acts on noise, so the chance of an action over all draws is not known"
+NO_DENSITY = (
+    "the policy acts on noise, or its distribution has no log_prob, so the chance of an action "
+    "is not known"
+)
 
 
 class Policy:
@@ -149,7 +154,7 @@ class Policy:
         return self._log_chance(obs, action, mask, state, clipped=True)
 
     def _log_chance(self, obs: Any, action: Any, mask: Any, state: Entries, clipped: bool) -> Any:
-        if self.noise:
+        if not self.has_density:
             raise InputError(f"There is no log-probability: {NO_DENSITY}.")
         distribution, _, single = self._decide(obs, mask, None, state, None)
         space, rows = self.spec.actions, len(distribution.mode())
@@ -171,6 +176,22 @@ class Policy:
         else:
             result = distribution.log_prob(scaled).numpy() - np.sum(log_scale)
         return result[0] if single else result
+
+    @cached_property
+    def has_density(self) -> bool:
+        """Whether `log_prob` can tell the chance of an action."""
+        if self.noise:
+            return False
+        space = self.spec.observations
+        numbers, pixels = (
+            np.zeros((1, space.history, width)) for width in (space.size or 1, space.pixels)
+        )
+        mask = np.ones(self.spec.actions.size, bool) if self.spec.has_masks else None
+        distribution, _ = self.distribution(Rows.of_windows(numbers, pixels, is_filled=True), mask)
+        try:
+            return not distribution.log_prob(distribution.mode()).isnan().any()
+        except Exception:  # a user's own distribution may decline in any way
+            return False
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -333,4 +354,5 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
 
 def load_policy(run: str | os.PathLike[str]) -> Policy:
     """The policy of a run folder or a checkpoint, or one that `Policy.save` wrote."""
+    refuse_written(run)
     return policy_from_files(*storage.read_files(run))

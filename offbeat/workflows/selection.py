@@ -14,13 +14,14 @@ from offbeat.core.settings import Settings
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.storage.places import absolute_name
+from offbeat.datasets.streaming.blocks import blocks_of
 from offbeat.errors import InputError, listing
-from offbeat.evaluation.candidates import Candidate, Trained, Uniform
+from offbeat.evaluation.candidates import Candidate, candidate_for
 from offbeat.evaluation.estimates import estimate, judge, score
 from offbeat.evaluation.evidence import Evidence
 from offbeat.learners.backend import BackendName
-from offbeat.policy.policy import load_policy
 from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
+from offbeat.policy.written import is_written
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
@@ -30,7 +31,6 @@ from offbeat.workflows.remembering import open_as_remembered
 
 logger = logging.getLogger(__name__)
 
-UNIFORM = "uniform"
 PathLike = str | os.PathLike[str]
 
 
@@ -52,14 +52,16 @@ class Entry:
 
     @classmethod
     def of(cls, path: PathLike) -> "Entry":
+        if is_written(path):
+            return cls(os.fspath(path), None)
         folder = Path(path).expanduser()
         run = run_holding(folder)
         return cls(os.fspath(path), RunFiles(run) if run and folder.exists() else None)
 
     def candidate(self, data: OfflineData, sample: bool) -> Candidate:
-        if self.path == UNIFORM and not Path(UNIFORM).exists():
-            return Uniform(data.spec)
-        return Trained(load_policy(self.path), data.spec, sample, self.path)
+        sides = (blocks_of(data.members, data.spec, held_out) for held_out in (False, True))
+        blocks = (block.load() for side in sides for block in side if block.transitions)
+        return candidate_for(self.path, data.spec, sample, blocks)
 
     def split_of(self, data: OfflineData) -> tuple[float, int] | None:
         """The holdout and seed that it was trained with, if it was trained on this log."""
@@ -125,12 +127,15 @@ def select(
     }
     for warning in found.warnings:
         logger.warning("%s", warning)
-    sweeps = [files for path in given if (files := RunFiles(Path(path).expanduser())).is_sweep]
+    stored = [path for path in given if not is_written(path)]
+    sweeps = [files for path in stored if (files := RunFiles(Path(path).expanduser())).is_sweep]
     _keep(outcome, list(filter(None, [entries[order[0]].run, *sweeps])))
     return outcome
 
 
 def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
+    if is_written(path):
+        return [Entry.of(path)]
     files = RunFiles(Path(path).expanduser())
     runs = [os.fspath(path)]
     if files.is_sweep:
@@ -172,7 +177,7 @@ def _open(
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:
     header = EVALUATION_FORMAT.header()
-    absolute = {"ranking": [p if p == UNIFORM else absolute_name(p) for p in outcome["ranking"]]}
+    absolute = {"ranking": [p if is_written(p) else absolute_name(p) for p in outcome["ranking"]]}
     absolute["policy"] = absolute["ranking"][0]  # type: ignore[assignment]
     with ExitStack() as helpers:
         for files in folders:
