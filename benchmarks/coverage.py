@@ -6,6 +6,8 @@ Each log comes from a random process of 4 to 10 states and 2 to 4 actions, with 
 noise, and half of the processes can terminate. Horizons 1, 20 and 200 take turns, with 2,000, 300
 and 100 episodes. A quarter of the logs lack propensities. Half of the policies are clearly better
 than the logged one: greedy in its Q. The others are the logged policy itself, or slightly worse.
+
+The gain that decides the verdict is counted apart where it has no value, and is only bounded.
 """
 
 import os
@@ -20,6 +22,8 @@ import torch
 from benchmarks.support.jobs import scratch
 from benchmarks.support.processes import Process, Table
 from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, show
+from benchmarks.support.shares import Share
+from benchmarks.support.trials import holds
 from offbeat import OfflineData
 from offbeat.evaluation.estimates import estimate, judge
 from offbeat.evaluation.evidence import Evidence
@@ -74,6 +78,25 @@ def summarise(runs: list[Result], name: str) -> Result:
     return row
 
 
+def summarise_gains(runs: list[Result]) -> Result:
+    given = [run for run in runs if run.get("gain")]
+    covered = {
+        key: Share.of(
+            holds(run["gain"], run["true_gain"])
+            for run in given
+            if (run["gain"]["value"] is not None) == has_value
+        )
+        for key, has_value in (("covered", True), ("bounded", False))
+    }
+    said = {
+        key: Share.of(
+            run["verdict"] == "better" for run in runs if (run["kind"] == "better") == is_better
+        )
+        for key, is_better in (("found", True), ("wrong", False))
+    }
+    return covered | said | {"logs": len(runs), "no_value": covered["bounded"].total}
+
+
 @benchmark_command(__doc__)
 @click.option("--logs", default=200)
 @click.option("--jobs", default=os.cpu_count(), help="Logs at once.")
@@ -86,14 +109,10 @@ def main(logs: int, jobs: int, first_seed: int) -> None:
     rows, verdicts = [], []
     for horizon in (*EPISODES, "all"):
         own = [run for run in runs if horizon in (run["horizon"], "all")]
+        if not own:
+            continue
         rows += [summarise(own, name) | {"horizon": horizon} for name in (*ESTIMATORS, "fqe")]
-        said = {
-            key: [
-                run["verdict"] == "better" for run in own if (run["kind"] == "better") == is_better
-            ]
-            for key, is_better in (("found", True), ("wrong", False))
-        }
-        verdicts.append({"horizon": horizon} | {k: statistics.fmean(v) for k, v in said.items()})
+        verdicts.append({"horizon": horizon} | summarise_gains(own))
     columns = {
         "horizon": ("Horizon", ""),
         "estimator": ("Estimator", ""),
@@ -102,15 +121,24 @@ def main(logs: int, jobs: int, first_seed: int) -> None:
         "width": ("Median width", ".3g"),
     }
     show(rows, columns)
-    columns = {"found": ("`better` when it is", ".1%"), "wrong": ("when it is not", ".1%")}
-    show(verdicts, {"horizon": ("Horizon", "")} | columns)
+    columns = {
+        "horizon": ("Horizon", ""),
+        "logs": ("Logs", ""),
+        "covered": ("Gain covered (95%)", ".1%"),
+        "no_value": ("No value", ""),
+        "bounded": ("of those, covered", ".1%"),
+        "found": ("`better` when it is", ".1%"),
+        "wrong": ("when it is not", ".1%"),
+    }
+    show(verdicts, columns)
     targets = [
         Target(f"coverage of {row['estimator']}", row["covered"], low=0.9)
         for row in rows
         if row["horizon"] == "all" and "covered" in row
     ]
-    targets.append(Target("`better` wrongly claimed", verdicts[-1]["wrong"], high=0.05))
-    targets.append(Target("`better` found", verdicts[-1]["found"], low=0.8))
+    targets.append(Target("coverage of the gain", verdicts[-1]["covered"].value, low=0.94))
+    targets.append(Target("`better` wrongly claimed", verdicts[-1]["wrong"].value, high=0.05))
+    targets.append(Target("`better` found", verdicts[-1]["found"].value, low=0.95))
     conclude("coverage", runs, targets)
 
 

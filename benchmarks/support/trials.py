@@ -20,9 +20,10 @@ from filelock import FileLock
 
 import offbeat
 from benchmarks.support.jobs import scratch
-from benchmarks.support.reporting import Result
+from benchmarks.support.reporting import Result, show
 from offbeat.cli import options
 from offbeat.cli.train import job_settings, train
+from offbeat.policy.written.names import policy_name
 
 LOG, RUN = "log.parquet", "run"
 
@@ -72,11 +73,11 @@ def data_arguments(flags: Sequence[str]) -> dict[str, Any]:
     return options.take_data_options(parser.make_context("data", list(flags)).params)
 
 
-def judged(policy: str | Path, log: Path, **arguments: Any) -> Result:
+def judged(policy: str | Path | Callable[..., Any], log: Path, **arguments: Any) -> Result:
     """The outcome of `offbeat.select`. A refusal or a crash is an outcome too."""
     started = time.perf_counter()
     try:
-        outcome = offbeat.select(policy, log, engine="local", **arguments)
+        outcome = offbeat.select(policy_name(policy), log, engine="local", **arguments)
     except offbeat.InputError as error:
         outcome = {"verdict": "refused", "reasons": [str(error)]}
     except Exception:
@@ -94,6 +95,30 @@ def marked(outcome: Result, true_gain: float, tolerance: float = 0) -> Result:
         "is_covered": gain and holds(gain, true_gain, tolerance),
         "failed": [check["name"] for check in outcome.get("checks", ()) if not check["passed"]],
     }
+
+
+def show_trials(runs: Sequence[Result]) -> None:
+    """A line for each marked outcome."""
+    columns = {
+        "case": ("Case", ""),
+        "seed": ("Seed", ""),
+        "true_value": ("True value", ".3f"),
+        "true_gain": ("True gain", "+.3f"),
+        "said": ("Verdict", ""),
+        "interval": ("Gain (95%)", ""),
+        "checks": ("Checks that failed", ""),
+        "seconds": ("Seconds", ".0f"),
+    }
+    rows = []
+    for run in runs:
+        gain = {k: "none" if v is None else f"{v:+.3f}" for k, v in run.get("gain", {}).items()}
+        words = {
+            "said": run["verdict"] + " (WRONG)" * run["is_wrong"],
+            "interval": "{value} ({low} to {high})".format(**gain) if gain else "",
+            "checks": ", ".join(run["failed"]),
+        }
+        rows.append(run | words)
+    show(rows, columns)
 
 
 def holds(interval: Result, truth: float, tolerance: float = 0) -> bool:
