@@ -9,12 +9,52 @@ from click import option
 
 from offbeat.cli import options
 from offbeat.cli.options import COUNT, SEED, show, take_data_options
-from offbeat.errors import InputError, printable
+from offbeat.errors import InputError
 
 NOT_BETTER = 3  # the exit status, when only `better` will do
 
 _STEPS = "Steps that count.  [default: the env's limit, or what the log shows]"
+_POLICIES = (
+    "A POLICY is a run, a checkpoint, uniform, always:ACTION, rule:SQL or python:MODULE:FUNCTION."
+)
+_QUESTIONS = {
+    "against": option("--against", metavar="POLICY", help="Compare with it, and not with the log."),
+    "by": option(
+        "--by", multiple=True, metavar="COLUMN", help="Judge each of its subgroups too. Repeats."
+    ),
+    "outcome": option(
+        "--outcome", multiple=True, metavar="COLUMN", help="Estimate its change too. Repeats."
+    ),
+    "guard": option(
+        "--guard",
+        multiple=True,
+        metavar="RULE",
+        help="A limit on a column's change, such as 'COLUMN<=+0.05'. Repeats.",
+    ),
+    "assume": option(
+        "--assume",
+        multiple=True,
+        metavar="CHECK",
+        help="Take on trust what this check tests, such as drift. Repeats.",
+    ),
+    "hidden_odds": option(
+        "--hidden-odds",
+        type=click.FloatRange(min=1),
+        metavar="L",
+        help="Allow for a hidden cause that changes an action's odds L-fold.  [default: 1]",
+    ),
+    "report": option(
+        "--report",
+        type=click.Path(dir_okay=False, writable=True),
+        metavar="FILE",
+        help="Write the verdict to this HTML page.",
+    ),
+    "require_better": options.switch(
+        "--require-better", "Exit with 3 unless the verdict is `better` and every guard holds."
+    ),
+}
 _judging_options = options.together(
+    *_QUESTIONS.values(),
     option("--gamma", type=click.FloatRange(0, 1), metavar="G", help="Discount.  [default: 1]"),
     option("--horizon", type=COUNT, metavar="H", help=_STEPS),
     option("--sample", is_flag=True, help="Sample actions, and do not take the likeliest."),
@@ -26,19 +66,22 @@ _judging_options = options.together(
 )
 
 
-@click.command()
-@click.argument("run")
+@click.command(epilog=_POLICIES)
+@click.argument("run", metavar="POLICY")
 @option("--env", metavar="ID", help="Run in this Gymnasium environment.")
 @option("--episodes", type=COUNT, metavar="N", help="In the environment.  [default: 10]")
 @option("--data", multiple=True, metavar="DATA", help="Estimate from this log instead.")
 @_judging_options
 def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **flags: Any) -> None:
-    """Score the policy of RUN in an environment, or estimate its return from a log.
+    """Score POLICY in an environment, or judge it on a log.
 
-    With --data, RUN may be `uniform`, and --env only adds bounds and a time limit.
+    With --data, --env only adds bounds and a time limit.
     """
     reading = take_data_options(flags)
-    settings = {name: value for name, value in flags.items() if value is not None}
+    settings = _given(flags)
+    if not data and (asked := [name for name in _QUESTIONS if name in settings]):
+        flag = f"--{asked[0].replace('_', '-')}"
+        raise InputError(f"{flag} goes with --data DATA, since only a log gives a verdict.")
     if not (env or data):
         raise InputError("Say where to score the policy: --env ID or --data DATA.")
     if data:
@@ -62,49 +105,41 @@ def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **
     show(scores, [line], as_json)
 
 
-@click.command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.command(epilog=_POLICIES)
+@click.argument("runs", nargs=-1, required=True, metavar="POLICY...")
 @option("--data", multiple=True, required=True, metavar="DATA", help="The log to judge on.")
 @option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
 @option("--checkpoints", is_flag=True, help="Rank each run's checkpoints too.")
-@option("--require-better", is_flag=True, help="Exit with 3 unless the verdict is `better`.")
 @_judging_options
-def select(
-    runs: tuple[str, ...], data: tuple[str, ...], as_json: bool, require_better: bool, **flags: Any
-) -> None:
-    """Rank runs or a sweep's members on a log, and say whether the best beats the logged policy."""
+def select(runs: tuple[str, ...], data: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Rank policies or a sweep's members on a log, and judge the best of them.
+
+    The verdict says whether it beats the logged policy, or the one that --against names.
+    """
     reading = take_data_options(flags)
-    settings = {name: value for name, value in flags.items() if value is not None}
-    if _select(list(runs), data, as_json, **reading, **settings) != "better" and require_better:
+    _select(list(runs), data, as_json, **reading, **_given(flags))
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in given.items()}
+
+
+def _select(runs: list[str], data: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+    from offbeat.workflows import selection
+
+    require_better = settings.pop("require_better", False)
+    outcome = selection.select(runs, list(data), **settings)
+    show(outcome, outcome_lines(outcome), as_json)
+    if require_better and len(outcome["ranking"]) > 1 and "against" not in settings:
+        note = "The verdict is against the logged policy. To compare two policies, use --against."
+        click.echo(note, err=True)
+    if require_better and not outcome.get("accepted", outcome["verdict"] == "better"):
         sys.exit(NOT_BETTER)
 
 
-def _select(runs: list[str], data: tuple[str, ...], as_json: bool, **settings: Any) -> str:
-    from offbeat.workflows import selection
-
-    outcome = selection.select(runs, list(data), **settings)
-    show(outcome, outcome_lines(outcome), as_json)
-    return str(outcome["verdict"])
-
-
 def outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
-    if len(outcome["ranking"]) > 1:
-        yield "\nRanking on half of the episodes, by FQE less its fitting error:"
-        for path, score in zip(outcome["ranking"], outcome["scores"], strict=True):
-            shown = "diverged" if score is None else f"{score:.5g}"
-            yield f"  {shown:>10}  {printable(path, 200)}"
-    yield (
-        f"\n{printable(outcome['policy'], 200)}: horizon {outcome['horizon']:,}, gamma "
-        f"{outcome['gamma']:g}, {outcome['episodes']:,} episodes, 95% intervals"
-    )
-    for name, each in {"logged": outcome["logged"], **outcome["estimates"]}.items():
-        yield f"  {name:<7}{each['value']:>11.5g}   {each['low']:.5g} to {each['high']:.5g}"
-    for reason in dict.fromkeys(outcome["withheld"].values()):
-        names = ", ".join(name for name, own in outcome["withheld"].items() if own == reason)
-        yield f"  {names} withheld: {reason}"
-    for name, value in outcome["diagnostics"].items():
-        if value is not None:
-            shown = value if isinstance(value, str) else f"{value:.4g}"
-            yield f"  {name.replace('_', ' ')}: {shown}"
-    yield f"\nVerdict: {outcome['verdict']}"
-    yield from (f"  {reason}" for reason in outcome["reasons"])
+    from offbeat.tracking.summary import Summary
+    from offbeat.tracking.terminal import verdict_lines
+
+    return verdict_lines(Summary(outcome))

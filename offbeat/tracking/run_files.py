@@ -65,7 +65,8 @@ class Link:
         }
 
 
-SWEEP_FORMAT, EVALUATION_FORMAT = Format("offbeat sweep", 1), Format("offbeat evaluation", 1)
+SWEEP_FORMAT = Format("offbeat sweep", 1)
+EVALUATION_FORMAT = Format("offbeat evaluation", 2, oldest=1)
 _FACTS = DocumentFormat("offbeat run facts", 1, Facts)
 _LINK = DocumentFormat("offbeat MLflow link", 1, Link)
 

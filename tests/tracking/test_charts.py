@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 
-from offbeat.tracking.html.charts import Axis, Curves, draw_curves, draw_intervals
+from offbeat.tracking.html.charts import Axis, Curves, draw_curves
 from tests.support import child_environment
 
 RISING = [(100, 0.0), (200, math.nan), (300, 1.0), (400, 4.0)]
@@ -47,16 +47,10 @@ def test_the_users_matplotlib_settings_neither_count_nor_change():
         assert matplotlib.rcParams["svg.fonttype"] == "path"
 
 
-def test_intervals_share_one_scale():
-    estimates = {
-        "logged": {"low": 0, "value": 1, "high": 2},
-        "fqe": {"low": 2, "value": 3, "high": 6},
-    }
-    bars = [
-        ElementTree.fromstring(svg).findall(".//g[path]")[1] for svg in draw_intervals(estimates)
-    ]
-    (start, middle), (same, end) = ([x for x, _ in points(bar)] for bar in bars)
-    assert (same, end - same) == pytest.approx((middle, 2 * (middle - start)))
+@pytest.mark.parametrize("share", [0.0, 1.0])
+def test_the_axis_of_a_flat_share_shows_no_impossible_value(share):
+    axis = Curves.of("a", {"flat": [(1, share), (2, share)]}, is_share=True).y
+    assert 0 <= axis.low < axis.high <= 1
 
 
 def test_an_axis_and_curves_give_positions():

@@ -200,6 +200,6 @@ def test_a_sweep_of_format_version_1_opens(tmp_path):
 def test_a_record_from_a_later_release_is_refused(tmp_path, name):
     fixture = Path(__file__).parents[1] / "fixtures" / "formats" / "sweep-v1"
     file = shutil.copytree(fixture, tmp_path / "sweep") / name
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match=f"{name}: format version 2"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match=f"{name}: format version 99"):
         write_report(RunFiles(file.parent))

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ COLOURS = (
     *("#a16207", "#db2777", "#4d7c0f", "#475569", "#7dd3fc", "#fbbf24"),
 )
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 424, 10, 180
-_MOST_POINTS = 300
+_FEWEST_POINTS, _MOST_POINTS = 4, 300
 _DARK, _PALE = "#475569", "#e2e8f0"
 # The drawing, without the file's prologue, its metadata and the definitions of its clip paths.
 _DRAWING = re.compile(r'(viewBox="[^"]*").*?(<g id="figure_1">.*</g>)', re.DOTALL)
@@ -72,6 +72,7 @@ class Curves:
         title: str,
         series: Mapping[str, Sequence[tuple[float, float]]],
         baseline: float | None = None,
+        is_share: bool = False,
     ) -> "Curves | None":
         kept = {
             name: [
@@ -83,9 +84,22 @@ class Curves:
             return None
         xs, ys = zip(*points, strict=True)
         x = Axis.over([0, *xs], _LEFT, _RIGHT, margin=0)
-        y = Axis.over([*ys, *([] if baseline is None else [baseline])], _BOTTOM, _TOP)
+        shown = [*ys, *([] if baseline is None else [baseline])]
+        y = Axis.over(shown, _BOTTOM, _TOP)
+        # The room around a flat line must not suggest a rate below 0, or a share above 1.
+        floor, ceiling = 0 if min(shown) >= 0 else -math.inf, 1 if is_share else math.inf
+        y = replace(y, low=max(y.low, floor), high=min(y.high, max(ceiling, *shown)))
         lines = {name: [(x(a), y(b)) for a, b in each] for name, each in kept.items()}
         return cls(title, x, y, lines, None if baseline is None else y(baseline), kept, baseline)
+
+    @property
+    def is_short(self) -> bool:
+        """A line through so few points would suggest a trend that nobody measured."""
+        return max(map(len, self.series.values())) < _FEWEST_POINTS
+
+    @property
+    def updates(self) -> list[float]:
+        return sorted({at for points in self.series.values() for at, _ in points})
 
 
 def figure(value: float, digits: int = 4) -> str:
@@ -111,21 +125,6 @@ def draw_curves(charts: Iterable[Curves]) -> Iterator[Markup]:
             yield _taken_as_svg(axes, chart.title, list(chart.series))
 
 
-def draw_intervals(estimates: Mapping[str, Mapping[str, float]]) -> Iterator[Markup]:
-    """A strip for each estimate, all on one scale, over the band of the logged policy's."""
-    ends = [each[end] for each in estimates.values() for end in ("low", "high")]
-    scale, logged = Axis.over(ends, 0, WIDTH), estimates["logged"]
-    with _axes(24, box=(0, 0, 1, 1)) as axes:
-        axes.set(xlim=(scale.low, scale.high), ylim=(-1, 1))
-        axes.set_axis_off()
-        for label, each in estimates.items():
-            colour = _DARK if each is logged else COLOURS[0]
-            axes.axvspan(logged["low"], logged["high"], color=_PALE)
-            axes.plot([each["low"], each["high"]], [0, 0], color=colour)
-            _dot(axes, each["value"], 0, colour)
-            yield _taken_as_svg(axes, label)
-
-
 @contextmanager
 def _axes(height: int, box: tuple[float, float, float, float]) -> Iterator["Axes"]:
     """Charts of a kind share their axes, since making those takes longer than drawing."""
@@ -145,7 +144,7 @@ def _taken_as_svg(axes: "Axes", title: str, names: Sequence[str] = ()) -> Markup
     """Empties the axes. The title and the series' names are escaped here: matplotlib sees none."""
     document = io.StringIO()
     axes.figure.canvas.print_figure(document, format="svg")
-    for artist in [*axes.lines, *axes.patches]:
+    for artist in list(axes.lines):
         artist.remove()
     [(box, drawing)] = _DRAWING.findall(document.getvalue())
     drawing = re.sub(r'<g id="series-(\d+)">', r"<g><title>{\1}</title>", drawing)

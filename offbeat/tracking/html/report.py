@@ -1,6 +1,6 @@
-"""A run or a sweep as one page that needs nothing else."""
+"""A run, a sweep or a verdict alone as one page that needs nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,45 +8,71 @@ from typing import Any
 import jinja2
 
 from offbeat.core.settings import flattened
+from offbeat.errors import InputError
+from offbeat.tracking import wording
 from offbeat.tracking.html import charts
-from offbeat.tracking.html.charts import Curves
+from offbeat.tracking.html.charts import Axis, Curves
 from offbeat.tracking.run_files import RunFiles, write_whole
+from offbeat.tracking.summary import Span, Summary, number
 
-_VERDICTS = {
-    "better": "Better than the logged policy",
-    "worse": "Worse than the logged policy",
-    "cannot_tell": "Cannot tell whether it beats the logged policy",
-}
-_SCORE = "evaluation/return_mean"
+_SCORE, _AGREEMENT = "evaluation/return_mean", "held_out/action_agreement"
 
 
 def write_report(files: RunFiles) -> None:
-    facts, evaluation = files.facts(), files.evaluation()
+    facts, evaluation, result = files.facts(), files.evaluation(), files.result()
     logged = facts.logged_return_mean if facts else None
-    intervals = {"logged": evaluation["logged"], **evaluation["estimates"]} if evaluation else {}
-    ranking = zip(evaluation.get("ranking", ()), evaluation.get("scores", ()), strict=True)
-    page = _template().render(
+    names = [member["name"] for member in result.get("members", ())]
+    members = {name: RunFiles(files.path / name) for name in names}
+    curves = _of_sweep(members, logged) if files.is_sweep else _of_run(files, logged)
+    page = _page(
         name=files.path.absolute().name,
-        is_sweep=files.is_sweep,
-        result=files.result(),
-        evaluation=evaluation,
-        headline=_VERDICTS.get(evaluation.get("verdict", "")),
-        intervals=intervals,
-        ranking=[(_short(path, files), score) for path, score in ranking],
-        policy=_short(evaluation.get("policy", ""), files),
-        curves=list(filter(None, (_of_sweep if files.is_sweep else _of_run)(files, logged))),
+        kind="Sweep" if files.is_sweep else "Run",
+        summary=Summary(_with_short_paths(evaluation, files)) if evaluation else None,
+        result=result,
+        algorithms={name: own.result().get("algorithm", "") for name, own in members.items()},
+        curves=list(filter(None, curves)),
         facts=facts,
         settings=flattened(files.settings()),
-        charts=charts,
     )
-    write_whole(files.report_file, page.encode(errors="replace"))
+    write_whole(files.report_file, page)
+
+
+def write_verdict(outcome: dict[str, Any], file: Path) -> None:
+    """The page for a result of `select`, with no run behind it."""
+    page = _page(name=outcome["policy"], kind="Policy", summary=Summary(outcome), result={})
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(page)
+    except OSError as error:
+        raise InputError(f"{file}: the report cannot be written: {error.strerror}.") from None
+
+
+def _page(**content: Any) -> bytes:
+    return _template().render(content).encode(errors="replace")
 
 
 @cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["figure"] = charts.figure
-    return environment.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8"))
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    pages.filters.update(
+        number=number, plain=wording.plain, counted=wording.count, algorithm=wording.algorithm
+    )
+    pages.globals.update(charts=charts, scale_of=_scale)
+    return pages.get_template("report.html.j2")
+
+
+def _scale(spans: Iterable[Span]) -> Axis:
+    """Places 0 and all of the spans, in percent of a picture's width."""
+    ends = (end for each in spans for end in (each.low, each.value, each.high) if end is not None)
+    return Axis.over([0, *ends], 0, 100, margin=0.08)
+
+
+def _with_short_paths(evaluation: dict[str, Any], files: RunFiles) -> dict[str, Any]:
+    short = evaluation | {"ranking": [_short(path, files) for path in evaluation["ranking"]]}
+    if against := evaluation.get("against"):
+        short["against"] = against | {"policy": _short(against["policy"], files)}
+    return short | {"policy": _short(evaluation["policy"], files)}
 
 
 def _short(path: str, files: RunFiles) -> str:
@@ -59,21 +85,24 @@ def _series(rows: list[dict[str, float]], name: str) -> list[tuple[float, float]
     return [(row["updates"], row[name]) for row in rows if name in row]
 
 
+def _curves(metric: str, series: dict[str, Any], logged: float | None) -> Curves | None:
+    title = wording.plain(metric, wording.METRICS)
+    return Curves.of(title, series, logged if metric == _SCORE else None, metric == _AGREEMENT)
+
+
 def _of_run(files: RunFiles, logged: float | None) -> Iterator[Curves | None]:
     rows = files.progress()
-    yield Curves.of("Return in the environment", {"policy": _series(rows, _SCORE)}, logged)
+    yield _curves(_SCORE, {"policy": _series(rows, _SCORE)}, logged)
     for name in dict.fromkeys(name for row in rows for name in row):
         if name.endswith("_loss") and "/" not in name:
             both = {"training": _series(rows, name), "held out": _series(rows, f"held_out/{name}")}
-            yield Curves.of(name, {side: points for side, points in both.items() if points})
-    for name in ("held_out/action_agreement", "q_mean", "value_mean", "updates_per_second"):
-        yield Curves.of(name, {"": _series(rows, name)})
+            yield _curves(name, {side: points for side, points in both.items() if points}, logged)
+    for name in (_AGREEMENT, "q_mean", "value_mean", "updates_per_second"):
+        yield _curves(name, {"": _series(rows, name)}, logged)
 
 
-def _of_sweep(files: RunFiles, logged: float | None) -> Iterator[Curves | None]:
+def _of_sweep(members: dict[str, RunFiles], logged: float | None) -> Iterator[Curves | None]:
     """A member keeps its colour in every chart, and in the table."""
-    names = [member["name"] for member in files.result().get("members", ())]
-    rows: dict[str, Any] = {name: RunFiles(files.path / name).progress() for name in names}
-    for metric in (_SCORE, "held_out/action_agreement", "held_out/critic_loss", "q_mean"):
-        series = {name: _series(own, metric) for name, own in rows.items()}
-        yield Curves.of(metric, series, logged if metric == _SCORE else None)
+    rows = {name: own.progress() for name, own in members.items()}
+    for metric in (_SCORE, _AGREEMENT, "held_out/critic_loss", "q_mean"):
+        yield _curves(metric, {name: _series(own, metric) for name, own in rows.items()}, logged)

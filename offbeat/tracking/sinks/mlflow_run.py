@@ -1,9 +1,10 @@
 """Bringing an MLflow run up to date with its folder. Doing it again adds nothing twice."""
 
 import json
+import math
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,12 @@ from offbeat.core.settings import flattened
 from offbeat.core.uris import public_uri
 from offbeat.errors import TrainingError
 from offbeat.tracking.run_files import DatasetRecord, Link, RunFiles
+from offbeat.tracking.sinks.mlflow_verdict import (
+    METRIC_NAMES,
+    TAG_NAMES,
+    verdict_metrics,
+    verdict_tags,
+)
 from offbeat.tracking.tracker import prepare_environment
 
 prepare_environment()
@@ -155,16 +162,25 @@ class Sink:
         if client.get_run(self._id).info.status != status:
             client.set_terminated(self._id, status)
         if evaluation:
-            self._log_changed(dict(_estimates(evaluation)), max(self._last_step, 0))
-            words = {"verdict": evaluation["verdict"], "policy": evaluation["policy"]}
-            words["reasons"] = " ".join(evaluation["reasons"])
-            client.log_batch(self._id, tags=_tags({f"evaluation.{k}": v for k, v in words.items()}))
+            self._send_verdict(evaluation)
         settings = files.sweep_file if files.is_sweep else files.job_file
         others = files.result_file, files.members_file, files.facts_file, files.evaluation_file
         for file in filter(Path.exists, (settings, files.report_file, *others)):
             client.log_artifact(self._id, str(file))
         if status == "FINISHED" and files.policy.is_dir():
             self._log_model(result["weights_sha256"])
+
+    def _send_verdict(self, evaluation: Mapping[str, Any]) -> None:
+        """What only an earlier evaluation had must go. MLflow deletes no metric, so it gets NaN."""
+        files, known = self._files, self._client.get_run(self._id).data
+        of_training = {_key(name) for row in (*files.progress(), *files.scalars()) for name in row}
+        earlier = filter(METRIC_NAMES.match, known.metrics.keys() - of_training)
+        metrics = dict.fromkeys(earlier, math.nan) | verdict_metrics(evaluation)
+        self._log_changed(metrics, max(self._last_step, 0))
+        tags = verdict_tags(evaluation)
+        for name in filter(TAG_NAMES.match, known.tags.keys() - tags.keys()):
+            self._client.delete_tag(self._id, name)
+        self._client.log_batch(self._id, tags=_tags(tags))
 
     def _log_model(self, checksum: str) -> None:
         files, link = self._files, self._files.link()
@@ -178,7 +194,11 @@ class Sink:
 
     def _log_changed(self, values: Mapping[str, float], step: int) -> None:
         known, now = self._client.get_run(self._id).data.metrics, int(time.time() * 1000)
-        points = [Metric(name, v, now, step) for name, v in values.items() if known.get(name) != v]
+        points = [
+            Metric(name, value, now, step)
+            for name, value in values.items()
+            if str(known.get(name)) != str(float(value))  # as text, NaN equals NaN
+        ]
         self._client.log_batch(self._id, metrics=points)
 
 
@@ -187,14 +207,6 @@ def _points(row: Mapping[str, float], step: float) -> Iterator[Metric]:
     for name, value in row.items():
         if name not in _NO_METRICS:
             yield Metric(_key(name), value, moment, int(step))
-
-
-def _estimates(evaluation: Mapping[str, Any]) -> Iterable[tuple[str, float]]:
-    groups = {"estimates": {"logged": evaluation["logged"], **evaluation["estimates"]}}
-    groups["diagnostics"] = evaluation["diagnostics"]
-    for name, value in flattened(groups).items():
-        if isinstance(value, int | float):
-            yield name.replace(".", "/"), float(value)
 
 
 def _dataset(record: DatasetRecord) -> DatasetInput:
