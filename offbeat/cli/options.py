@@ -52,7 +52,7 @@ _DATA_OPTIONS = {
         metavar="ROLE=NAME[,NAME...]",
         help="Say which columns play a role; names may be globs. Roles: obs action reward next_obs "
         "terminated truncated done start episode step time propensity log_propensity mask "
-        "next_mask weight. a.b is a field of the column a, and -a is a with its sign changed.",
+        "next_mask weight group. a.b is a field of the column a; -a is a with its sign changed.",
     ),
     "categorical": option(
         "--categorical",
@@ -127,6 +127,12 @@ _DATA_OPTIONS = {
     ),
     "spikes": _choice("--spikes", "keep clip", "For values far from all others.  [default: clip]"),
     "raw_actions": switch("--raw-actions", "Actions were logged in the environment's units."),
+    "keep": option(
+        "--keep",
+        multiple=True,
+        metavar="NAME[,NAME...]",
+        help="Carry side columns into the prepared store, for a verdict. Training ignores them.",
+    ),
 }
 data_options = together(*_DATA_OPTIONS.values())
 
@@ -143,6 +149,7 @@ def take_data_options(flags: dict[str, Any]) -> dict[str, Any]:
     if len(options["derive"]) < len(derived):
         raise InputError("--derive is given twice for one name. Give each column its own.")
     options["shift"] = dict(_pairs(options["shift"], "--shift takes NAME=ROWS"))
+    options["keep"] = ",".join(options["keep"]) or None
     words = options["on_missing"]
     rules = [word for word in words if word not in ("error", "fill")]
     rule_of = dict(_pairs(rules, "--on-missing takes error, fill or NAME=RULE"))

@@ -39,6 +39,8 @@ def inspection_facts(data: OfflineData) -> dict[str, Any]:
         "digest": manifest.digest,
         "columns": manifest.columns,
         "ignored_columns": manifest.ignored_columns,
+        "kept": manifest.kept,
+        "time_column": manifest.time_column,
         "time_limit": manifest.options.time_limit,
         "observations": {"shape": observations.shape, **asdict(observations)},
         "actions": asdict(data.spec.actions),
@@ -53,7 +55,10 @@ def understood_options(manifest: Manifest) -> dict[str, Any]:
     """The data options that read the log in the same way with nothing left to recognise."""
     options = manifest.options.given
     chosen = options.pop("columns", {})
+    options.pop("keep", None)
     roles = {role: tuple(names) for role, names in chosen.items() if not names} | manifest.columns
+    if chosen.get("time") and manifest.time_column:  # under --one-step it orders nothing
+        roles["time"] = (manifest.time_column,)
     if "weight" not in chosen:  # naming it would silence the check of whether it is one
         roles.pop("weight", None)
     return {"columns": {role: list(names) for role, names in roles.items()}} | options
@@ -172,6 +177,8 @@ def describe_log(manifest: Manifest) -> Iterator[str]:
     yield labelled("Columns", "  ".join(roles))
     if manifest.ignored_columns:
         yield labelled("Ignored", listing(manifest.ignored_columns, 20))
+    if manifest.kept:
+        yield labelled("Kept", listing(manifest.kept, 20))
     if texts := [field for field in manifest.observations.fields if field.categories is not None]:
         sizes = (f"{printable(field.name)} ({len(field.categories or ()):,})" for field in texts)
         yield labelled("Categories", listing(sizes, 20, width=200))

@@ -15,20 +15,21 @@ import pyarrow as pa
 from offbeat.core.environments import EnvFacts
 from offbeat.core.spaces import ActionSpace
 from offbeat.datasets.cache import cache_root, prepare, prepare_files, writing_to
-from offbeat.datasets.options import DataOptions, merged
+from offbeat.datasets.options import KEEP_ALL, KEEP_TIME, DataOptions, as_flags, merged
 from offbeat.datasets.readers.base import Declared, Hints, SourceFile, decoding, table_spans
 from offbeat.datasets.readers.binary.arrays import declared_by_arrays, tables_from_arrays
 from offbeat.datasets.readers.binary.arrow import WrittenFile
 from offbeat.datasets.readers.dialects.minari import local_dataset
 from offbeat.datasets.readers.tensors import cells_to_arrow
+from offbeat.datasets.roles import loosely_matching
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import PreparedStore, is_store
-from offbeat.errors import InputError, OffbeatError, TrainingError
+from offbeat.errors import InputError, MissingColumn, OffbeatError, TrainingError, printable
 from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.startup import start_ray
 
-_FREE_ONCE_PREPARED = ("normalized_actions", "raw_actions", "on_bad_rows", "rules")
+_FREE_ONCE_PREPARED = ("normalized_actions", "raw_actions", "on_bad_rows", "rules", "keep")
 _SIZING_ROWS = 100
 
 
@@ -58,6 +59,10 @@ def open_log(
     `source` is a path, glob, URI or Minari id, a list of those, a prepared store, or an Arrow
     table, pandas frame, dict of arrays or `ray.data.Dataset`.
     """
+    if out:  # so that the store can be judged like its log
+        options = options.model_copy(
+            update={"keep": tuple(dict.fromkeys((KEEP_ALL, *options.keep)))}
+        )
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple):
         return prepare_in_memory(source, _with_env(options, env), out, placement)
@@ -95,6 +100,7 @@ def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
     applied["action_space"] = _option(manifest.actions)
     applied.setdefault("episode_end", manifest.options.episode_end)
     roles = {role: list(names) for role, names in manifest.columns.items()}
+    _check_kept(store, options.keep)
     for name, value in options.given.items():
         forms = [applied[name], *([roles | applied[name]] if name == "columns" else [])]
         fits = any(merged({name: form}, {name: value}) == {name: form} for form in forms)
@@ -105,6 +111,17 @@ def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
                 "To change that, convert the original log again."
             )
     return store
+
+
+def _check_kept(store: PreparedStore, names: Iterable[str]) -> None:
+    kept = list(store.manifest.kept)
+    for name in names:
+        if name not in (KEEP_ALL, KEEP_TIME, *kept) and not loosely_matching(name, kept):
+            raise MissingColumn(
+                f"{store.place.name}: this store was prepared without the column "
+                f"{printable(name)}. Convert the original log again with "
+                f"{printable(as_flags({'keep': name}))}."
+            )
 
 
 def prepare_in_memory(

@@ -14,6 +14,7 @@ from offbeat.datasets.roles import ROLES
 from offbeat.errors import printable, suggestion
 
 FillRule = Literal["median", "last"] | float
+KEEP_ALL, KEEP_TIME = "*", "(time)"  # in `keep`: whatever may help a verdict; the time column
 
 _SECONDS = {
     "ms millisecond": 1e-3,
@@ -56,6 +57,7 @@ class DataOptions(Settings):
     zero_rows: Literal["keep", "drop"] | None = None
     spikes: Literal["keep", "clip"] = "clip"
     raw_actions: bool = False  # the user has said that actions are not normalized
+    keep: tuple[str, ...] = ()  # side columns for the shards, which training ignores
     rules: Literal[1, 2] = 2  # 1 reads as release 0.1.0 did, so that its runs resume
 
     @field_validator("columns", mode="before")
@@ -68,7 +70,7 @@ class DataOptions(Settings):
                 raise ValueError(f"{role!r} is not a column role. {suggestion(str(role), ROLES)}")
         return {role: _names(names) for role, names in columns.items()}
 
-    @field_validator("categorical", "names", mode="before")
+    @field_validator("categorical", "names", "keep", mode="before")
     @classmethod
     def _listed_names(cls, names: Any) -> Any:
         return _names(names)

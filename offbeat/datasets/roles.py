@@ -34,9 +34,10 @@ _NAMES = {
     "mask": "action_mask action_masks legal_action_mask legal_actions_mask avail_actions",
     "next_mask": "next_action_mask next_action_masks",
     "weight": "weight sample_weight",
+    "group": "",  # only ever declared
 }
 ROLES = tuple(_NAMES)
-_SEVERAL_COLUMNS = ("obs", "next_obs", "action", "episode", "mask", "next_mask")
+_SEVERAL_COLUMNS = ("obs", "next_obs", "action", "episode", "mask", "next_mask", "group")
 _PREFIXED = {
     "obs": re.compile(r"(obs|observations?|states?)(_.+|\d+)"),
     "action": re.compile(r"(act|actions?)(_.+|\d+)"),
@@ -50,6 +51,10 @@ _LOOKALIKE = re.compile(
 # A logger's estimates and results, which a policy will not have when it acts.
 _OUTCOME = re.compile(
     r"[a-z]+_(values?|vals?|q|q_values?|vf|advantages?|returns?|rewards?|entropy)(_?\d+)?"
+)
+_ID = re.compile(
+    r"(.+_)?(id|uid|uuid|guid)"
+    r"|(user|customer|client|patient|subject|member|account|player|student|device|machine)(id)?"
 )
 _ROW_NUMBERS = re.compile(r"(unnamed|index_level)_\d+")  # a pandas index in CSV or Parquet
 
@@ -122,6 +127,15 @@ def is_stream_id(name: str) -> bool:
     return bool(re.fullmatch(r"env|env(ironment)?_?(ids?|idx|index|num|no)", plain(name)))
 
 
+def is_id(name: str) -> bool:
+    """Whether it is named like the id of something, such as a user or a machine."""
+    return bool(_ID.fullmatch(plain(name)))
+
+
+def is_row_number(name: str) -> bool:
+    return bool(_ROW_NUMBERS.fullmatch(plain(name)))
+
+
 def missing_column(role: str, noun: str, columns: Sequence[str], where: str) -> InputError:
     stored = [name for name in columns if not (name[:1] == "-" and name[1:] in columns)]
     return InputError(
@@ -166,7 +180,7 @@ def outcome_columns(columns: Sequence[str]) -> list[str]:
 
 def _fits_glob(name: str, pattern: str) -> bool:
     fits = fnmatchcase(name.strip().lower(), pattern.lower())
-    return fits and not _ROW_NUMBERS.fullmatch(plain(name))
+    return fits and not is_row_number(name)
 
 
 def _known(role: str, columns: Sequence[str], file: str) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from offbeat.core.spaces import Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, rows
+from offbeat.datasets.columns.keeping import kept_values
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, Flags, has, to_arrow
 from offbeat.datasets.columns.shifts import shifted_roles
@@ -23,7 +24,6 @@ _FLAG_BITS = {
     "done": rows.DONE,
     "start": rows.START,
 }
-_LARGEST_EXACT_INTEGER = 2**53
 
 
 class Decoder:
@@ -63,6 +63,8 @@ class Decoder:
                 rows.BLANK_REWARD
             )
         ids = _episode_ids(source, layout.roles["episode"]) if "episode" in layout.roles else {}
+        if layout.side.group:
+            columns["group"] = _groups(source, layout.side.group)
         flags |= source.bad * Flags(rows.BAD) | source.unread * Flags(rows.LEFT_OUT)
         keys = ids["key"].to_numpy() if ids else None
         self.watch.see(layout, columns, flags, keys, self._zero_obs())
@@ -81,7 +83,7 @@ class Decoder:
         self.bad_rows += int(source.bad.sum())
         self.rows += len(table)
         arrays = {name: to_arrow(values) for name, values in columns.items()}
-        return pa.table(arrays | ids | {"flags": pa.array(flags)})
+        return pa.table(arrays | ids | {"flags": pa.array(flags)} | kept_values(table, layout.side))
 
     def _zero_obs(self) -> np.ndarray:
         """The decoded observation of a row whose cells are all 0."""
@@ -189,7 +191,7 @@ class Decoder:
                 taken = [array.filter(~source.unread) for array in taken]
             self.actions_written_whole = all(map(cells.holds_whole_numbers, taken))
         if self.action_values and self.actions_written_whole:
-            too_large = (np.abs(action) >= _LARGEST_EXACT_INTEGER).any(axis=1)
+            too_large = (np.abs(action) >= limits.EXACT_INTEGER).any(axis=1)
             cause = "an integer this large cannot be an action; store such labels as words"
             source.reject(too_large, fields[0].name, cause)
         for entry, seen in enumerate(self.action_values):
@@ -310,14 +312,26 @@ def _of_action(array: pa.Array, action: np.ndarray) -> np.ndarray:
 
 
 def _episode_ids(source: CheckedTable, names: tuple[str, ...]) -> dict[str, pa.Array]:
+    ids = _ids(source, names, "an episode id", np.ones(len(source.table), bool))
+    return {"episode_id": ids, "key": pa.array(_hashes(ids))}
+
+
+def _groups(source: CheckedTable, names: tuple[str, ...]) -> np.ndarray:
+    return _hashes(_ids(source, names, "a group", source.acted))
+
+
+def _ids(source: CheckedTable, names: tuple[str, ...], noun: str, needed: np.ndarray) -> pa.Array:
     parts = []
     for name in names:
         try:
             parts.append(cells.texts(source.column(name)))
         except pa.ArrowException:
-            raise InputError(f"{source.file}: {printable(name)} cannot be an episode id.") from None
-        source.reject(cells.absent(parts[-1]), name, "the cell is empty (null or NaN)")
-    ids = pc.binary_join_element_wise(*parts, "|", null_handling="replace")
+            raise InputError(f"{source.file}: {printable(name)} cannot be {noun}.") from None
+        source.reject(cells.absent(parts[-1]) & needed, name, cells.EMPTY)
+    return pc.binary_join_element_wise(*parts, "|", null_handling="replace")
+
+
+def _hashes(ids: pa.Array) -> np.ndarray:
     encoded = ids.dictionary_encode()
     keys = rows.hashed(encoded.dictionary.to_numpy(zero_copy_only=False))
-    return {"episode_id": ids, "key": pa.array(keys[encoded.indices.to_numpy()])}
+    return keys[encoded.indices.to_numpy()]

@@ -13,6 +13,7 @@ from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.fields import fields_of
 from offbeat.datasets.columns.fields import refuse_unusable as refuse_unusable
 from offbeat.datasets.columns.fields import tensor_shape as tensor_shape
+from offbeat.datasets.columns.keeping import SideColumns, side_columns
 from offbeat.datasets.columns.paths import find_column as find_column
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import FAULT_COLUMN, Declared
@@ -33,7 +34,7 @@ _EPISODE_ROLES = (
 )
 FLAG_ROLES = ("terminated", "truncated", "done", "start")
 FILE_COLUMN = "(file)"  # the episode id that --episode-per-file adds
-_DEFAULT_OPTIONS = DataOptions()
+_DEFAULT_OPTIONS, _NO_SIDE_COLUMNS = DataOptions(), SideColumns()
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class ColumnLayout:
     unfilled: tuple[str, ...] = ()  # fields that the first rows leave empty, taken for numbers
     has_dates: bool = False  # in its time column, which may hold plain numbers instead
     mask_labels: tuple[Label, ...] = ()  # if the mask has a key for each action, not a position
+    side: SideColumns = _NO_SIDE_COLUMNS  # apart from the roles, so that they change no row
 
     def __contains__(self, name: object) -> bool:
         """Whether to read a column: one that the first rows lack has yet to be judged."""
@@ -66,7 +68,7 @@ class ColumnLayout:
 
     @cached_property
     def _ignored(self) -> frozenset[str]:
-        return frozenset(self.ignored)
+        return frozenset(name for name in self.ignored if plain(name) not in self.side.sources)
 
     @property
     def has_stream_ids(self) -> bool:
@@ -76,7 +78,8 @@ class ColumnLayout:
     def shaped(self, table: pa.Table) -> pa.Table:
         """The table with the nested and negated columns that play a role."""
         flags = [name for role in FLAG_ROLES for name in self.roles.get(role, ())]
-        return paths.with_columns(table, self.indirect, flags, self.roles.get("reward", ()))
+        names = (*self.indirect, *self.side.group)
+        return paths.with_columns(table, names, flags, self.roles.get("reward", ()))
 
     def refuse_late_roles(self, table: pa.Table, file: str) -> None:
         """Stop at a column that would have played a role, had the log's first rows had it."""
@@ -172,9 +175,10 @@ def infer_layout(
     sources = [name for name in stored if plain(name) in read and name not in options.derive]
     sources += deriver.inputs if deriver else ()
     used.update(sources)
+    ignored = tuple(name for name in stored if name not in used and name != FILE_COLUMN)
     layout = ColumnLayout(
         roles,
-        tuple(name for name in stored if name not in used and name != FILE_COLUMN),
+        ignored,
         obs,
         _partners(obs, roles, "obs", "observation", file),
         tuple(action),
@@ -192,6 +196,7 @@ def infer_layout(
         tuple(f.name for f, cell in observed.items() if cell.null_count == len(cell)),
         any(cells.holds_times(cells.unwrapped(tables[0][name])) for name in roles.get("time", ())),
         _mask_labels(mask, action) if options.rules > 1 else (),
+        side_columns(tables, options, roles, ignored, file),
     )
     _check_actions(layout, file)
     _check_derived(layout, file)
@@ -201,6 +206,7 @@ def infer_layout(
 def _chosen(table: pa.Table, options: DataOptions, declared: Declared, file: str) -> Roles:
     """The roles that the options settle, one way or the other."""
     chosen = paths.spelled_out(options.columns, table, file)
+    chosen.pop("group", None)
     if options.one_step:
         chosen |= dict.fromkeys(_EPISODE_ROLES, ())
         if not (declared.columns.get("obs") or named_columns("obs", table.column_names)):

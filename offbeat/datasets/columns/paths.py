@@ -100,7 +100,7 @@ def _negated(array: pa.Array, is_flag: bool, is_truth: bool) -> pa.Array:
     return negated
 
 
-def spelled_out(chosen: Roles, table: pa.Table, file: str) -> Roles:
+def spelled_out(chosen: Roles, table: pa.Table, file: str, flag: str = "") -> Roles:
     """The patterns, with those for nested or negated columns replaced by what they match."""
     stored, nested = table.column_names, cache(partial(nested_names, table))
     exact = set(stored)
@@ -110,11 +110,11 @@ def spelled_out(chosen: Roles, table: pa.Table, file: str) -> Roles:
             return (pattern,)
         if pattern[:1] == "-":
             inner = names(pattern[1:].strip(), role)
-            found = matching(inner, [*stored, *nested()], f"--column {role}", file)
+            found = matching(inner, [*stored, *nested()], flag or f"--column {role}", file)
             return tuple(f"-{name}" for name in found)
         if "." not in pattern or (pattern not in nested() and loosely_matching(pattern, stored)):
             return (pattern,)
-        found = matching([pattern], [*stored, *nested()], f"--column {role}", file)
+        found = matching([pattern], [*stored, *nested()], flag or f"--column {role}", file)
         return tuple(name for name in found if name.rpartition(".")[0] not in found)
 
     return {

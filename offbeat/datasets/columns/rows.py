@@ -2,7 +2,7 @@
 
 Columns: `obs`, `action`, `reward` and `flags`; where the log has them, `next_obs`, `episode_id`
 with its hash `key`, `order`, `time`, `log_propensity`, `weight`, and `pixels` and `mask` with their
-`next_` forms; and later `row`, the row's number in the whole log.
+`next_` forms; `group` and the kept columns; and later `row`, the row's number in the whole log.
 """
 
 from collections.abc import Callable

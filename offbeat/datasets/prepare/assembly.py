@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from offbeat.core.spec import Moments
 from offbeat.datasets.columns import rows
+from offbeat.datasets.columns.keeping import KEPT
 from offbeat.datasets.columns.rows import episode_starts, has, misplaced_gaps, to_arrow, to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.seams import Seam
@@ -57,6 +58,7 @@ class Tally:
     next_obs_differs: Sightings = field(default_factory=Sightings)
     unusable_propensities: Sightings = field(default_factory=Sightings)
     unfit: Sightings = field(default_factory=Sightings)
+    group_changes: Sightings = field(default_factory=Sightings)  # within an episode
     dropped: Counter[str] = field(default_factory=Counter)  # by edits, which `rows` leaves out
     loose_ends: int = 0  # episodes that stop with no flag
     signs: Signs = field(default_factory=Signs)
@@ -168,7 +170,8 @@ class Assembler:
             "overlap": ~self.own,
         }
         if groups_pieces:  # what `episode` would be, had it not been cut
-            columns["group"] = self.keys + rows.hashed(np.zeros(1, np.int64))
+            uncut = self.keys + rows.hashed(np.zeros(1, np.int64))
+            columns["uncut" if "group" in names else "group"] = uncut
         for name in ("obs", "pixels"):
             if f"next_{name}" in names:
                 columns[f"next_{name}"] = self._filled_next(name)
@@ -176,6 +179,11 @@ class Assembler:
             columns[name] = self.table[name]
         for name, allowed in masks.items():  # an unused mask must still give a finite value
             columns[name] = to_arrow(allowed | ~allowed.any(axis=1, keepdims=True))
+        if "group" in names:  # a final observation need not state its own
+            stated = np.maximum.accumulate((self.acted | self.starts) * np.arange(len(kept)))
+            columns["group"] = group = to_numpy(self.table["group"])[stated]
+            tally.group_changes = self._seen(kept & ~self.starts & (group != np.roll(group, 1)))
+        columns |= {name: self.table[name] for name in sorted(names) if name.startswith(KEPT)}
         shard = pa.table(columns)
         shard = shard if kept.all() else shard.filter(kept)
         return Assembled(shard, tally, returns[finished], self.row[kept])

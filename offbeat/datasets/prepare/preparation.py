@@ -134,7 +134,7 @@ class Preparation:
         )
         roles = {
             r: tuple(n for n in names if n != FILE_COLUMN) for r, names in layout.roles.items()
-        }
+        } | {"group": layout.side.group}
         return Manifest(
             fingerprint=fingerprint,
             digest=hashlib.sha256(b"".join(summary.digests) + vocabulary.identity()).hexdigest(),
@@ -143,7 +143,7 @@ class Preparation:
             files=len(self.files.files),
             options=self.options,
             columns={role: names for role, names in roles.items() if names},
-            ignored_columns=layout.ignored,
+            ignored_columns=tuple(n for n in layout.ignored if n not in layout.side.group),
             observations=vocabulary.observations,
             action_fields=layout.action,
             actions=actions,
@@ -167,9 +167,14 @@ class Preparation:
             recognised=reading.recognised,
             notes=reading.notes,
             fences=fences,
-            cuts=tally.reused_ids.count if self.options.where or self.options.max_gap else 0,
+            cuts=self._cuts(summary),
             is_fragmented=checks.is_fragmented(tally, self.options),
+            kept=layout.side.kept,
+            time_column=layout.side.time,
         )
+
+    def _cuts(self, summary: Summary) -> int:
+        return summary.tally.reused_ids.count if self.options.where or self.options.max_gap else 0
 
     def _spikes(self, runs: list[Run], vocabulary: Vocabulary) -> dict[str, list[Spikes]]:
         """A rare large action or reward may well be real, so those need more to count."""
@@ -300,6 +305,14 @@ class Preparation:
                 f"{tally.duplicate_steps.count:,} in {tally.rows:,} rows. If different episodes "
                 "share an id, name all the columns that tell them apart with --column episode=A,B. "
                 "To go by file order and not by step, pass --column step= with no name."
+            )
+        if tally.group_changes.count and tally.returns.count - self._cuts(summary) > 1:
+            raise InputError(
+                f"{locator.place(tally.group_changes.first_row)}: the group "
+                f"({listing(self.layout.side.group)}) changes within an episode, as it does in "
+                f"{tally.group_changes.count:,} of {tally.rows:,} rows. A group holds whole "
+                "episodes, such as all of one user's. Name another with --column group=NAME, or "
+                "end episodes with their group by adding it to --column episode=NAME."
             )
         if "weight" in self.layout.roles and not summary.weight_sum:
             raise InputError(f"{self.name}: every weight in {self.layout.roles['weight'][0]} is 0.")

@@ -11,6 +11,7 @@ import pyarrow as pa
 from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import Discrete
 from offbeat.core.spec import Moments, Statistics, floats
+from offbeat.datasets.columns.keeping import KEPT
 from offbeat.datasets.columns.rows import to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.assembly import Assembler, Tally
@@ -138,14 +139,15 @@ class ShardWriter:
         size = write_shard(shard, self.out / name)
         goes_on = bool(shard["overlap"][-1].as_py())
         summary.shards = [ShardInfo(name, size, int(trained.sum()), goes_on)]
-        summary.digests = [_digest(shard)]
+        summary.digests = [_digest(shard, has_groups="group" in table.column_names)]
         return summary
 
 
-def _digest(shard: pa.Table) -> bytes:
-    digest = hashlib.sha256()
+def _digest(shard: pa.Table, has_groups: bool) -> bytes:
+    """Side columns do not count, so that a log is still known when it is read with others."""
+    digest, left_out = hashlib.sha256(), ("episode_id", "group" * has_groups)
     for name in shard.column_names:
-        if name != "episode_id":
+        if name not in left_out and not name.startswith(KEPT):
             digest.update(np.ascontiguousarray(to_numpy(shard[name])).data)
     return digest.digest()
 

@@ -1,7 +1,7 @@
 """A prepared store: its manifest and its shards. docs/store.md gives the format."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from offbeat.core.documents import DocumentFormat
 from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import OBSERVATION_PARTS, ActionSpace, Field, ObservationSpace, parts_of
 from offbeat.core.spec import Moments, Statistics
+from offbeat.datasets.columns.keeping import KEPT, Kind
 from offbeat.datasets.columns.rows import to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.roles import Roles
@@ -106,6 +107,8 @@ class Manifest:
     fences: dict[str, Fences] = field(default_factory=dict)  # that keep spikes out of `statistics`
     cuts: int = 0  # episodes that begin where --where or --max-gap cut another
     is_fragmented: bool = False  # its rows are in no order, and whole episodes cannot be told
+    kept: dict[str, Kind] = field(default_factory=dict)  # each is "kept.NAME" in a shard
+    time_column: str | None = None  # says when a row happened; "*" keeps it
 
     @property
     def name(self) -> str:
@@ -120,7 +123,7 @@ def log_name(sources: tuple[str, ...]) -> str:
     return listing(sources, most=3, width=300)
 
 
-MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 2, Manifest, oldest=1)
+MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 3, Manifest, oldest=1)
 
 
 @dataclass(frozen=True)
@@ -151,19 +154,23 @@ def is_store(place: Place) -> bool:
 def write_shard(table: pa.Table, place: Place) -> int:
     """Returns the file's size."""
     table = table.replace_schema_metadata({SHARD_MARK: str(MANIFEST_FORMAT.version)})
+    texts = [each.name for each in table.schema if pa.types.is_string(each.type)]
     with place.writer() as file:
         pq.write_table(
             table,
             file,
-            use_dictionary=["episode_id", "episode"],
+            use_dictionary=["episode", "group", *texts],
             write_statistics=False,
             write_page_checksum=True,
         )
         return int(file.tell())
 
 
-def read_shard(place: Place) -> pa.Table:
-    """A shard without its episode ids, which are only there for people."""
+def read_shard(place: Place, kept: Container[str] | None = None) -> pa.Table:
+    """A shard without its episode ids, which are only there for people.
+
+    Of its kept columns it has those in `kept`, or else all.
+    """
     try:
         content = place.read()
     except FileNotFoundError:
@@ -176,6 +183,8 @@ def read_shard(place: Place) -> pa.Table:
     try:
         file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         names = [name for name in file.schema_arrow.names if name != "episode_id"]
+        if kept is not None:
+            names = [n for n in names if not n.startswith(KEPT) or n.removeprefix(KEPT) in kept]
         return file.read(names, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(

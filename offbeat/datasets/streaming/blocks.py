@@ -70,7 +70,7 @@ class Block:
     chosen: np.ndarray | None = None  # a flag for each of its episodes, if only some are wanted
 
     def load(self) -> Episodes:
-        table = read_shard(self.shard)
+        table = read_shard(self.shard, kept=())
         episodes, refilling = to_episodes(table), self.conformance.refilling
         # Before any rows are cut, since a value is carried on from earlier ones.
         episodes = refilling.apply(episodes) if refilling else episodes

@@ -34,7 +34,8 @@ class Split:
     @classmethod
     def of(cls, store: PreparedStore, share: float, seed: int) -> "Split":
         counts = store.manifest.accounting
-        return cls(share, seed, counts.transitions if counts.episodes == 1 else None)
+        is_continuing = counts.episodes == 1 and "group" not in store.manifest.columns
+        return cls(share, seed, counts.transitions if is_continuing else None)
 
     def held_out(self, shard: pa.Table) -> np.ndarray:
         if not self.share:
@@ -70,7 +71,7 @@ def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO)
         counts = tuple(shard.transitions for shard in manifest.shards)
         return Census(counts, manifest.statistics, manifest.weight_sum or sum(counts), 0)
     key = hashlib.sha256(
-        json.dumps([manifest.digest, split.share, split.seed, manifest.fences]).encode()
+        json.dumps([manifest.fingerprint, split.share, split.seed, manifest.fences]).encode()
     )
     folder = cache_root() / "splits"
     file = folder / f"{key.hexdigest()[:32]}.json"
@@ -92,7 +93,7 @@ def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO)
 
 
 def _count(split: Split, fences: dict[str, Fences], place: Place) -> Census:
-    shard = read_shard(place)
+    shard = read_shard(place, kept=())
     held_out = split.held_out(shard)
     statistics, weight_sum = measure(shard, trained_rows(shard) & ~held_out, fences)
     begins = (to_numpy(shard["step"]) == 0) & ~to_numpy(shard["overlap"])

@@ -19,7 +19,9 @@ def data_options_of(job: Mapping[str, Any]) -> dict[str, Any]:
     data = job.get("data") or {}
     own = {name: value for name, value in data.items() if name in DataOptions.model_fields}
     own.setdefault("rules", 1)  # release 0.1.0 stored none
-    return merged(_options_of_store(data.get("source")), DataOptions(**own).given)
+    options = merged(_options_of_store(data.get("source")), DataOptions(**own).given)
+    options.pop("keep", None)
+    return options
 
 
 def _options_of_store(source: Any) -> dict[str, Any]:

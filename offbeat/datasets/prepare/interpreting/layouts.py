@@ -231,7 +231,7 @@ def _matching(pattern: str, names: Sequence[str]) -> list[str]:
 
 def _with_streams(table: pa.Table, declared: Declared, options: DataOptions) -> Declared:
     """Several environments' rows are told apart by their id, unless episode ids do that."""
-    used = {name for role in ROLES for name in options.columns.get(role, ())}
+    used = {name for role in set(ROLES) - {"group"} for name in options.columns.get(role, ())}
     streams = [name for name in table.column_names if is_stream_id(name) and name not in used]
     if len(streams) != 1 or "episode" in declared.columns:
         return declared

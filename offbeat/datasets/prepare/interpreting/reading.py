@@ -18,7 +18,7 @@ from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.layouts import recognise
 from offbeat.datasets.prepare.staging import Piece, warnings_in
 from offbeat.datasets.storage.store import SHARD_MARK
-from offbeat.errors import InputError, printable
+from offbeat.errors import InputError, listing, printable
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 200, 64 << 20
 _UNIX_TIME_UNITS = (1, 1e3, 1e6, 1e9)  # a second's worth
@@ -47,7 +47,14 @@ class Reading:
         own = given.given
         if categorical := [*implied.get("categorical", ()), *given.categorical]:
             own["categorical"] = tuple(dict.fromkeys(categorical))
-        options = DataOptions(**merged(implied, own))
+        options, regrouped = DataOptions(**merged(implied, own)), []
+        ids = given.columns.get("episode")
+        if ids and options.one_step and options.rules > 1 and "group" not in options.columns:
+            options = options.model_copy(update={"columns": options.columns | {"group": ids}})
+            regrouped.append(
+                f"With --one-step each row is an episode, so {listing(ids)} is taken as the "
+                "group, whose rows are held out together (--column group=NAME)."
+            )
         if options.episode_per_file:
             tables = [
                 table.append_column(FILE_COLUMN, pa.repeat("", len(table))) for table in tables
@@ -76,7 +83,7 @@ class Reading:
             {"columns": columns} if columns else {},
             {name: value for name, value in declared.options.items() if name not in overridden},
         )
-        self.notes = (*declared.notes, *map(str, settled))
+        self.notes = (*declared.notes, *map(str, settled), *regrouped)
 
     @property
     def max_gap(self) -> float | None:
