@@ -93,9 +93,8 @@ def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **
         raise InputError("--engine, data options and --fqe-updates go with --data.")
 
     from offbeat.evaluation.rollouts import evaluate_in_env
-    from offbeat.policy.policy import load_policy
 
-    scores = evaluate_in_env(load_policy(run), str(env), **settings)
+    scores = evaluate_in_env(run, str(env), **settings)
     kind = "return" if scores["gamma"] == 1 else f"return discounted by {scores['gamma']:g}"
     line = (
         f"Mean {kind} {scores['return_mean']:,.1f} over {scores['episodes']:,} episodes of {env} "

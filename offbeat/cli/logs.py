@@ -79,7 +79,7 @@ def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> Non
 
 @click.command()
 @option("--env", required=True, metavar="ID", help="The Gymnasium environment to run in.")
-@option("--policy", metavar="RUN", help="The run whose policy acts.  [default: random actions]")
+@option("--policy", metavar="POLICY", help="A run, or such as rule:SQL.  [default: uniform]")
 @option("--episodes", type=COUNT, metavar="N", required=True)
 @option("--out", required=True, metavar="DATA", help="A new .parquet file, or a new folder.")
 @option("--seed", type=SEED, metavar="S", default=0, help="Episode i starts from seed S + i.")
@@ -91,16 +91,19 @@ def record(
     """Record a log from an environment."""
     from offbeat.core.environments import EnvFacts
     from offbeat.evaluation import recording
-    from offbeat.evaluation.rollouts import policy_controller
+    from offbeat.evaluation.rollouts import controller_for, random_controller
     from offbeat.policy.policy import NO_DENSITY, load_policy
+    from offbeat.policy.written import is_written
 
     facts = EnvFacts.read(env)
     if policy is None:
-        controller = recording.random_controller(facts, seed)
+        controller = random_controller(facts, seed)
+    elif is_written(policy):
+        controller = controller_for(policy, facts, sample=sample, seed=seed)
     else:
         loaded = load_policy(policy)
-        controller = policy_controller(loaded, facts, sample=sample, seed=seed)
-        if sample and loaded.noise:
+        controller = controller_for(loaded, facts, sample=sample, seed=seed)
+        if sample and not loaded.has_density:
             click.echo(f"Warning: propensities are left out: {NO_DENSITY}.", err=True)
     result = recording.record(facts, controller, out, episodes=episodes, seed=seed)
     details = f"{result['rows']:,} rows, mean return {result['return_mean']:,.1f}"

@@ -39,16 +39,18 @@ def export(run: str, kind: Any, out: str, as_json: bool) -> None:
 def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
     """Add the action of RUN's policy to every row of the table DATA.
 
+    RUN may also be always:ACTION, rule:SQL or python:MODULE:FUNCTION.
     The table is read with the run's data options, but for --where, and flags override them.
     """
     from offbeat.datasets.options import merged
     from offbeat.deployment import predicting
+    from offbeat.policy.written import is_written
     from offbeat.training.config.remembered import data_options_of, stored_job
 
-    policy, job = offbeat.load_policy(run), stored_job(run)
+    job = {} if is_written(run) else stored_job(run)
     remembered = data_options_of(job) if job else {}
     remembered.pop("where", None)  # it chose what to learn from, and may need the outcome
-    result = predicting.predict(policy, data, out, **merged(remembered, take_data_options(flags)))
+    result = predicting.predict(run, data, out, **merged(remembered, take_data_options(flags)))
     line = f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}."
     line += f" --where left out {result['dropped']:,}." if result["dropped"] else ""
     show(result, [line], as_json)

@@ -5,7 +5,7 @@ import os
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,10 +23,13 @@ from offbeat.datasets.readers.base import FAULT_COLUMN, decoding
 from offbeat.datasets.readers.tensors import to_arrow
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import list_files
+from offbeat.deployment.plain_tables import PlainReading
 from offbeat.deployment.tables import TableReading
 from offbeat.errors import InputError, listing, printable
 from offbeat.policy.observations import in_parts
-from offbeat.policy.policy import Policy
+from offbeat.policy.policy import Policy, load_policy
+from offbeat.policy.written.kinds import WrittenPolicy, load_written
+from offbeat.policy.written.names import UNIFORM, is_written, policy_name
 from offbeat.runtime.engines import IN_PROCESS_BYTES
 from offbeat.runtime.pipelines import map_items
 from offbeat.runtime.startup import ray_session
@@ -44,13 +47,15 @@ class _Scored:
     dropped: int = 0  # by --where
 
 
-def predict(policy: Policy, sources: Sequence[str], out: str, **options: Any) -> dict[str, Any]:
+def predict(
+    policy: Policy | str | Callable[..., Any], sources: Sequence[str], out: str, **options: Any
+) -> dict[str, Any]:
     """Write the new folder `out` of Parquet files or, given that suffix, one file.
 
     `options` are those of `DataOptions`. Only what bears on observations, and `where`, counts.
     """
-    given = DataOptions(**options)
-    if policy.initial_state:
+    given, actor = DataOptions(**options), _loaded(policy)
+    if isinstance(actor, Policy) and actor.initial_state:
         raise InputError(
             "The policy carries a state from step to step, and predict takes each row alone. "
             "Use policy.episode(), offbeat serve or offbeat export."
@@ -64,7 +69,7 @@ def predict(policy: Policy, sources: Sequence[str], out: str, **options: Any) ->
             f"{target.name}: predictions are Parquet. Name a .parquet file or a folder."
         )
     pieces = pieces_in(list_files(sources), given)
-    reading = _reading(policy, pieces, given)
+    reading = _reading(actor, pieces, given)
     if reading is None:
         raise InputError(f"{listing(sources, 3, 300)}: the table is empty: it has zero rows.")
     draft = target.sibling(f".{target.basename}.{uuid.uuid4().hex}")
@@ -72,10 +77,10 @@ def predict(policy: Policy, sources: Sequence[str], out: str, **options: Any) ->
     try:
         draft.make_folder()
         with ray_session():
-            if on_ray:
-                plugins.send_with_tasks(*policy.parts)
+            if on_ray and isinstance(actor, Policy):
+                plugins.send_with_tasks(*actor.parts)
             tasks = list(enumerate(group_pieces(pieces)))
-            scorer = _Scorer(policy, reading, draft)
+            scorer = _Scorer(actor, reading, draft)
             rows, dropped = _counted(map_items(scorer, tasks, on_ray=on_ray))
         if not rows:
             raise InputError(f"{listing(sources, 3, 300)}: --where keeps none of its rows.")
@@ -88,14 +93,31 @@ def predict(policy: Policy, sources: Sequence[str], out: str, **options: Any) ->
     return {"out": target.name, "rows": rows, "dropped": dropped, "column": ACTION_COLUMN}
 
 
-def _reading(policy: Policy, pieces: list[Piece], options: DataOptions) -> TableReading | None:
-    derivation = policy.spec.observations.derivation
+def _loaded(policy: Policy | str | Callable[..., Any]) -> Policy | WrittenPolicy:
+    if isinstance(policy, Policy):
+        return policy
+    if not is_written(name := policy_name(policy)):
+        return load_policy(name)
+    if name == UNIFORM:
+        raise InputError(
+            "uniform draws from the actions of a log or an environment, and predict knows of "
+            "neither. Name a run, or write always:ACTION, rule:SQL or python:MODULE:FUNCTION."
+        )
+    return load_written(name)
+
+
+def _reading(
+    policy: Policy | WrittenPolicy, pieces: list[Piece], options: DataOptions
+) -> TableReading | PlainReading | None:
+    derivation = policy.spec.observations.derivation if isinstance(policy, Policy) else None
     inputs = [name for name, _ in derivation.inputs] if derivation else []
     for piece in pieces:
         for table in piece.tables():
             if any(find_column(table, name) is not None for name in inputs):
                 table = piece.with_absent(table, set(inputs) - options.derive.keys())
             with decoding(piece.part.file.name, piece.reader.name):
+                if isinstance(policy, WrittenPolicy):
+                    return PlainReading.of(policy, options, table, piece.part.file.name)
                 return TableReading.of(policy.spec, options, table, piece.part.file.name)
     return None
 
@@ -164,8 +186,8 @@ def _rewrite(parts: list[Place], out: Place, schema: pa.Schema) -> None:
 
 @dataclass(frozen=True)
 class _Scorer:
-    policy: Policy
-    reading: TableReading
+    policy: Policy | WrittenPolicy
+    reading: TableReading | PlainReading
     folder: Place
 
     def __call__(self, task: tuple[int, list[Piece]]) -> _Scored:
@@ -186,7 +208,8 @@ class _Scorer:
                     said.update(warnings_in(table))
                     kept = table.filter(~source.unread) if source.unread.any() else table
                     if len(kept):
-                        self._write(kept, self._act(*observed), f"{number:05d}-{len(files):05d}")
+                        actions = self._act(observed, len(kept))
+                        self._write(kept, actions, f"{number:05d}-{len(files):05d}")
                     files.append((name, len(table)))
                     dropped += len(table) - len(kept)
         said |= {str(each.message) for each in caught if each.category is UserWarning}
@@ -197,9 +220,14 @@ class _Scorer:
         with (self.folder / f"part-{number}.parquet").writer() as file:
             pq.write_table(table.append_column(ACTION_COLUMN, actions), file)
 
-    def _act(self, numbers: np.ndarray, pixels: np.ndarray, mask: np.ndarray | None) -> pa.Array:
-        parts = in_parts(numbers, pixels, mask)
-        actions = np.concatenate([self.policy.act(rows, allowed) for _, rows, allowed in parts])
+    def _act(self, observed: Any, count: int) -> pa.Array:
+        if isinstance(self.policy, WrittenPolicy):
+            actions = self.policy.act(observed, count)
+            actions = np.array(actions.tolist()) if actions.dtype == object else actions
+            actions = actions[:, 0] if actions.shape[1] == 1 else actions
+        else:
+            parts = in_parts(*observed)
+            actions = np.concatenate([self.policy.act(rows, mask) for _, rows, mask in parts])
         if actions.dtype.kind in "OU":
             return pa.array(actions.astype(str).tolist())
         return to_arrow(actions)

@@ -1,7 +1,6 @@
 """A server's requests and answers, apart from HTTP and Ray."""
 
 import json
-import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ from offbeat.errors import InputError, listing, suggestion
 from offbeat.policy.entries import checked_entries
 from offbeat.policy.observations import Rows, mask_in, observation_rows, uncarried, windows
 from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy
-
-logger = logging.getLogger(__name__)
 
 MOST_ROWS = 10_000
 _LABELS = ("episode_id", "step")
@@ -46,8 +43,11 @@ class Query:
 class Responder:
     def __init__(self, policy: Policy, sample: bool, log: Path | None) -> None:
         self._policy, self._sample, self._log = policy, sample, log
-        if sample and policy.noise:
-            logger.warning("Propensities are left out: %s.", NO_DENSITY)
+        if sample and not policy.has_density:
+            raise InputError(
+                f"--sample gives each action's propensity, but {NO_DENSITY}. "
+                "Serve its greedy actions, without --sample."
+            )
 
     def parse(self, body: bytes) -> Query:
         try:
@@ -82,7 +82,7 @@ class Responder:
         }
         actions, later = self._policy.step(rows, mask, not self._sample, state=state)
         columns: _Lists = {"action": actions.tolist()}
-        if self._sample and not self._policy.noise:
+        if self._sample:
             chances = self._policy.log_propensity(rows, actions, mask, state=state)
             columns["log_propensity"] = chances.tolist()
         if self._log:

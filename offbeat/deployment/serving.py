@@ -72,6 +72,8 @@ def serving(
     most_bytes: int = MOST_BYTES,
 ) -> Iterator[str]:
     """Answers within the block, and gives its address. Port 0 takes any that is free."""
+    log = log.expanduser().absolute() if log else None
+    responder = Responder(policy, sample, log)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
@@ -79,7 +81,7 @@ def serving(
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
     if log:
-        _check_log(log := log.expanduser().absolute())
+        _check_log(log)
     plugins.send_with_tasks(*policy.parts)
     quiet = {"log_level": "ERROR", "enable_access_log": False}
     logging.getLogger("ray.serve").disabled = True
@@ -91,7 +93,7 @@ def serving(
         options: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}, "logging_config": quiet}
         server: Any = serve.deployment(max_ongoing_requests=4 * _BATCH_REQUESTS, **options)(_Server)
         try:
-            serve.run(server.bind(Responder(policy, sample, log), most_bytes))
+            serve.run(server.bind(responder, most_bytes))
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
             serve.delete("default")  # it lets the requests that are under way finish

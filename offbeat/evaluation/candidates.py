@@ -169,6 +169,7 @@ class Written(Candidate):
         if isinstance(policy, Rule):  # so that a wrong name or type is reported at once
             pixels = np.zeros((0, space.pixels), np.uint8)
             policy.act(columns_of(space, np.zeros((0, space.size)), pixels, self._names), 0)
+            policy.check_words({f.name: f.categories for f in space.fields if f.categories})
 
     def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
         # Elsewhere the observation may be a stand-in, on which a sound rule could fail.

@@ -12,41 +12,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offbeat.core.environments import EnvFacts
-from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, choices_of
+from offbeat.core.spaces import MASK_KEY
 from offbeat.datasets.readers.tensors import struct, to_arrow
 from offbeat.errors import InputError
 from offbeat.evaluation.rollouts import Controller, Rollout, roll_out
+from offbeat.evaluation.rollouts import random_controller as random_controller
 from offbeat.policy.storage import drafting
 
 _EPISODES_A_ROW_GROUP = 64
 _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".npz", ".h5", ".hdf5", ".arrow"}
-
-
-def random_controller(env: EnvFacts, seed: int) -> Controller:
-    """Uniformly random actions."""
-    random, space = np.random.default_rng(seed), env.actions
-
-    def choose(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray]:
-        actions, log_prob = [], np.zeros(len(rollouts))
-        for choice in choices_of(space):
-            allowed = np.ones((len(rollouts), choice.size), bool)
-            if rollouts[0].masks and isinstance(space, Discrete):
-                allowed = np.array([each.masks[-1] for each in rollouts])
-            codes = (allowed + random.random(allowed.shape)).argmax(1)
-            actions.append(np.take(choice.labels, codes))
-            log_prob -= np.log(allowed.sum(axis=1))
-        return actions[0] if len(actions) == 1 else np.stack(actions, axis=1), log_prob
-
-    if not isinstance(space, Continuous):
-        return choose
-    low, high = np.array(space.low), np.array(space.high)
-    if not np.isfinite(high - low).all():
-        raise InputError(f"--env {env.id} has unbounded actions, so recording needs --policy.")
-    log_prob = -np.log((high - low)[high > low]).sum()
-    return lambda rollouts: (
-        random.uniform(low, high, (len(rollouts), len(low))),
-        np.full(len(rollouts), log_prob),
-    )
 
 
 def record(

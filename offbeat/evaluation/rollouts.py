@@ -1,5 +1,6 @@
 """Running a policy in a Gymnasium environment."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
@@ -9,14 +10,20 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from offbeat.core.environments import EnvFacts, make_env
-from offbeat.core.spaces import MASK_KEY, Discrete, ObservationSpace
+from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, ObservationSpace, choices_of
 from offbeat.errors import InputError, listing
 from offbeat.policy.lookup import ABSENT, inside
 from offbeat.policy.observations import Rows, has_fields, joined, observation_rows
-from offbeat.policy.policy import Policy
+from offbeat.policy.policy import Policy, labels_at, load_policy
+from offbeat.policy.written.actions import codes_for, numbers_for, shown
+from offbeat.policy.written.columns import Columns, shortest_decimals
+from offbeat.policy.written.kinds import Rule, WrittenPolicy, load_written
+from offbeat.policy.written.names import UNIFORM, is_written, policy_name
 
 if TYPE_CHECKING:  # importing it is slow, and sets a variable in the environment
     import gymnasium as gym
+
+logger = logging.getLogger(__name__)
 
 LONGEST_EPISODE = 10_000  # for an environment that has no time limit of its own
 _AT_ONCE = 32
@@ -45,6 +52,19 @@ class Rollout:
 
 # From episodes under way to their next actions, and each action's log-probability if known.
 Controller = Callable[[Sequence[Rollout]], tuple[np.ndarray, np.ndarray | None]]
+
+
+def controller_for(
+    policy: Policy | str | Callable[..., Any], env: EnvFacts, *, sample: bool, seed: int
+) -> Controller:
+    """For a policy, a function, or any POLICY by its name."""
+    if isinstance(policy, Policy):
+        return policy_controller(policy, env, sample=sample, seed=seed)
+    if not is_written(name := policy_name(policy)):
+        return policy_controller(load_policy(name), env, sample=sample, seed=seed)
+    if name == UNIFORM:
+        return random_controller(env, seed)
+    return _written_controller(load_written(name, env.actions), env)
 
 
 def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int) -> Controller:
@@ -80,11 +100,88 @@ def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int)
         actions, later = policy.step(obs, mask, not sample, random, state=state)
         for index, each in enumerate(rollouts):
             each.state = {name: values[index] for name, values in later.items()}
-        if not sample or policy.noise:
+        if not sample or not policy.has_density:
             return actions, None
         return actions, policy.log_propensity(obs, actions, mask, state=state)
 
     return control
+
+
+def random_controller(env: EnvFacts, seed: int) -> Controller:
+    """Uniformly random actions."""
+    random, space = np.random.default_rng(seed), env.actions
+
+    def choose(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, np.ndarray]:
+        actions, log_prob = [], np.zeros(len(rollouts))
+        for choice in choices_of(space):
+            allowed = np.ones((len(rollouts), choice.size), bool)
+            if rollouts[0].masks and isinstance(space, Discrete):
+                allowed = np.array([each.masks[-1] for each in rollouts])
+            codes = (allowed + random.random(allowed.shape)).argmax(1)
+            actions.append(np.take(choice.labels, codes))
+            log_prob -= np.log(allowed.sum(axis=1))
+        return actions[0] if len(actions) == 1 else np.stack(actions, axis=1), log_prob
+
+    if not isinstance(space, Continuous):
+        return choose
+    low, high = np.array(space.low), np.array(space.high)
+    if not np.isfinite(high - low).all():
+        raise InputError(
+            f"--env {env.id} has unbounded actions, which cannot be drawn uniformly. "
+            "Name another policy; to record, with --policy."
+        )
+    log_prob = -np.log((high - low)[high > low]).sum()
+    return lambda rollouts: (
+        random.uniform(low, high, (len(rollouts), len(low))),
+        np.full(len(rollouts), log_prob),
+    )
+
+
+def _written_controller(policy: WrittenPolicy, env: EnvFacts) -> Controller:
+    space, has_warned, policy.advice = env.actions, False, ""
+
+    def control(rollouts: Sequence[Rollout]) -> tuple[np.ndarray, None]:
+        nonlocal has_warned
+        observations = [each.observations[-1] for each in rollouts]
+        columns = _columns(observations, "obs")
+        if isinstance(observations[0], Mapping):
+            keys = {name.removeprefix("obs."): values for name, values in columns.items()}
+            # A log that was recorded here has them as obs.KEY, and one rule should suit both.
+            columns = columns | keys if isinstance(policy, Rule) else keys
+        policy.reads(list(columns))
+        given = policy.act(columns, len(rollouts))
+        if not isinstance(space, Continuous):
+            if ((codes := codes_for(policy.name, given, space)) < 0).any():
+                part = int((codes < 0).any(axis=0).argmax())
+                raise InputError(
+                    f"{policy.name}: it gives {shown(given[codes[:, part].argmin(), part])}, but "
+                    f"--env {env.id} takes {listing(choices_of(space)[part].labels)}."
+                )
+            return labels_at(space, codes[:, 0] if isinstance(space, Discrete) else codes), None
+        numbers = numbers_for(policy.name, given, space).astype(np.float32)
+        is_outside = (numbers < np.float32(space.low)) | (numbers > np.float32(space.high))
+        if is_outside.any() and not has_warned:
+            has_warned = True
+            logger.warning(
+                "%s: it gives actions such as %s, which are clipped to the bounds of %s (%s).",
+                *(policy.name, shown(given[is_outside][0]), env.id, space),
+            )
+        return numbers, None
+
+    return control
+
+
+def _columns(observations: Sequence[Any], name: str) -> Columns:
+    """The parts of a Dict or a Tuple are named as in a recorded log."""
+    if isinstance(first := observations[0], Mapping | tuple):
+        keys = first if isinstance(first, Mapping) else range(len(first))
+        parts = (_columns([each[key] for each in observations], f"{name}.{key}") for key in keys)
+        return {own: values for part in parts for own, values in part.items()}
+    values = np.array(observations)
+    if values.dtype == np.float32:
+        return {name: shortest_decimals(values)}
+    is_image = values.dtype == np.uint8 and values.ndim > 2
+    return {name: values if is_image or values.dtype == bool else values.astype(np.float64)}
 
 
 def roll_out(
@@ -109,7 +206,7 @@ def roll_out(
 
 
 def evaluate_in_env(
-    policy: Policy,
+    policy: Policy | str | Callable[..., Any],
     env_id: str,
     *,
     episodes: int = 10,
@@ -120,7 +217,7 @@ def evaluate_in_env(
 ) -> dict[str, Any]:
     """The policy's return, discounted by `gamma`, over at most `horizon` steps an episode."""
     env = EnvFacts.read(env_id)
-    controller = policy_controller(policy, env, sample=sample, seed=seed)
+    controller = controller_for(policy, env, sample=sample, seed=seed)
     returns, lengths = [], []
     for rollout in roll_out(env, controller, episodes, seed, horizon):
         lengths.append(len(rollout.rewards))

@@ -18,7 +18,7 @@ from offbeat.core.spaces import choices_of
 from offbeat.errors import InputError, TrainingError, listing, printable, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.observations import Rows
-from offbeat.policy.policy import LAST_KNOWN, Policy, codes_of, torch_generator
+from offbeat.policy.policy import LAST_KNOWN, Policy, codes_of, log_prob_of_mode, torch_generator
 from offbeat.policy.storage import drafting
 
 Format = Literal["onnx", "pt2"]
@@ -168,9 +168,10 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
         if choices_of(policy.spec.actions):
             distribution = policy.distribution(seen, mask, noise=noise, state=state)[0]
             codes = torch.tensor(codes_of(policy.spec.actions, graph.labels_of(found))).squeeze(1)
-            best = distribution.log_prob(distribution.mode()).numpy()
-            # Of two actions that tie, either may be chosen.
-            agrees = distribution.log_prob(codes).numpy() >= best - TOLERANCE
+            agrees = (codes == distribution.mode()).numpy()
+            if (best := log_prob_of_mode(distribution)) is not None:
+                # Of two actions that tie, either may be chosen.
+                agrees = (distribution.log_prob(codes) >= best - TOLERANCE).numpy()
         else:
             # Scaled by the range, since float32 has no more digits for an action near 0 in it.
             scaler = policy.scalers.action

@@ -130,6 +130,8 @@ class Policy:
         """As `act`, but with the `state` for the next step too."""
         generator = None if deterministic else torch_generator(np.random.default_rng(seed))
         distribution, later, single = self._decide(obs, mask, noise, state, generator)
+        if generator and not hasattr(distribution, "sample"):
+            raise InputError("The policy's distribution has no sample(), so it can only be greedy.")
         chosen = (distribution.sample(generator) if generator else distribution.mode()).numpy()
         space = self.spec.actions
         if isinstance(space, Continuous):
@@ -186,12 +188,11 @@ class Policy:
         numbers, pixels = (
             np.zeros((1, space.history, width)) for width in (space.size or 1, space.pixels)
         )
+        if self.scalers.obs and space.size and not self.embedder:
+            numbers += self.scalers.obs.shift  # a usual observation, where 0 may be an absurd one
         mask = np.ones(self.spec.actions.size, bool) if self.spec.has_masks else None
         distribution, _ = self.distribution(Rows.of_windows(numbers, pixels, is_filled=True), mask)
-        try:
-            return not distribution.log_prob(distribution.mode()).isnan().any()
-        except Exception:  # a user's own distribution may decline in any way
-            return False
+        return log_prob_of_mode(distribution) is not None
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -297,6 +298,16 @@ class Episode:
         seen = joined(list(self._window)) if self._space.history > 1 else rows
         action, self.state = self._policy.step(seen, mask, deterministic, seed, state=self.state)
         return action
+
+
+def log_prob_of_mode(distribution: Distribution) -> Tensor | None:
+    """None if the distribution cannot tell, as one that is all on a single point may not."""
+    mode = distribution.mode()
+    try:
+        found = distribution.log_prob(mode)
+        return None if found.isnan().any() and not mode.isnan().any() else found
+    except Exception:  # a user's own may decline in any way
+        return None
 
 
 def codes_of(space: ActionSpace, actions: Any) -> np.ndarray:

@@ -199,7 +199,7 @@ def test_recording_with_noise_leaves_propensities_out_and_says_why(tmp_path):
     assert "log_propensity" not in pq.read_table(tmp_path / "log").column_names
 
 
-def test_a_request_brings_the_state_and_its_answer_gives_the_next(tmp_path, caplog):
+def test_a_request_brings_the_state_and_its_answer_gives_the_next(tmp_path):
     policy = policy_of(Recurrent)
     responder = Responder(policy, False, tmp_path / "log.jsonl")
     single, batch = {"state": {"goal": [1, 1]}}, {"state": {}}
@@ -209,9 +209,6 @@ def test_a_request_brings_the_state_and_its_answer_gives_the_next(tmp_path, capl
         assert_same_actions([single["action"], *batch["action"]], [plain + 1, plain, plain])
     with pytest.raises(InputError, match='it needs "state"'):
         responder.parse(json.dumps({"obs": obs}))
-    noisy = Responder(policy_of(Flow), True, None)
-    assert noisy.answer([noisy.parse(json.dumps({"obs": obs}))])[0].keys() == {"action"}
-    assert "acts on noise" in caplog.text
 
 
 def test_what_takes_rows_alone_refuses_a_state(tmp_path):
@@ -231,7 +228,7 @@ def test_what_takes_rows_alone_refuses_a_state(tmp_path):
 
 
 @pytest.mark.slow
-def test_only_the_greedy_policy_with_noise_is_judged_on_a_log(tmp_path):
+def test_a_policy_with_noise_is_judged_on_a_log_and_one_with_a_state_is_not(tmp_path):
     random, policy = np.random.default_rng(0), policy_of(Flow, AMONG)
     obs, action = random.normal(size=(3000, 4)), random.integers(2, size=3000)
     reward = (action == policy.act(obs)).astype(float)
@@ -239,8 +236,6 @@ def test_only_the_greedy_policy_with_noise_is_judged_on_a_log(tmp_path):
     log = write_log(tmp_path / "log.parquet", **columns)
     policy.save(tmp_path / "flow")
     policy_of(Recurrent, AMONG).save(tmp_path / "recurrent")
-    with pytest.raises(InputError, match="without --sample"):
-        select(tmp_path / "flow", log, one_step=True, sample=True)
     with pytest.raises(InputError, match="carries a state"):
         select(tmp_path / "recurrent", log, one_step=True)
     outcome = select(tmp_path / "flow", log, one_step=True, fqe_updates=100)

@@ -1,6 +1,6 @@
 """A rule: one expression that gives an action, over columns of NumPy arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,17 @@ def spelled_out(sql: str, unknown: str) -> str:
     return next((".".join(path) for path in paths if unknown in path), unknown)
 
 
+def compared_words(sql: str) -> Iterator[tuple[str, str]]:
+    """Each column that is tested for being some text, with that text."""
+    for node in expressions.nodes_of(sql):
+        if node["type"] in ("COMPARE_EQUAL", "COMPARE_NOTEQUAL", "COMPARE_IN", "COMPARE_NOT_IN"):
+            sides = node.get("children") or [node["left"], node["right"]]
+            names = [".".join(side["column_names"]) for side in sides if "column_names" in side]
+            for literal in (side.get("literal", {}) for side in sides):
+                if len(names) == 1 and literal.get("kind") == "STRING":
+                    yield names[0], literal.get("text") or ""
+
+
 def results(
     sql: str, columns: Mapping[str, np.ndarray], rows: int
 ) -> tuple[np.ndarray, tuple[int, str] | None]:
@@ -54,6 +65,8 @@ def _array(values: np.ndarray) -> pa.Array:
         array = pa.array(flat, pa.string())
     else:
         array = pa.array(flat if values.dtype == bool else flat.astype(float), from_pandas=True)
+    if values.ndim == 1 and array.null_count == len(array) > 0 and values.dtype.kind == "f":
+        return pa.nulls(len(array))  # an empty column of a text file may be meant as any type
     for length in reversed(values.shape[1:]):
         array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, length), array)
     return array

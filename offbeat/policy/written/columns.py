@@ -10,7 +10,7 @@ from offbeat.core.spaces import Field, ObservationSpace, field_offsets
 # bool, and masked where they are missing.
 Columns = dict[str, np.ndarray]
 
-_EXACT_POWERS = 22  # of ten, in a float64
+_USUAL = 1e-13, 1e15  # sizes whose rounding needs only the powers of ten that a float64 holds
 
 
 def column_name(field: Field) -> str:
@@ -38,15 +38,16 @@ def shortest_decimals(values: np.ndarray) -> np.ndarray:
     """Each float32 as the float64 that it prints as, so that a logged 0.1 equals 0.1 again."""
     narrow = values.ravel()
     wide = narrow.astype(np.float64)
-    left = np.flatnonzero(np.isfinite(wide) & (wide != 0))
-    for digits in range(6, 10):  # arithmetic, since going through text is ten times slower
+    is_usual = (np.abs(wide) > _USUAL[0]) & (np.abs(wide) < _USUAL[1])
+    left = np.flatnonzero(is_usual)
+    for digits in range(6, 10):  # arithmetic, since going through text is slow
         places = digits - 1 - np.floor(np.log10(np.abs(wide[left])))
         up, down = 10.0 ** places.clip(0), 10.0 ** (-places).clip(0)
         rounded = np.round(wide[left] * up / down) * down / up
-        with np.errstate(over="ignore"):
-            fits = (rounded.astype(np.float32) == narrow[left]) & (abs(places) <= _EXACT_POWERS)
+        fits = rounded.astype(np.float32) == narrow[left]
         wide[left[fits]], left = rounded[fits], left[~fits]
-    wide[left] = narrow[left].astype(str).astype(np.float64)
+    rest = ~is_usual & np.isfinite(wide) & (wide != 0)
+    wide[rest] = narrow[rest].astype(str).astype(np.float64)
     return wide.reshape(values.shape)
 
 

@@ -5,7 +5,7 @@ import re
 import traceback
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from offbeat.policy.written.names import given_functions
 
 logger = logging.getLogger(__name__)
 
-ADD_COLUMN = "If the log has it, add it to the observation's columns with --column obs=A,B,..."
+ADD_COLUMN = "If the log has it, add it to the observation's columns with --column obs=A,B."
 _WORD = r"""\s*('[^']*'|"[^"]*"|[^,]*?)\s*(?:,|$)"""
 _functions: dict[str, Callable[..., Any]] = {}  # by token
 
@@ -132,6 +132,18 @@ class Rule(WrittenPolicy):
         )
         self._complete(actions, used, "NULL or empty text", hint)
         return actions
+
+    def check_words(self, categories: Mapping[str, Sequence[str]]) -> None:
+        """Warns of text that a column is compared with, and never holds."""
+        from offbeat.core.sql import rules
+
+        known = {name.lower(): words for name, words in categories.items()}
+        for name, word in rules.compared_words(self.sql):
+            if word not in (words := known.get(name.lower(), [word])) or not word:
+                hint = suggestion(word, filter(None, words)) if word else "Write IS NULL."
+                logger.warning(
+                    "%s: %s is never %s. %s", self.name, printable(name), shown(word), hint
+                )
 
     @contextmanager
     def _reported(self, names: Sequence[str]) -> Iterator[None]:
