@@ -159,7 +159,7 @@ def _written_controller(policy: WrittenPolicy, env: EnvFacts) -> Controller:
                 )
             return labels_at(space, codes[:, 0] if isinstance(space, Discrete) else codes), None
         numbers = numbers_for(policy.name, given, space).astype(np.float32)
-        is_outside = (numbers < np.float32(space.low)) | (numbers > np.float32(space.high))
+        is_outside = numbers != numbers.clip(*np.array([space.low, space.high], np.float32))
         if is_outside.any() and not has_warned:
             has_warned = True
             logger.warning(

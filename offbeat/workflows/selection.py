@@ -22,6 +22,7 @@ from offbeat.evaluation.evidence import Evidence
 from offbeat.learners.backend import BackendName
 from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
 from offbeat.policy.written import is_written
+from offbeat.policy.written.names import UNIFORM as UNIFORM  # released here
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
