@@ -35,6 +35,8 @@ def inspect(data: tuple[str, ...], env: str | None, as_json: bool, **flags: Any)
         is_store = log.members[0].store.place.name in data
         sources = [absolute_name(data[0])] if is_store else list(facts["sources"])
         job = {"data": {"source": sources, **facts["options"], **units}}
+        if "holdout_after" in reading:
+            job["data"]["holdout_after"] = reading["holdout_after"]
         _save(job | ({"env": env} if env else {}), flags["save"])
         lines.append(
             f"Saved. To train: offbeat train --config {quote(str(flags['save']))} --algo NAME"
@@ -66,6 +68,8 @@ def convert(data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> Non
     from offbeat.runtime.engines import Placement
 
     reading = DataOptions(**take_data_options(flags))
+    if reading.holdout_after is not None:
+        raise InputError("A store holds every row. Give --holdout-after to train or evaluate.")
     placement = Placement(flags["engine"] or "auto")
     store = open_log(data, reading, out=Place.parse(out), placement=placement)
     log = OfflineData(out)

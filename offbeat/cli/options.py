@@ -133,6 +133,11 @@ _DATA_OPTIONS = {
         metavar="NAME[,NAME...]",
         help="Carry side columns into the prepared store, for a verdict. Training ignores them.",
     ),
+    "holdout_after": option(
+        "--holdout-after",
+        metavar="TIME",
+        help="Hold out the rows from this date, or this number in the time column, on.",
+    ),
 }
 data_options = together(*_DATA_OPTIONS.values())
 

@@ -53,7 +53,9 @@ job_options = together(
         metavar="K",
         help="Updates between reports.  [default: 500]",
     ),
-    option("--holdout", type=float, metavar="F", help="The share of episodes to set aside."),
+    option(
+        "--holdout", type=float, metavar="F", help="The share of episodes or groups to set aside."
+    ),
     switch("--tensorboard", "Also write TensorBoard events."),
     option("--ui", type=click.Choice(["mlflow", "tensorboard"]), help="Serve it during the job."),
     options.engine_option,
@@ -117,6 +119,8 @@ def job_settings(
     nested["tensorboard.enabled"] = flags.pop("tensorboard") or flags["ui"] == "tensorboard" or None
     nested["mlflow.register_as"] = flags.pop("register", None)
     reading = options.take_data_options(flags)
+    if "holdout_after" in reading:
+        base.pop("holdout_after", None)  # which would outrank data.holdout_after
     _refuse_clash(base.get("algo"), flags["algo"], config or stored)
     settings = with_overrides(
         base, {key: v for key, v in (nested | flags).items() if v is not None}

@@ -162,7 +162,14 @@ def describe_data(data: OfflineData) -> Iterator[str]:
     if held_out := data.held_out_transitions:
         episodes = sum(member.census.held_out_episodes for member in data.members)
         unit = f"{episodes:,} episodes" if episodes else "blocks of time"
-        yield labelled("Held out", f"{held_out:,} transitions in {unit}")
+        holdout = data.members[0].holdout
+        how = f"in {unit}" + f", by {listing(holdout.group)}" * bool(
+            holdout.group and holdout.share
+        )
+        if holdout.after is not None:
+            moment = holdout.after if isinstance(holdout.after, str) else f"{holdout.after:.15g}"
+            how = f"from {moment} on, by {printable(str(holdout.time_column))}"
+        yield labelled("Held out", f"{held_out:,} transitions {how}")
 
 
 def describe_log(manifest: Manifest) -> Iterator[str]:
@@ -177,8 +184,10 @@ def describe_log(manifest: Manifest) -> Iterator[str]:
     yield labelled("Columns", "  ".join(roles))
     if manifest.ignored_columns:
         yield labelled("Ignored", listing(manifest.ignored_columns, 20))
-    if manifest.kept:
-        yield labelled("Kept", listing(manifest.kept, 20))
+    if name := manifest.likely_group:
+        flag = printable(as_flags({"columns": {"group": name}}))
+        advice = f"To hold each one's episodes out together, pass {flag}."
+        yield labelled("Note", f"Several episodes share a {printable(name)}. {advice}")
     if texts := [field for field in manifest.observations.fields if field.categories is not None]:
         sizes = (f"{printable(field.name)} ({len(field.categories or ()):,})" for field in texts)
         yield labelled("Categories", listing(sizes, 20, width=200))

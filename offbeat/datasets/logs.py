@@ -63,6 +63,9 @@ def open_log(
         options = options.model_copy(
             update={"keep": tuple(dict.fromkeys((KEEP_ALL, *options.keep)))}
         )
+    elif options.holdout_after is not None and KEEP_ALL not in options.keep:
+        options = options.model_copy(update={"keep": (*options.keep, KEEP_TIME)})
+    options = options.model_copy(update={"holdout_after": None})  # one store serves every split
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not isinstance(paths, list | tuple):
         return prepare_in_memory(source, _with_env(options, env), out, placement)
@@ -116,7 +119,12 @@ def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:
 def _check_kept(store: PreparedStore, names: Iterable[str]) -> None:
     kept = list(store.manifest.kept)
     for name in names:
-        if name not in (KEEP_ALL, KEEP_TIME, *kept) and not loosely_matching(name, kept):
+        if name not in (
+            KEEP_ALL,
+            KEEP_TIME,
+            *store.manifest.options.keep,
+            *kept,
+        ) and not loosely_matching(name, kept):
             raise MissingColumn(
                 f"{store.place.name}: this store was prepared without the column "
                 f"{printable(name)}. Convert the original log again with "

@@ -1,26 +1,29 @@
 """The Python face of a log: prepared, split and ready to stream."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from math import prod
 from typing import Any, get_args
 
 from offbeat.core import plugins
 from offbeat.core.environments import EnvFacts
+from offbeat.core.provenance import Holdout
 from offbeat.core.spaces import ActionSpace, Continuous, choices_of, parts_of
 from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.datasets.logs import Log, open_log
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.checks import bounds_warnings
-from offbeat.datasets.storage.store import Accounting, Manifest
+from offbeat.datasets.storage.store import Accounting, Manifest, PreparedStore
 from offbeat.datasets.streaming import blocks
 from offbeat.datasets.streaming.blocks import Block, Member, blocks_of, common_spaces
-from offbeat.datasets.streaming.split import Split, take_census
+from offbeat.datasets.streaming.split import Split, parts_groups, take_census
 from offbeat.datasets.streaming.stream import Stream
-from offbeat.errors import InputError, OffbeatError, SettingError, suggestion
+from offbeat.errors import InputError, OffbeatError, SettingError, printable, suggestion
 from offbeat.prelearners.episodes import Tail
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.runtime.engines import DEFAULT_MEMORY_BUDGET, EngineName, Placement
@@ -40,9 +43,10 @@ class OfflineData:
 
     `source` is a file, folder or glob, a list of those, a prepared store, or a list of `Log`s to
     mix. `options` are those of `DataOptions`. `env`, a Gymnasium id, adds action bounds and a time
-    limit. `holdout` is the share of episodes that `split_seed` sets aside. With the `engine`
-    "auto", a log that fits `memory_budget` is prepared and streamed to one learner without Ray;
-    "ray" always streams through Ray Data, and "local" never does.
+    limit. `holdout` is the share of episodes or groups that `split_seed` sets aside, and
+    `holdout_after` a time from which on all rows are. With the `engine` "auto", a log that fits
+    `memory_budget` is prepared and streamed to one learner without Ray; "ray" always streams
+    through Ray Data, and "local" never does.
     """
 
     def __init__(
@@ -71,10 +75,17 @@ class OfflineData:
         normalized = set()
         for log in _logs(source):
             own = DataOptions(**options | log.options)
+            if holdout and own.holdout_after is not None:
+                raise InputError("Give --holdout or --holdout-after, and not both.")
             store = open_log(log.source, own, self.env, placement=self.placement)
-            split = Split.of(store, holdout, split_seed)
+            rule = Holdout(holdout, split_seed, store.manifest.columns.get("group", ()))
+            if own.holdout_after is None:
+                split = Split.of(store, rule)
+            else:
+                rule = Holdout(after=own.holdout_after, time_column=store.manifest.time_column)
+                split = self.after(store, own.holdout_after)
             census = take_census(store, split, self.placement)
-            self.members.append(Member(store, log.weight, split, census))
+            self.members.append(Member(store, log.weight, split, census, rule))
             self.warnings += store.manifest.warnings
             applied = store.manifest.options
             is_normalized = own.normalized_actions or applied.normalized_actions
@@ -83,11 +94,14 @@ class OfflineData:
                 self.warnings += _rllib_unit_warnings(store.manifest, self.env)
         if len(normalized) > 1:
             raise InputError("Logs can be mixed only if all or none have normalized actions.")
-        self._check_split(holdout)
+        self._check_split()
+        self._is_normalized = normalized.pop()
+        self._settle_spec()
 
+    def _settle_spec(self) -> None:
         observations, actions = common_spaces(self.members)
         statistics = sum((member.census.statistics for member in self.members), Statistics())
-        actions = self._bounded(actions, statistics.action, normalized.pop())
+        actions = self._bounded(actions, statistics.action, self._is_normalized)
         if self.env:
             self.env.check_fits(observations, actions, "the log")
         has_rewards = all(manifest.has_rewards for manifest in self.manifests)
@@ -116,6 +130,43 @@ class OfflineData:
     @property
     def held_out_transitions(self) -> int:
         return self.accounting.transitions - self.spec.statistics.transitions
+
+    @property
+    def splits_by_group(self) -> bool:
+        """Whether rows are held out, and none of their declared groups is on the training side."""
+        return bool(self.held_out_transitions) and all(
+            "group" in member.store.manifest.columns and parts_groups(member.store, member.split)
+            for member in self.members
+        )
+
+    def holding_out(self, splits: Sequence[Split | None]) -> "OfflineData":
+        """The same data with another split for each log. None leaves a log as it is.
+
+        So does a split that would hold out all of a log, since statistics need a training side.
+        """
+        other = copy(self)
+        other.members, other.warnings = list(self.members), []
+        for index, (member, split) in enumerate(zip(self.members, splits, strict=True)):
+            if split and (census := take_census(member.store, split, self.placement)).weight_sum:
+                other.members[index] = replace(member, split=split, census=census)
+        other._settle_spec()
+        other.warnings = list(self.warnings)
+        return other
+
+    def after(self, store: PreparedStore, moment: float | str) -> Split:
+        """The split at this time, unless some rows have no time or none comes that late."""
+        split = Split.of(store, Holdout(after=moment))
+        census, manifest = take_census(store, split, self.placement), store.manifest
+        if census.untimed:
+            raise InputError(
+                f"{manifest.name}: {census.untimed:,} of its rows have no time in "
+                f"{printable(str(manifest.time_column))}, so --holdout-after cannot place them. A "
+                "time is a number or ISO 8601, such as 2024-01-31 09:30. Mend the rows, leave "
+                "them out with --where, or name another column with --column time=NAME."
+            )
+        if census.statistics.transitions == manifest.accounting.transitions:
+            raise _one_sided(manifest, census.times, "holds out nothing")
+        return split
 
     @property
     def digest(self) -> str:
@@ -180,11 +231,15 @@ class OfflineData:
         names = _STANDARD_COLUMNS.intersection(prelearner.columns or _USUAL_COLUMNS)
         return 8 + sum(widths.get(name.rpartition("_")[2], 4) for name in names)
 
-    def _check_split(self, holdout: float) -> None:
+    def _check_split(self) -> None:
         for member in self.members:
-            counts = member.store.manifest.accounting
+            counts, holdout = member.store.manifest.accounting, member.holdout.share
             left = member.census.statistics.transitions
-            cause = f"{member.name}: of its {counts.episodes:,} episodes, holdout {holdout:g}"
+            units = "groups" if member.holdout.group else f"{counts.episodes:,} episodes"
+            cause = f"{member.name}: of its {units}, holdout {holdout:g}"
+            if member.split.after and not member.census.weight_sum:
+                problem = "leaves nothing to train on"
+                raise _one_sided(member.store.manifest, member.census.times, problem)
             if not left or not member.census.weight_sum:
                 raise InputError(
                     f"{cause} leaves none to train on. Lower it, or change split_seed."
@@ -214,6 +269,18 @@ class OfflineData:
             return space
         self.warnings += bounds_warnings(logged, space, owner)
         return space
+
+
+def _one_sided(manifest: Manifest, times: Sequence[float], problem: str) -> InputError:
+    name = str(manifest.time_column)
+    shown = [f"{time:.15g}" for time in times]
+    with suppress(ValueError, OverflowError):
+        if manifest.kept[name] == "time":
+            shown = [f"{datetime.fromtimestamp(t / 1e6, UTC):%Y-%m-%dT%H:%M:%S}" for t in times]
+    return InputError(
+        f"{manifest.name}: --holdout-after {problem}, since {printable(name)} runs from "
+        f"{' to '.join(shown)}. Give a time between those."
+    )
 
 
 def _rllib_unit_warnings(manifest: Manifest, env: EnvFacts | None) -> Iterator[str]:

@@ -4,8 +4,10 @@ import codecs
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_serializer
 
 from offbeat.core.settings import Settings
@@ -24,6 +26,7 @@ _SECONDS = {
     "d day": 86_400,
     "w week": 604_800,
 }
+_UNIX_TIME_UNITS = (1, 1e3, 1e6, 1e9)  # a second's worth
 _REPEATED_FLAGS = {"columns": "--column", "derive": "--derive", "shift": "--shift"}
 
 
@@ -58,6 +61,7 @@ class DataOptions(Settings):
     spikes: Literal["keep", "clip"] = "clip"
     raw_actions: bool = False  # the user has said that actions are not normalized
     keep: tuple[str, ...] = ()  # side columns for the shards, which training ignores
+    holdout_after: float | str | None = None  # in the time column's units, or ISO 8601
     rules: Literal[1, 2] = 2  # 1 reads as release 0.1.0 did, so that its runs resume
 
     @field_validator("columns", mode="before")
@@ -106,6 +110,15 @@ class DataOptions(Settings):
         if not length > 0:
             raise ValueError("it must be longer than 0.")
         return length if _is_number(gap) else gap
+
+    @field_validator("holdout_after", mode="before")
+    @classmethod
+    def _moment(cls, moment: Any) -> Any:
+        if moment is None or (_is_number(moment) and not isinstance(moment, bool)):
+            return moment if moment is None else float(moment)
+        text = moment.isoformat() if isinstance(moment, date) else str(moment).strip()
+        unix_time(text)
+        return text
 
     @field_validator("axes", mode="before")
     @classmethod
@@ -179,6 +192,24 @@ def seconds_in(duration: str) -> float:
             if {found[2], found[2].removesuffix("s")} & set(units.split()):
                 return float(found[1]) * seconds
     raise ValueError(f"{printable(duration)} is no length of time, such as 90s, 15min, 2h or 1d.")
+
+
+def unix_time(text: str) -> float:
+    """In microseconds. A time with no zone is in UTC, as it is in a log."""
+    try:
+        moment = datetime.fromisoformat(text + "-01" * bool(re.fullmatch(r"\d{4}-\d\d", text)))
+    except ValueError:
+        raise ValueError(
+            f"{printable(text)!r} is no number and no ISO 8601 time, such as 2024-01-31T09:30."
+        ) from None
+    since = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
+    return since / timedelta(microseconds=1)
+
+
+def unix_unit(times: np.ndarray) -> float | None:
+    """A second's worth of these numbers, if they look like Unix times."""
+    usual = np.median(known) if len(known := times[np.isfinite(times)]) else 0
+    return next((unit for unit in _UNIX_TIME_UNITS if 5e8 < usual / unit < 5e9), None)
 
 
 def _is_number(value: Any) -> bool:

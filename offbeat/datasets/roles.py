@@ -52,9 +52,10 @@ _LOOKALIKE = re.compile(
 _OUTCOME = re.compile(
     r"[a-z]+_(values?|vals?|q|q_values?|vf|advantages?|returns?|rewards?|entropy)(_?\d+)?"
 )
-_ID = re.compile(
-    r"(.+_)?(id|uid|uuid|guid)"
-    r"|(user|customer|client|patient|subject|member|account|player|student|device|machine)(id)?"
+_ID = re.compile(r"(.+_)?(id|uid|uuid|guid)")
+_UNIT = re.compile(
+    r"uid|(user|customer|client|visitor|person|patient|subject|member|account|player|student"
+    r"|household|device|machine)(_?(id|uuid))?"
 )
 _ROW_NUMBERS = re.compile(r"(unnamed|index_level)_\d+")  # a pandas index in CSV or Parquet
 
@@ -128,8 +129,12 @@ def is_stream_id(name: str) -> bool:
 
 
 def is_id(name: str) -> bool:
-    """Whether it is named like the id of something, such as a user or a machine."""
-    return bool(_ID.fullmatch(plain(name)))
+    return bool(_ID.fullmatch(plain(name))) or is_unit(name)
+
+
+def is_unit(name: str) -> bool:
+    """Whether it is named like someone or something that many episodes may be about."""
+    return bool(_UNIT.fullmatch(plain(name)))
 
 
 def is_row_number(name: str) -> bool:

@@ -14,6 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from offbeat.core.documents import DocumentFormat, Format
+from offbeat.core.provenance import FileRows, Holdout
 from offbeat.errors import InputError
 
 
@@ -23,6 +24,11 @@ class DatasetRecord:
     source: str
     digest: str
     accounting: dict[str, Any]
+    decisions: str = ""  # a digest that leaves out the rewards
+    sources: tuple[str, ...] = ()
+    files: tuple[FileRows, ...] = ()
+    holdout: Holdout = field(default_factory=Holdout)
+    reward: str | None = None  # the column's name
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,9 @@ class Facts:
     warnings: tuple[str, ...]
     logged_return_mean: float | None
     actions: tuple[ActionShares, ...] = ()
+    # The logs of the runs that it started from, to any depth. Version 1 did not record them.
+    ancestors: tuple[DatasetRecord, ...] | None = None
+    lost_ancestors: tuple[str, ...] = ()  # those that left no record
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class Link:
 
 SWEEP_FORMAT = Format("offbeat sweep", 1)
 EVALUATION_FORMAT = Format("offbeat evaluation", 2, oldest=1)
-_FACTS = DocumentFormat("offbeat run facts", 1, Facts)
+_FACTS = DocumentFormat("offbeat run facts", 2, Facts, oldest=1)
 _LINK = DocumentFormat("offbeat MLflow link", 1, Link)
 
 

@@ -32,6 +32,7 @@ _FOR_ALL = (
     "runtime_env",
     "data",
     "holdout",
+    "holdout_after",
     "split_seed",
     "mlflow",
 )
@@ -147,7 +148,10 @@ class Plan:
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         resolved({key: value for key, value in settings.items() if key != "data"})  # only to check
-        base = {"holdout": DEFAULT_HOLDOUT, **settings}
+        is_timed = any(
+            k.endswith("holdout_after") and v is not None for k, v in flattened(settings).items()
+        )
+        base = {"holdout": 0.0 if is_timed else DEFAULT_HOLDOUT, **settings}
         own = {key: base.pop(key) for key in Stages.model_fields if key in base}
         for key in ("select", "export"):  # the bare key asks for the defaults
             if key in own and own[key] in (None, True, False):

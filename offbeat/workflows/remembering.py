@@ -90,6 +90,8 @@ def _forms_other_episodes(job: _Settings, opened: Opened) -> bool:
         name: value for name, value in opened.options.items() if name in DataOptions.model_fields
     }
     then, now = DataOptions(**data_options_of(job)), DataOptions(**own)
+    if then.one_step and now.one_step:
+        return then.axes != now.axes
     [manifest, *_] = opened.data.manifests
     return (
         any(getattr(then, name) != getattr(now, name) for name in _FORMING_EPISODES)

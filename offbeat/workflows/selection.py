@@ -28,7 +28,7 @@ from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
 from offbeat.training.hooks.reporting import never_fatal
-from offbeat.workflows.remembering import open_as_remembered
+from offbeat.workflows.holdouts import open_held_out
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +96,8 @@ def select(
     if not entries:
         raise InputError("Name at least one run.")
     with ray_session():
-        log, warnings = _open(data, entries, env, options)
+        trained = {entry.path: entry.run for entry in entries if entry.run}
+        log, warnings = open_held_out(data, trained, env, options)
         announce(log)
         candidates = [entry.candidate(log, settings.sample) for entry in entries]
         evidence = replace(Evidence.of(log, settings.gamma, settings.horizon), backend=backend)
@@ -154,26 +155,6 @@ def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
             saved = saved[:-1]  # the last is the run's own policy
         entries += [Entry.of(file.parent) for file in saved]
     return entries
-
-
-def _open(
-    source: Any, entries: list[Entry], env: str | None, options: dict[str, Any]
-) -> tuple[OfflineData, list[str]]:
-    """The log, holding out the episodes that none of the runs has trained on."""
-    jobs = [job for entry in entries if entry.run and (job := entry.run.settings())]
-    data, env, options, notes = open_as_remembered(source, jobs, env, options)
-    splits = {entry.path: split for entry in entries if (split := entry.split_of(data))}
-    # With one seed, a smaller share of the episodes is part of every larger one.
-    seed = next((seed for share, seed in splits.values() if share), 0)
-    held = {path: share for path, (share, own) in splits.items() if share and own == seed}
-    if held:
-        data = OfflineData(source, env=env, holdout=min(held.values()), split_seed=seed, **options)
-    seen = [path for path in splits if path not in held or not data.held_out_transitions]
-    warning = (
-        f"{listing(seen, 3, 200)} trained on episodes that are judged here, which flatters a "
-        "policy. Train with --holdout, or judge on another log."
-    )
-    return data, [*notes, *([warning] if seen else [])]
 
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:

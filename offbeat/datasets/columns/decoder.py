@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from offbeat.core.spaces import Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, rows
-from offbeat.datasets.columns.keeping import kept_values
+from offbeat.datasets.columns.keeping import KEPT, kept_values
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, Flags, has, to_arrow
 from offbeat.datasets.columns.shifts import shifted_roles
@@ -64,7 +64,9 @@ class Decoder:
             )
         ids = _episode_ids(source, layout.roles["episode"]) if "episode" in layout.roles else {}
         if layout.side.group:
-            columns["group"] = _groups(source, layout.side.group)
+            columns["group"] = _hashes(_ids(source, layout.side.group, "a group", source.acted))
+        for entry, names in layout.side.other_groups.items():
+            columns[KEPT + entry] = _hashes(_ids(source, names, "a group", False))
         flags |= source.bad * Flags(rows.BAD) | source.unread * Flags(rows.LEFT_OUT)
         keys = ids["key"].to_numpy() if ids else None
         self.watch.see(layout, columns, flags, keys, self._zero_obs())
@@ -312,15 +314,13 @@ def _of_action(array: pa.Array, action: np.ndarray) -> np.ndarray:
 
 
 def _episode_ids(source: CheckedTable, names: tuple[str, ...]) -> dict[str, pa.Array]:
-    ids = _ids(source, names, "an episode id", np.ones(len(source.table), bool))
+    ids = _ids(source, names, "an episode id", True)
     return {"episode_id": ids, "key": pa.array(_hashes(ids))}
 
 
-def _groups(source: CheckedTable, names: tuple[str, ...]) -> np.ndarray:
-    return _hashes(_ids(source, names, "a group", source.acted))
-
-
-def _ids(source: CheckedTable, names: tuple[str, ...], noun: str, needed: np.ndarray) -> pa.Array:
+def _ids(
+    source: CheckedTable, names: tuple[str, ...], noun: str, needed: np.ndarray | bool
+) -> pa.Array:
     parts = []
     for name in names:
         try:

@@ -20,6 +20,8 @@ from offbeat.datasets.roles import Roles, is_id, is_row_number, matching, named_
 
 Kind = Literal["number", "time", "text"]
 KEPT = "kept."  # begins the name of a kept column in a shard
+ROW = "(row)"  # "*" keeps each row's number in the whole log under this name, unlisted
+_OTHER_GROUP = "(group)"
 
 _SHORT_TEXT = 64  # bytes in a typical cell
 _ROW_BYTES = 768  # of all that "*" keeps. They have no say in the size of a shard
@@ -42,15 +44,25 @@ class SideColumns:
     kept: dict[str, Kind] = field(default_factory=dict)
     time: str | None = None  # says when a row happened, whether or not it is kept
     group: tuple[str, ...] = ()
+    other_groups: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by `group_entry`
+
+    @property
+    def grouping(self) -> list[str]:
+        return [name for names in (self.group, *self.other_groups.values()) for name in names]
 
     @property
     def names(self) -> list[str]:
-        return [*self.kept, *self.group]
+        return [*self.kept, *self.grouping]
 
     @cached_property
     def sources(self) -> frozenset[str]:
         """The stored columns that they may be read from, by their plain names."""
         return frozenset(plain(root) for name in self.names for root in paths.roots(name))
+
+
+def group_entry(names: Sequence[str]) -> str:
+    """What to put in `keep` for the hash of a group other than the declared one. It is unlisted."""
+    return _OTHER_GROUP + ",".join(names)
 
 
 def side_columns(
@@ -67,12 +79,17 @@ def side_columns(
         kept = dict(_likely_useful(first, [*roles.get("step", ()), *first.fields(ignored)]))
     if time and {KEEP_ALL, KEEP_TIME} & set(options.keep):
         kept[time] = "time"
-    named = [name for name in options.keep if name not in (KEEP_ALL, KEEP_TIME)]
+    others = {
+        entry: first.named(entry.removeprefix(_OTHER_GROUP).split(","), "a run's --column group")
+        for entry in options.keep
+        if entry.startswith(_OTHER_GROUP)
+    }
+    named = [name for name in options.keep if name not in (KEEP_ALL, KEEP_TIME, *others)]
     kept |= {name: _kind(first.cells(name)) or "text" for name in first.named(named, "--keep")}
     if time and time in kept:  # nanoseconds are too large for float64, and need not be exact
         kept[time] = "number" if _holds_numbers(first.cells(time)) else "time"
     group = first.named(options.columns.get("group", ()), "--column group")
-    return SideColumns(kept, time, group)
+    return SideColumns(kept, time, group, others)
 
 
 def kept_values(table: pa.Table, side: SideColumns) -> dict[str, pa.Array]:

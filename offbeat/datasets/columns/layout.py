@@ -78,7 +78,7 @@ class ColumnLayout:
     def shaped(self, table: pa.Table) -> pa.Table:
         """The table with the nested and negated columns that play a role."""
         flags = [name for role in FLAG_ROLES for name in self.roles.get(role, ())]
-        names = (*self.indirect, *self.side.group)
+        names = (*self.indirect, *self.side.grouping)
         return paths.with_columns(table, names, flags, self.roles.get("reward", ()))
 
     def refuse_late_roles(self, table: pa.Table, file: str) -> None:

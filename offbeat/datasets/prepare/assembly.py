@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from offbeat.core.spec import Moments
 from offbeat.datasets.columns import rows
-from offbeat.datasets.columns.keeping import KEPT
+from offbeat.datasets.columns.keeping import KEPT, ROW
 from offbeat.datasets.columns.rows import episode_starts, has, misplaced_gaps, to_arrow, to_numpy
-from offbeat.datasets.options import DataOptions
+from offbeat.datasets.options import KEEP_ALL, DataOptions
 from offbeat.datasets.prepare.seams import Seam
 from offbeat.datasets.prepare.signs import Signs, signs_of
 
@@ -184,6 +184,8 @@ class Assembler:
             columns["group"] = group = to_numpy(self.table["group"])[stated]
             tally.group_changes = self._seen(kept & ~self.starts & (group != np.roll(group, 1)))
         columns |= {name: self.table[name] for name in sorted(names) if name.startswith(KEPT)}
+        if KEEP_ALL in options.keep:
+            columns[KEPT + ROW] = self.row
         shard = pa.table(columns)
         shard = shard if kept.all() else shard.filter(kept)
         return Assembled(shard, tally, returns[finished], self.row[kept])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -172,14 +173,16 @@ def _sound(flags: np.ndarray, name: str) -> np.ndarray:
 
 def _sample(runs: Sequence[Run], name: str) -> np.ndarray:
     """Random rows, since a fixed stride could fall in step with a column that is seldom filled."""
-    parts, total, random = [], sum(run.rows for run in runs), np.random.default_rng(0)
-    for run in runs:
-        table = run.read()
+    # They are drawn from the whole log, since kept columns change where its runs end.
+    edges = np.cumsum([0, *(_sound(to_numpy(run.read()["flags"]), name).sum() for run in runs)])
+    width = _matrix(runs[0].read()[name][:1]).size
+    count = min(edges[-1], min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // width + _FEWEST_USUAL) + 1)
+    picked = np.sort(np.random.default_rng(0).choice(edges[-1], count, replace=False))
+    parts = []
+    for run, (first, stop) in zip(runs, pairwise(edges), strict=True):
+        table, own = run.read(), picked[(first <= picked) & (picked < stop)] - first
         sound = np.flatnonzero(_sound(to_numpy(table["flags"]), name))
-        most = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // _matrix(table[name][:1]).size + _FEWEST_USUAL)
-        count = min(len(sound), most * run.rows // total + 1)
-        picked = np.sort(random.choice(sound, count, replace=False))
-        parts.append(_matrix(table[name].take(picked)))
+        parts.append(_matrix(table[name].take(sound[own])))
     return np.concatenate(parts)
 
 

@@ -3,11 +3,15 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from offbeat._moved import formerly_here
 from offbeat.core.preprocessing import Fences
+from offbeat.core.provenance import FileRows
 from offbeat.core.spaces import ActionSpace, Continuous, Discrete, Field, space_of_choices
 from offbeat.datasets.columns.layout import FILE_COLUMN
 from offbeat.datasets.columns.rows import Fault
@@ -20,22 +24,24 @@ from offbeat.datasets.prepare.editing import AS_ZEROS, BY_WHERE, edits_for
 from offbeat.datasets.prepare.interpreting import findings
 from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.reading import Reading
-from offbeat.datasets.prepare.interpreting.streams import of_first_rows
+from offbeat.datasets.prepare.interpreting.streams import likely_group, of_first_rows
 from offbeat.datasets.prepare.numbering import number_episodes
 from offbeat.datasets.prepare.padding import drop_tails, find_tails
 from offbeat.datasets.prepare.rejoining import rejoin
 from offbeat.datasets.prepare.seams import edit_cut_buckets, find_seams, sort_cut_bucket
 from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
 from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_in, stage
+from offbeat.datasets.readers.binary.arrow import WrittenFile
 from offbeat.datasets.roles import is_stream_id
 from offbeat.datasets.storage.places import Place
-from offbeat.datasets.storage.sources import Listing
+from offbeat.datasets.storage.sources import Listing, file_rows
 from offbeat.datasets.storage.store import Accounting, Manifest, log_name
 from offbeat.errors import InputError, listing
 from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
 
 SHARD_BYTES = 16 << 20
+_FILES_AT_ONCE = 8
 
 __getattr__ = formerly_here("offbeat.runtime.engines")
 
@@ -171,7 +177,19 @@ class Preparation:
             is_fragmented=checks.is_fragmented(tally, self.options),
             kept=layout.side.kept,
             time_column=layout.side.time,
+            likely_group=likely_group(layout, reading.sample),
+            decisions=hashlib.sha256(b"".join(summary.decisions)).hexdigest(),
+            file_rows=self._file_rows(locator, summary),
         )
+
+    def _file_rows(self, locator: Locator, summary: Summary) -> tuple[FileRows, ...]:
+        named = {file.name: file for file in self.files.files if not isinstance(file, WrittenFile)}
+        if not named:
+            return ()
+        files = [named[name] for name in locator.file_names]
+        counts = np.diff([*locator.file_first_rows, locator.rows]).tolist()
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            return tuple(threads.map(file_rows, files, counts, np.asarray(summary.places).tolist()))
 
     def _cuts(self, summary: Summary) -> int:
         return summary.tally.reused_ids.count if self.options.where or self.options.max_gap else 0
@@ -249,9 +267,9 @@ class Preparation:
         total.tally.dropped = Counter({AS_ZEROS: self._padding, BY_WHERE: gone - self._padding})
         total.tally.dropped += edit_cut_buckets(scratch, cut, edits)
         seams = find_seams(scratch, cut)
-        write = ShardWriter(
-            buckets, options, has_steps, scratch, out, roles, edits, fences, self._groups_pieces()
-        )
+        write = ShardWriter(buckets, options, has_steps, scratch, out, roles, edits, fences)
+        firsts = np.array(locator.file_first_rows)
+        write = replace(write, groups_pieces=self._groups_pieces(), file_first_rows=firsts)
         tasks = [(bucket, seams.get(bucket)) for bucket in range(len(buckets))]
         for summary in map_items(write, tasks, on_ray=on_ray):
             total.absorb(summary)

@@ -12,7 +12,7 @@ from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import Discrete
 from offbeat.core.spec import Moments, Statistics, floats
 from offbeat.datasets.columns.keeping import KEPT
-from offbeat.datasets.columns.rows import to_numpy
+from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.assembly import Assembler, Tally
 from offbeat.datasets.prepare.buckets import Buckets
@@ -35,6 +35,7 @@ _SAMPLE_ROWS = 2000
 SAMPLE_SIZE = 20_000  # episodes or actions that a histogram is drawn from
 HISTOGRAM_DIMENSIONS = 32
 _BINS = 10
+_FIRST_ROWS = 50
 
 
 @dataclass(frozen=True, order=True)
@@ -70,6 +71,8 @@ class Summary:
     weight_sum: float = 0.0
     shards: list[ShardInfo] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
+    decisions: list[bytes] = field(default_factory=list)
+    places: np.ndarray | int = 0  # two checksums for each file, as `FileRows` has them
     outliers: dict[str, Outlier] = field(default_factory=dict)
     return_sample: np.ndarray = field(default_factory=lambda: np.zeros(0))
     action_samples: list[np.ndarray] = field(default_factory=list)
@@ -80,6 +83,8 @@ class Summary:
         self.weight_sum += other.weight_sum
         self.shards += other.shards
         self.digests += other.digests
+        self.decisions += other.decisions
+        self.places = self.places + other.places
         for role, outlier in other.outliers.items():
             self.outliers[role] = max(outlier, self.outliers.get(role, outlier))
         # Episodes are in hash order, so the first ones are a fair sample.
@@ -98,6 +103,7 @@ class ShardWriter:
     edits: Sequence[Edit] = ()
     fences: Mapping[str, Fences] = field(default_factory=dict)  # for obs and action
     groups_pieces: bool = False
+    file_first_rows: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
 
     def __call__(self, task: tuple[int, Seam | None]) -> Summary:
         bucket, seam = task
@@ -139,17 +145,34 @@ class ShardWriter:
         size = write_shard(shard, self.out / name)
         goes_on = bool(shard["overlap"][-1].as_py())
         summary.shards = [ShardInfo(name, size, int(trained.sum()), goes_on)]
-        summary.digests = [_digest(shard, has_groups="group" in table.column_names)]
+        has_groups = "group" in table.column_names
+        unit = ("uncut" if has_groups else "group") if self.groups_pieces else "episode"
+        summary.places = _places(shard, unit, assembled.source_rows, self.file_first_rows)
+        digests = _digests(shard, has_groups)
+        summary.digests, summary.decisions = [list(digests.values())[-1]], [digests["action"]]
         return summary
 
 
-def _digest(shard: pa.Table, has_groups: bool) -> bytes:
-    """Side columns do not count, so that a log is still known when it is read with others."""
-    digest, left_out = hashlib.sha256(), ("episode_id", "group" * has_groups)
+def _places(shard: pa.Table, unit: str, rows: np.ndarray, first_rows: np.ndarray) -> np.ndarray:
+    file = np.searchsorted(first_rows, rows, "right") - 1
+    within = rows - first_rows[file]
+    position = (within << 20) + to_numpy(shard["step"])
+    marks = hashed(to_numpy(shard[unit]) + position.astype(np.uint64)) >> 32
+    marks[to_numpy(shard["overlap"])] = 0
+    sums = np.zeros((2, len(first_rows)), np.uint64)
+    np.add.at(sums[0], file, marks)
+    np.add.at(sums[1], file[within < _FIRST_ROWS], marks[within < _FIRST_ROWS])
+    return sums.T
+
+
+def _digests(shard: pa.Table, has_groups: bool) -> dict[str, bytes]:
+    """Of the columns up to each. Side columns do not count, so they never disguise a log."""
+    digest, left_out, found = hashlib.sha256(), ("episode_id", "group" * has_groups), {}
     for name in shard.column_names:
         if name not in left_out and not name.startswith(KEPT):
             digest.update(np.ascontiguousarray(to_numpy(shard[name])).data)
-    return digest.digest()
+            found[name] = digest.digest()
+    return found
 
 
 def profile(summary: Summary, choices: Sequence[Discrete]) -> Profile:

@@ -131,21 +131,21 @@ class Locator:
     """Turns a row's number in the whole log back into its file and row."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self._names: list[str] = []
+        self.file_names: list[str] = []
         self.file_first_rows: list[int] = []
         self.run_first_rows: list[int] = []
         self.rows = 0
         for run in runs:
             self.run_first_rows.append(self.rows)
             for name, rows in run.files:
-                if self._names[-1:] != [name]:
-                    self._names.append(name)
+                if self.file_names[-1:] != [name]:
+                    self.file_names.append(name)
                     self.file_first_rows.append(self.rows)
                 self.rows += rows
 
     def place(self, row: int) -> str:
         index = bisect_right(self.file_first_rows, row) - 1
-        return f"{self._names[index]}, row {row - self.file_first_rows[index]}"
+        return f"{self.file_names[index]}, row {row - self.file_first_rows[index]}"
 
     def describe(self, fault: Fault) -> str:
         column = f", column {printable(fault.column)}" if fault.column else ""

@@ -1,9 +1,11 @@
 """From paths, folders and globs to the ordered files of a log."""
 
+import hashlib
 import os
 import posixpath
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -11,15 +13,17 @@ from urllib.parse import unquote
 
 import pyarrow.fs as pafs
 
+from offbeat.core.provenance import FileRows
 from offbeat.datasets.readers import READERS
 from offbeat.datasets.readers.base import SourceFile
 from offbeat.datasets.readers.binary import zarr
 from offbeat.datasets.readers.binary.bundles import Bundle
 from offbeat.datasets.roles import natural
-from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.places import Place, absolute_name
 from offbeat.errors import InputError, listing, printable
 
 _LONGEST_NAME = 1000
+_MARKED_BYTES = 1 << 16
 _GLOB = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog|notes?)(\.(txt|rst))?"
@@ -69,6 +73,28 @@ def list_files(sources: Sequence[str]) -> Listing:
             if keys := _hive_keys(label):
                 found.partitions[file.path] = keys | found.partitions.get(file.path, {})
     return found
+
+
+def file_rows(file: SourceFile, rows: int, places: Sequence[int]) -> FileRows:
+    mark = "" if isinstance(file, Bundle) else _mark(file.filesystem, file.path, file.size)
+    return FileRows(absolute_name(file.name), rows, file.size, mark, *places)
+
+
+def has_grown_from(file: FileRows, earlier: FileRows) -> bool:
+    """Whether nothing but appending has changed it. A folder of arrays is judged by its size."""
+    if not file.mark or file.size <= earlier.size:
+        return (file.size, file.mark) == (earlier.size, earlier.mark)
+    place = Place.parse(file.path)
+    return _mark(place.filesystem, place.path, earlier.size) == earlier.mark
+
+
+def _mark(filesystem: pafs.FileSystem, path: str, size: int) -> str:
+    """Stands for the file's first `size` bytes, without reading them all."""
+    count = min(size, _MARKED_BYTES)
+    with suppress(OSError), filesystem.open_input_file(path) as source:
+        ends = b"".join(source.read_at(count, at) for at in sorted({0, size - count}))
+        return f"{size}:{hashlib.sha256(ends).hexdigest()[:20]}"
+    return ""
 
 
 def _bundle_arrays(found: Listing) -> None:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from offbeat.core.documents import DocumentFormat
 from offbeat.core.preprocessing import Fences, fenced
+from offbeat.core.provenance import FileRows
 from offbeat.core.spaces import OBSERVATION_PARTS, ActionSpace, Field, ObservationSpace, parts_of
 from offbeat.core.spec import Moments, Statistics
 from offbeat.datasets.columns.keeping import KEPT, Kind
@@ -109,6 +110,9 @@ class Manifest:
     is_fragmented: bool = False  # its rows are in no order, and whole episodes cannot be told
     kept: dict[str, Kind] = field(default_factory=dict)  # each is "kept.NAME" in a shard
     time_column: str | None = None  # says when a row happened; "*" keeps it
+    likely_group: str | None = None  # an ignored id that several episodes share
+    decisions: str = ""  # a digest of only the episodes, observations and actions
+    file_rows: tuple[FileRows, ...] = ()  # none for a table in memory
 
     @property
     def name(self) -> str:

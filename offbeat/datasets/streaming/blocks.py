@@ -9,6 +9,7 @@ from math import ceil
 import numpy as np
 
 from offbeat.core import spaces
+from offbeat.core.provenance import Holdout
 from offbeat.core.spaces import ActionSpace, Continuous, Discrete, Field, Label, ObservationSpace
 from offbeat.core.spec import DataSpec, floats
 from offbeat.datasets.columns.vocabulary import in_natural_order, recode
@@ -24,6 +25,7 @@ from offbeat.runtime.pipelines import map_items
 
 logger = logging.getLogger(__name__)
 
+_NO_HOLDOUT = Holdout()
 Relabelling = tuple[Sequence[Label], Sequence[Label]]  # a log's labels, and the dataset's
 
 
@@ -70,7 +72,7 @@ class Block:
     chosen: np.ndarray | None = None  # a flag for each of its episodes, if only some are wanted
 
     def load(self) -> Episodes:
-        table = read_shard(self.shard, kept=())
+        table = read_shard(self.shard, self.split.kept)
         episodes, refilling = to_episodes(table), self.conformance.refilling
         # Before any rows are cut, since a value is carried on from earlier ones.
         episodes = refilling.apply(episodes) if refilling else episodes
@@ -144,6 +146,7 @@ class Member:
     weight: float
     split: Split
     census: Census
+    holdout: Holdout = _NO_HOLDOUT  # the settings that `split` was made from
 
     @property
     def name(self) -> str:

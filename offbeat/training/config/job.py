@@ -225,6 +225,15 @@ class Job(Settings):
         """So that leaving one out gets that group's own advice."""
         return {"data": {}, "algo": {}, **values} if isinstance(values, Mapping) else values
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _holdout_after_is_a_data_option(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping) or "holdout_after" not in values:
+            return values
+        values = dict(values)
+        after = values.pop("holdout_after")
+        return values if after is None else with_overrides(values, {"data.holdout_after": after})
+
     @pydantic.model_validator(mode="after")
     def _combinations(self) -> Self:
         if self.out and self.out.parts and self.out.parts[0].endswith(":") and not self.out.drive:
@@ -239,7 +248,11 @@ class Job(Settings):
             raise SettingError(("ui",), f"it needs {self.ui}.enabled to be true.")
         if self.precision == "tf32" and not self.gpus_per_learner:
             raise SettingError(("precision",), "tf32 needs a GPU: set gpus_per_learner.")
-        if "held_out/" in f"{self.stop.metric} {self.checkpoint.best}" and not self.holdout:
+        is_timed = any(log.holdout_after is not None for log in (self.data, *self.data.mix))
+        if self.holdout and is_timed:
+            raise SettingError(("holdout",), "give it or holdout_after, and not both.")
+        is_measured = "held_out/" in f"{self.stop.metric} {self.checkpoint.best}"
+        if is_measured and not (self.holdout or is_timed):
             raise SettingError(("holdout",), "set it, to have held_out/ metrics.")
         metrics = {"stop.metric": self.stop.metric, "checkpoint.best": self.checkpoint.best}
         is_scored = self.env and self.evaluation.every

@@ -20,8 +20,8 @@ def data_options_of(job: Mapping[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in data.items() if name in DataOptions.model_fields}
     own.setdefault("rules", 1)  # release 0.1.0 stored none
     options = merged(_options_of_store(data.get("source")), DataOptions(**own).given)
-    options.pop("keep", None)
-    return options
+    # Neither says how to read a log. What was held out is among the run's facts.
+    return {name: value for name, value in options.items() if name not in ("keep", "holdout_after")}
 
 
 def _options_of_store(source: Any) -> dict[str, Any]:

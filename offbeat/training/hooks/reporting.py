@@ -6,10 +6,9 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,12 @@ from offbeat.algos.nets.observation import with_observations
 from offbeat.core.spaces import Continuous, choices_of, entry_names
 from offbeat.datasets.inspection import describe_data
 from offbeat.datasets.offline_data import OfflineData
+from offbeat.errors import InputError
 from offbeat.learners.feeding.batches import ToTensors
 from offbeat.tracking.console import ProgressDisplay
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import (
     ActionShares,
-    DatasetRecord,
     Facts,
     Link,
     ProgressFile,
@@ -36,6 +35,7 @@ from offbeat.tracking.tracker import Tracker
 from offbeat.tracking.ui import mlflow_ui, tensorboard_ui
 from offbeat.training.callbacks import Callback, TrainerView
 from offbeat.training.engine import Engine
+from offbeat.training.lineage import Lineage, overlap_warnings, record_of
 from offbeat.training.progress import Progress
 from offbeat.training.signals import Stopped
 
@@ -94,7 +94,14 @@ class Track(Callback):
         trainer.resources.enter_context(self._tracker.started())
 
     def after_setup(self, trainer: TrainerView) -> None:
-        self._facts = gather_facts(trainer.data)
+        lineage = Lineage.inherited(trainer.job.init_from)
+        with suppress(InputError):  # by now, the run that a resumed one started from may be gone
+            if (facts := self._folder.facts()) and facts.ancestors and trainer.updates:
+                lineage = Lineage((), facts.ancestors, facts.lost_ancestors)
+        for warning in overlap_warnings(trainer.data, lineage):
+            logger.warning("%s", warning)
+            trainer.data.warnings.append(warning)
+        self._facts = gather_facts(trainer.data, lineage)
         self._folder.write_facts(self._facts)
         self._tracker.begin()
         open_ui(trainer.job.ui, self._folder, self._tracker, trainer.resources)
@@ -161,14 +168,17 @@ def summary(trainer: TrainerView, error: BaseException | None) -> dict[str, Any]
     }
 
 
-def gather_facts(data: OfflineData) -> Facts:
-    datasets = []
-    for each in data.manifests:
-        source = each.sources[0]
-        name = PurePosixPath(source).name or source
-        datasets.append(DatasetRecord(name, source, each.digest, asdict(each.accounting)))
-    lines = tuple(describe_data(data))
-    return Facts(_versions(), tuple(datasets), lines, tuple(data.warnings), data.return_mean)
+def gather_facts(data: OfflineData, lineage: Lineage | None = None) -> Facts:
+    lineage = lineage or Lineage()
+    return Facts(
+        _versions(),
+        tuple(map(record_of, data.members)),
+        tuple(describe_data(data)),
+        tuple(data.warnings),
+        data.return_mean,
+        ancestors=lineage.ancestors,
+        lost_ancestors=lineage.lost,
+    )
 
 
 def compare_actions(engine: Engine) -> tuple[ActionShares, ...]:

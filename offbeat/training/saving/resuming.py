@@ -78,7 +78,8 @@ class Trained:
                 f"Cannot resume {job.out}: the data has changed since its checkpoint. "
                 "To go on training on new data, start a new run with --init-from."
             )
-        before, now = _IF_ABSENT | flattened(self.settings), flattened(job.to_dict())
+        before, now = (flattened(each) | _holdout(each) for each in (self.settings, job.to_dict()))
+        before = _IF_ABSENT | before
         for settings in (before, now):
             settings["learners"] = max(settings["learners"], 1)
         changes = {
@@ -105,6 +106,22 @@ class Trained:
             return len(before) == len(now) and all(map(self._is_same, before, now))
         before = current_name(before) if isinstance(before, str) else before
         return before == now or is_marker(before) or is_marker(now)
+
+
+def _holdout(job: dict[str, Any]) -> dict[str, Any]:
+    """The data options that decide what is held out, which the data's digest does not cover."""
+    found, logs = {}, [job["data"], *job["data"].get("mix", ())]
+    for index, own in enumerate(logs):
+        log, of = job["data"] | own, f" of mixed log {index}" * bool(index)
+        columns, after = log.get("columns") or {}, log.get("holdout_after")
+        group = columns.get("group")
+        if group is None and log.get("one_step") and log.get("rules", 1) > 1:
+            group = columns.get("episode")
+        time = columns.get("time") if after is not None else None
+        found[f"holdout_after{of}"] = after
+        found[f"holdout's group{of}"] = listing(group) if group and job["holdout"] else None
+        found[f"holdout's time column{of}"] = listing(time) if time else None
+    return found
 
 
 class Origin:

@@ -53,7 +53,9 @@ def test_the_star_keeps_short_scalars_each_as_its_kind(tmp_path, write):
     [manifest], table = data.manifests, stored(data)
     assert manifest.kept == {
         **dict.fromkeys(["step", "price", "is_member"], "number"),
-        **{"when": "time", "city": "text", "token": "text"},
+        "when": "time",
+        "city": "text",
+        "token": "text",
     }
     assert manifest.time_column == "when"
     assert table["kept.price"].to_pylist() == list(np.arange(ROWS) / 4)

@@ -13,7 +13,7 @@ from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.layout import FILE_COLUMN, infer_layout
 from offbeat.datasets.columns.shifts import check_shifts
 from offbeat.datasets.columns.spellings import loosely
-from offbeat.datasets.options import DataOptions, merged, seconds_in
+from offbeat.datasets.options import DataOptions, merged, seconds_in, unix_unit
 from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.layouts import recognise
 from offbeat.datasets.prepare.staging import Piece, warnings_in
@@ -21,7 +21,6 @@ from offbeat.datasets.storage.store import SHARD_MARK
 from offbeat.errors import InputError, listing, printable
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 200, 64 << 20
-_UNIX_TIME_UNITS = (1, 1e3, 1e6, 1e9)  # a second's worth
 
 
 class Reading:
@@ -97,9 +96,8 @@ class Reading:
             return gap
         [name] = self.layout.roles["time"]
         times = cells.instants(cells.unwrapped(self.layout.shaped(self.sample)[name]))
-        for unit in _UNIX_TIME_UNITS:
-            if 5e8 < np.nanmedian(times) / unit < 5e9:
-                return seconds_in(gap) * unit
+        if unit := unix_unit(times):
+            return seconds_in(gap) * unit
         raise InputError(
             f"{self.file}: {printable(name)} holds plain numbers, whose unit is not known. Give "
             f"--max-gap as a number in that unit, and not as {printable(gap)}."

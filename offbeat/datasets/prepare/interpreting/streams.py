@@ -1,6 +1,7 @@
 """Whether the first rows of a log with no episode ids follow one another."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +12,14 @@ from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import has, to_numpy
 from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.layouts import DOUBTFUL_FLAGS
-from offbeat.datasets.roles import plain
+from offbeat.datasets.roles import is_unit, plain
 from offbeat.errors import listing, printable
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 24, 4000, 64
 _MOST_COLUMNS, _MOST_STREAMS = 50, 64
 _COMPARED_ROWS, _FEWEST_ENDS = 200, 15
 _MUCH_CLOSER = 0.35
+_SHARED = 0.95
 
 
 def of_first_rows(layout: ColumnLayout, sample: pa.Table, file: str) -> Iterator[Finding]:
@@ -99,6 +101,28 @@ def of_first_rows(layout: ColumnLayout, sample: pa.Table, file: str) -> Iterator
             "when every row is a decision of its own"
         )
         yield Finding(cause, {"one_step": True})
+
+
+def likely_group(layout: ColumnLayout, sample: pa.Table) -> str | None:
+    """An ignored column that is named like a user or a machine, and that episodes share."""
+    names = [name for name in layout.ignored if is_unit(name) and name in sample.schema.names]
+    if layout.side.group or not names:
+        return None
+    sample = layout.shaped(sample[:_MOST_ROWS])
+    decoded = Decoder(layout).decode(sample, "")
+    if "key" in decoded.column_names:
+        episodes = to_numpy(decoded["key"])
+    else:
+        starts = rows.episode_starts(to_numpy(decoded["flags"])) | layout.options.one_step
+        episodes = np.cumsum(starts)
+    for name in names:
+        with suppress(pa.ArrowException):
+            ids = cells.texts(cells.unwrapped(sample[name]))
+            pairs = pa.table({"id": ids, "episode": episodes}).group_by(["id", "episode"])
+            count, units = len(np.unique(episodes)), len(ids.unique())
+            if len(pairs.aggregate([])) == count and 1 < units < _SHARED * count:
+                return name
+    return None
 
 
 def _next_columns(layout: ColumnLayout, sample: pa.Table) -> tuple[str, ...]:
