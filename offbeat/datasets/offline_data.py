@@ -80,7 +80,7 @@ class OfflineData:
             store = open_log(log.source, own, self.env, placement=self.placement)
             rule = Holdout(holdout, split_seed, store.manifest.columns.get("group", ()))
             if own.holdout_after is None:
-                split = Split.of(store, rule)
+                split = Split.by(store, rule)
             else:
                 rule = Holdout(after=own.holdout_after, time_column=store.manifest.time_column)
                 split = self.after(store, own.holdout_after)
@@ -155,7 +155,7 @@ class OfflineData:
 
     def after(self, store: PreparedStore, moment: float | str) -> Split:
         """The split at this time, unless some rows have no time or none comes that late."""
-        split = Split.of(store, Holdout(after=moment))
+        split = Split.by(store, Holdout(after=moment))
         census, manifest = take_census(store, split, self.placement), store.manifest
         if census.untimed:
             raise InputError(

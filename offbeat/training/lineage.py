@@ -106,7 +106,7 @@ def unseen_by(record: DatasetRecord, store: PreparedStore, is_ancestor: bool) ->
     manifest, holdout = store.manifest, record.holdout
     split = NOTHING_HELD
     with suppress(InputError):  # without its group or its time, no row is known to be unseen
-        split = Split.of(store, holdout)
+        split = Split.by(store, holdout)
     if record.digest == manifest.digest or (record.decisions or None) == manifest.decisions:
         return split
     if not (record.files and manifest.file_rows):

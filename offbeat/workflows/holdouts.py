@@ -23,7 +23,7 @@ def open_held_out(
     `runs` has the run of each judged policy, by the policy's name. Where every row is unseen, or
     none is, the data has no held-out side, and all of it is to be judged.
     """
-    asked = DataOptions(keep=options.get("keep"), holdout_after=options.get("holdout_after"))
+    asked = DataOptions(keep=options.get("keep", ()), holdout_after=options.get("holdout_after"))
     options = {name: value for name, value in options.items() if name != "holdout_after"}
     options["keep"] = tuple(dict.fromkeys((KEEP_ALL, *asked.keep)))
     jobs = [job for run in runs.values() if (job := run.settings())]
@@ -73,7 +73,7 @@ def _with_columns_of(lineages: Mapping[str, Lineage], source: Any, opened: Opene
                 needed[group_entry(holdout.group)] = None
     for name in needed:
         with suppress(InputError):  # then none of that run's rows counts as held out
-            options = opened.options | {"keep": (*keep, name)}
+            options: dict[str, Any] = opened.options | {"keep": (*keep, name)}
             data, keep = OfflineData(source, env=opened.env, **options), (*keep, name)
     return data
 
@@ -90,7 +90,7 @@ def _futures(lineages: Mapping[str, Lineage], store: PreparedStore) -> Iterator[
         for record in (*lineage.own, *lineage.ancestors):
             if record.holdout.after is not None:
                 with suppress(InputError):
-                    yield Split.of(store, record.holdout)
+                    yield Split.by(store, record.holdout)
 
 
 def _common(data: OfflineData, store: PreparedStore, splits: list[Split]) -> Split | None:

@@ -158,7 +158,7 @@ def _time_column(
     if "time" in options.columns:
         return next(iter(first.named(options.columns["time"], "--column time")), None)
     known = named_columns("time", [*ignored, *roles.get("obs", ()), *roles.get("step", ())])
-    ranked = []
+    ranked: list[tuple[tuple[bool, ...], int, str]] = []
     for name in dict.fromkeys([*known, *ignored[:_MOST_TRIED]]):
         array, words = first.cells(name), plain(name)
         is_dated, is_named = _kind(array) == "time", name in known or _CALENDAR.fullmatch(words)

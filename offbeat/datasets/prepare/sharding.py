@@ -71,11 +71,11 @@ class Summary:
     weight_sum: float = 0.0
     shards: list[ShardInfo] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
-    decisions: list[bytes] = field(default_factory=list)
-    places: np.ndarray | int = 0  # two checksums for each file, as `FileRows` has them
     outliers: dict[str, Outlier] = field(default_factory=dict)
     return_sample: np.ndarray = field(default_factory=lambda: np.zeros(0))
     action_samples: list[np.ndarray] = field(default_factory=list)
+    decisions: list[bytes] = field(default_factory=list)
+    places: np.ndarray | int = 0  # two checksums for each file, as `FileRows` has them
 
     def absorb(self, other: "Summary") -> None:
         self.tally += other.tally

@@ -42,7 +42,12 @@ class Split:
     others: tuple["Split", ...] = ()  # a row is held out only if all of these hold it out too
 
     @classmethod
-    def of(cls, store: PreparedStore, holdout: Holdout) -> "Split":
+    def of(cls, store: PreparedStore, share: float, seed: int) -> "Split":
+        """By the store's declared group, if it has one."""
+        return cls.by(store, Holdout(share, seed, store.manifest.columns.get("group", ())))
+
+    @classmethod
+    def by(cls, store: PreparedStore, holdout: Holdout) -> "Split":
         """Raises `MissingColumn` if the store lacks the group or the time that it goes by."""
         manifest, share, seed = store.manifest, holdout.share, holdout.seed
         if holdout.after is not None:
@@ -209,6 +214,6 @@ def parts_groups(store: PreparedStore, split: Split) -> bool:
         shard = read_shard(place, split.kept)
         groups, held, steps = to_numpy(shard["group"]), split.held_out(shard), trained_rows(shard)
         sides = [np.union1d(sides[side], groups[steps & (held == side)]) for side in (0, 1)]
-        if np.isin(*sides, assume_unique=True).any():
+        if np.isin(sides[0], sides[1], assume_unique=True).any():
             return False
     return True
