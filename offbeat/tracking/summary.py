@@ -23,13 +23,15 @@ _UNCHECKED = (
 
 def number(value: float, decimals: int | None = None, signed: bool = False) -> str:
     """Without an exponent, and never rounded to 0, since a sign can be the whole answer."""
+    if abs(value) < 1e-12 * 0.1 ** (decimals or 0):  # only the noise of arithmetic
+        return "0"
     sign = "+" if signed and value > 0 else ""
-    if value and not 1e-9 <= abs(value) < 1e15:
+    if not 1e-9 <= abs(value) < 1e15:
         return f"{sign}{value:.3g}"
     if abs(value) >= 1000 or (decimals is not None and round(value, decimals)):
         return f"{sign}{value:,.{decimals or 0}f}"
     digits = 4 if decimals is None else 1
-    return sign + np.format_float_positional(value + 0.0, digits, fractional=False, trim="-")
+    return sign + np.format_float_positional(value, digits, fractional=False, trim="-")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,6 @@ class Summary:
         self.unit = "decision" if self.is_one_step else "episode"
         self.verdict = self._label(outcome["verdict"])
         self.reasons: list[str] = outcome["reasons"]
-        self.notice = _UNCHECKED if self._is_old else ""
         self.assumptions: list[str] = outcome.get("assumptions", [])
         self.would_settle: list[str] = outcome.get("would_settle", [])
         self.guards: list[dict[str, Any]] = outcome.get("guards", [])
@@ -118,6 +119,13 @@ class Summary:
         if self.unmet_guards and self.verdict == "better":
             return f"{line}, but a guard may not hold"
         return line
+
+    @property
+    def notice(self) -> str:
+        """Why the figures are not to be taken as they stand."""
+        if self.gain.value is not None and any(c["status"] == "failed" for c in self.checks):
+            return "A check has failed, so these figures may mislead."
+        return _UNCHECKED if self._is_old else ""
 
     @property
     def gain_name(self) -> str:

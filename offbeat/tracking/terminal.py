@@ -64,7 +64,8 @@ def _checks(summary: Summary) -> Iterator[str]:
             passed.append(each["title"].lower())
             continue
         yield from _bullets([f"{plain(each['status'])}: {each['title']} ({each['name']})."])
-        for text in (each["message"], each["advice"]):
+        is_said = each["message"] in summary.reasons
+        for text in ("" if is_said else each["message"], each["advice"]):
             yield from _wrapped(text, "    ", "    ")
     if passed:
         yield from _bullets([f"Passed: {', '.join(passed)}."])

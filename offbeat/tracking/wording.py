@@ -13,6 +13,8 @@ CHECKS = {
     "rare_rewards": "Rare huge rewards",
     "leak": "Features that give the reward away",
     "reward": "Choice of reward",
+    "holdout": "Judging on episodes that were not trained on",
+    "agreement": "Agreement between estimators",
 }
 ESTIMATORS = {
     "is": "Importance sampling",

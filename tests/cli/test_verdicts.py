@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -5,7 +6,7 @@ from offbeat import InputError
 from offbeat.cli.evaluate import outcome_lines
 from offbeat.cli.main import cli
 from offbeat.tracking.run_files import RunFiles
-from tests.support import FIXTURES
+from tests.support import FIXTURES, write_log
 from tests.tracking.outcomes import check, outcome, span, subgroup, untrusted, with_everything
 
 
@@ -83,3 +84,37 @@ def test_a_question_about_a_verdict_needs_a_log(flags):
     arguments = ["evaluate", "run", "--env", "CartPole-v1", *flags.split()]
     with pytest.raises(InputError, match=f"{flags.split()[0]} goes with --data"):
         CliRunner().invoke(cli, arguments, catch_exceptions=False)
+
+
+@pytest.fixture
+def judge(tmp_path):
+    """On a log in which action 1 brings more clicks, and more refunds."""
+    random = np.random.default_rng(0)
+    action = random.integers(2, size=2000)
+    log = {"obs": random.normal(size=2000), "action": action, "propensity": np.full(2000, 0.5)}
+    log |= {name: 1.0 * (random.random(2000) < 0.1 + 0.4 * action) for name in ("reward", "refund")}
+    file = write_log(tmp_path / "log.parquet", region=["north", "south"] * 1000, **log)
+
+    def run(line):
+        arguments = [*line.split(), "--data", str(file), "--one-step", "--require-better"]
+        return CliRunner().invoke(cli, arguments, catch_exceptions=False)
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_broken_guard_exits_3_although_the_verdict_is_better(judge, tmp_path):
+    questions = "--against always:0 --by region --outcome refund --hidden-odds 1.1 --assume drift"
+    page = tmp_path / "verdict.html"
+    result = judge(f"evaluate always:1 {questions} --guard refund<=+0.05 --report {page}")
+    assert (result.exit_code, "Verdict: better" in result.stdout) == (3, True)
+    assert "region = north" in result.stdout
+    assert "Better than always:0, but it breaks a guard" in page.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("against", "status"), [("", 0), ("--against always:1", 3)])
+def test_select_says_what_its_exit_status_compares(judge, against, status):
+    policies = "always:0 uniform" if against else "always:0 always:1"
+    result = judge(f"select {policies} {against}")
+    assert (result.exit_code, "use --against" in result.stderr) == (status, not against)

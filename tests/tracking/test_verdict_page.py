@@ -86,6 +86,12 @@ def test_a_gain_that_is_only_bounded_gets_no_point_and_the_failed_check_comes_fi
     assert "What to do: Observe age." in words(shown)
 
 
+def test_figures_that_a_failed_check_puts_in_doubt_say_so(page):
+    doubtful = outcome(verdict="cannot_tell", checks=[outcomes.check("drift", "failed")])
+    assert "may mislead" in top(page(doubtful))
+    assert "may mislead" not in top(page(outcome()))
+
+
 @pytest.mark.parametrize("make", [outcome, old_outcome, untrusted])
 def test_one_step_has_each_estimator_once_and_no_plural(page, make):
     one, several = (words(page(make() | {"horizon": steps, "episodes": 1})) for steps in (1, 2))
@@ -144,6 +150,7 @@ def test_a_short_curve_is_a_table_and_metrics_have_plain_names(run, points, is_d
         (span(0.5123, 0.00002, 1.0246), "+0.51 (+0.00002 to +1.02)"),
         (span(3e-5, 1e-5, 5e-5), "+0.000030 (+0.000010 to +0.000050)"),
         (span(12345.6, -2000.2, 26691.4), "+12,346 (-2,000 to +26,691)"),
+        (span(-5e-17, -0.15, 0.35), "0 (-0.15 to +0.35)"),
         (span(0.0, -0.0, 0.0), "0 (0 to 0)"),
         (span(None, float("-inf"), 1.0), "unknown"),
     ],
