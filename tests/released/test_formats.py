@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from offbeat import Job, OfflineData, Sweep, Trainer, export_policy, load_policy
+from offbeat.errors import InputError
 from offbeat.tracking.html.report import write_report
 from offbeat.tracking.run_files import RunFiles
 from tests.support import FIXTURES
@@ -30,6 +31,17 @@ def test_the_store_holds_the_rows_of_its_log(stored):
     assert (old.accounting, old.spec) == (new.accounting, new.spec)
     [found], [expected] = old.sample(90)[0], new.sample(90)[0]
     np.testing.assert_equal(found, expected)
+
+
+def test_a_store_of_the_second_format_is_its_log_without_side_columns():
+    store = FIXTURES / "formats/store-v2"
+    old = OfflineData(store, keep="*", holdout=0.5)
+    where = old.manifests[0].options.where
+    new = OfflineData(FIXTURES / "released/log.parquet", keep="*", holdout=0.5, where=where)
+    assert where and not old.manifests[0].kept
+    assert (old.digest, old.spec) == (new.digest, new.spec)
+    with pytest.raises(InputError, match="again with --keep reward"):
+        OfflineData(store, keep="reward")
 
 
 def test_a_checkpoint_and_a_policy_act(stored):

@@ -11,6 +11,7 @@ from offbeat import Job, OfflineData, Trainer
 from offbeat.datasets.streaming.blocks import blocks_of
 from offbeat.errors import InputError
 from offbeat.training.config.remembered import data_options_of
+from offbeat.training.config.secrets import without_secrets
 from offbeat.workflows.plan import Plan
 
 ROW = np.arange(48)
@@ -21,7 +22,7 @@ QUICK = {"algo": {"name": "bc", "hidden": [4]}, "updates": 2, "mlflow": {"enable
 def log(**more):
     """Episodes of five steps, an hour apart. The observation is the row's number."""
     columns = {"episode": ROW // 5, "step": ROW % 5, "obs": ROW * 1.0, "action": ROW % 2}
-    ends = (ROW % 5 == 4) | (ROW == ROW[-1])
+    ends = (ROW % 5 == 4) | (ROW[-1] == ROW)
     return pa.table(columns | {"reward": ROW * 0.5, "terminated": ends} | more)
 
 
@@ -76,6 +77,8 @@ def test_the_job_key_stands_at_the_top_or_under_data_and_a_sweeps_default_yields
     for own in ({"data": "log", "holdout_after": 3}, {"data": {"source": "a", "holdout_after": 3}}):
         [member] = Plan.of(sweep | own).members
         assert (member.job.holdout, member.job.data.holdout_after) == (0, 3)
+    stored = without_secrets(sweep | {"data": "log", "holdout_after": date(2024, 1, 2)})
+    assert Plan.of(stored).members[0].job.data == job.data
 
 
 @pytest.mark.slow

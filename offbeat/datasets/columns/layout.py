@@ -67,6 +67,11 @@ class ColumnLayout:
         return name not in self._ignored
 
     @cached_property
+    def tolerated(self) -> frozenset[str]:
+        """The columns that are read only to be kept."""
+        return frozenset(self.ignored) - self._ignored - {*self.side.grouping}
+
+    @cached_property
     def _ignored(self) -> frozenset[str]:
         return frozenset(name for name in self.ignored if plain(name) not in self.side.sources)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -67,6 +67,14 @@ class Declared:
     options: Mapping[str, Any] = field(default_factory=dict)  # other data options that it implies
     notes: tuple[str, ...] = ()  # what was settled, in sentences for the user
     warnings: tuple[str, ...] = ()  # what was left open, each naming the cause and the option
+
+
+@runtime_checkable
+class Tolerant(Protocol):
+    """A choice of columns, some of which are only kept on the side and must never stop a read."""
+
+    @property
+    def tolerated(self) -> Container[str]: ...
 
 
 class Reader(ABC):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
 from offbeat.core.uris import public_uri
@@ -51,6 +52,8 @@ def without_secrets(value: Any, path: tuple[str, ...] = ()) -> Any:
         return {str(key): without_secrets(each, (*path, str(key))) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [without_secrets(each, path) for each in value]
+    if isinstance(value, date) and path == ("holdout_after",):  # as YAML reads 2024-01-31
+        return value.isoformat()
     if not isinstance(value, str | int | float | None):
         return f"{_MARKER}{type(value).__name__}>"
     where = ".".join(path)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from offbeat import OfflineData
+from offbeat.datasets.inspection import describe_data
 from offbeat.datasets.logs import open_log
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.storage.places import Place
@@ -91,6 +92,32 @@ def test_an_odd_or_absent_cell_is_blank_and_no_bad_row(tmp_path):
     table = stored(OfflineData([tmp_path / "1.csv", tmp_path / "2.parquet"], keep="*"))
     for name in ("kept.price", "kept.day"):
         assert np.isnan(table[name].to_numpy()).tolist() == [False] * 59 + [True] * 61
+
+
+@pytest.mark.parametrize("cell", ["1,234", "[" * 40 + "]" * 40], ids=["comma", "deep"])
+def test_a_cell_that_the_reader_would_refuse_is_blank_in_a_kept_column(tmp_path, cell):
+    table = pa.concat_tables([log(price=["7"] * ROWS)] * 2).drop_columns(["episode", "step"])
+    table = table.set_column(0, "obs", [np.arange(2 * ROWS)]).drop_columns("reward")
+    pacsv.write_csv(table, tmp_path / "1.csv")
+    pacsv.write_csv(table[:3].set_column(3, "price", [["7", cell, "7"]]), tmp_path / "2.csv")
+    prices = stored(OfflineData(str(tmp_path / "*.csv"), keep="*"))["kept.price"].to_numpy()
+    assert (np.isnan(prices).sum(), np.nanmax(prices)) == (1, 7)
+
+
+@pytest.mark.parametrize(
+    ("users", "options", "expected"),
+    [
+        (np.arange(ROWS) // 12, {}, "user_id"),
+        (np.arange(ROWS) // 3, {}, None),
+        (np.arange(ROWS) // 3, {"one_step": True}, "user_id"),
+        (np.arange(ROWS) // 12, {"columns": {"group": "user_id"}}, None),
+    ],
+)
+def test_an_id_that_episodes_share_is_suggested_as_the_group(users, options, expected):
+    data = OfflineData(log(user_id=users), **options)
+    assert any("pass --column group=user_id" in line for line in describe_data(data)) == bool(
+        expected
+    )
 
 
 def test_the_star_keeps_at_most_64_and_ids_first():

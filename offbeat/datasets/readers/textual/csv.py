@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 
 from offbeat.datasets import limits
-from offbeat.datasets.readers.base import runs
+from offbeat.datasets.readers.base import Tolerant, runs
 from offbeat.datasets.readers.textual.csv_layout import (
     SEPARATORS,
     CsvLayout,
@@ -51,14 +51,16 @@ class CsvReader(TextReader):
             raise text.error(layout.header_line, problem)
         body = Block(layout.header_line + 1, sample.split("\n", layout.header_line)[-1])
         wanted = [name for name in layout.names if columns is None or name in columns]
-        marks = DecimalMarks(text.name, layout.separator)
+        tolerated = columns.tolerated if isinstance(columns, Tolerant) else ()
+        marks = DecimalMarks(text.name, layout.separator, tolerated)
         parser, rows_before = _Parser(text, layout), 0
         if text.hints.rules > 1:
             blocks = _joined(blocks, min(layout.width * _COLUMN_LENGTH, _LONGEST_BLOCK))
         for block in parser.whole_rows(chain([body], blocks)):
             table = marks.normalised(_tidied(parser.table(block)), wanted or layout.names)
             if text.hints.rules > 1 and any(bracket in block.text for bracket in "[{("):
-                _check_nesting(text, table, rows_before)
+                strict = [name for name in table.column_names if name not in tolerated]
+                _check_nesting(text, table.select(strict), rows_before)
             rows_before += len(table)
             yield table
 

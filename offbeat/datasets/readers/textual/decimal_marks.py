@@ -1,6 +1,7 @@
 """Rewrites numbers that have decimal commas or thousands marks, such as 1.234,5, as 1234.5."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,10 +36,12 @@ class DecimalMarks:
     """Learns from one file's tables, in order, which marks each column uses.
 
     Only 1,234 and 1.234 can be read two ways. Other cells of the column settle them, or else
-    the other columns do; failing both, the file is refused.
+    the other columns do; failing both, the file is refused, or in a tolerated column the cell is
+    left empty.
     """
 
-    def __init__(self, file_name: str, separator: str) -> None:
+    def __init__(self, file_name: str, separator: str, tolerated: Container[str] = ()) -> None:
+        self._tolerated = tolerated
         self._file_name = file_name
         self._separator = separator
         self._marks: dict[str, set[str]] = defaultdict(set)  # column -> decimal marks seen
@@ -75,6 +78,8 @@ class DecimalMarks:
             is_decimal = marks == {mark} or (mark == "." and "," not in marks)
             is_thousands = marks == {_OTHER[mark]} and name in self._grouping
             if not is_decimal and not is_thousands and _holds(cells, mark):
+                if name in self._tolerated:
+                    cells = pc.if_else(_matches(cells, _doubtful(mark)), None, cells)
                 self._refuse_doubtful(name, cells, mark)
         if name in self._grouping and len(marks) == 1:
             (mark,) = marks
