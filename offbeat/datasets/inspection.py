@@ -39,7 +39,6 @@ def inspection_facts(data: OfflineData) -> dict[str, Any]:
         "digest": manifest.digest,
         "columns": manifest.columns,
         "ignored_columns": manifest.ignored_columns,
-        "kept": manifest.kept,
         "time_column": manifest.time_column,
         "time_limit": manifest.options.time_limit,
         "observations": {"shape": observations.shape, **asdict(observations)},

@@ -123,7 +123,8 @@ def _first_held(store: PreparedStore, after: float | str, name: str | None) -> t
     if name is None or manifest.kept.get(name) not in ("time", "number"):
         is_old = manifest.options.keep == ()
         raise MissingColumn(
-            f"{manifest.name}: {flag} needs a column that says when each row happened. "
+            f"{manifest.name}: {flag} needs a column that says when each row happened, "
+            "as a number or in ISO 8601, such as 2024-01-31 09:30. "
             + "This store has none, so convert the original log again. " * is_old
             + "Name it with --column time=NAME."
         )
