@@ -1,84 +1,40 @@
-"""The logged episodes that policies are judged on, and the return that they are judged by."""
+"""The logged episodes that policies are judged on."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Self
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 
-from offbeat.algos.estimators.folds import FOLDS
-from offbeat.datasets.columns.rows import hashed, to_numpy
+from offbeat.core.spaces import choices_of
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.datasets.storage.store import read_shard, to_episodes
 from offbeat.datasets.streaming.blocks import Block, blocks_of
 from offbeat.errors import InputError
+from offbeat.evaluation.design import blocks as reading
+from offbeat.evaluation.design.blocks import KEPT, Columns, KeyedBlock
+from offbeat.evaluation.design.returns import ReturnDefinition, settle_horizon, share_lasting
+from offbeat.evaluation.design.rewards import Rewards
+from offbeat.evaluation.design.survey import Survey
+from offbeat.evaluation.design.units import find_grouping
 from offbeat.learners.backend import BackendName
 from offbeat.prelearners.episodes import Episodes
 from offbeat.runtime.pipelines import map_blocks, map_items
 
-Columns = dict[str, np.ndarray]
-
-_FEW_CUT, _MOST_CUT = 0.1, 0.25  # shares of the episodes
-
-
-@dataclass(frozen=True)
-class ReturnDefinition:
-    """The return over an episode's first `horizon` steps, discounted by `gamma`.
-
-    Every estimate, the logged baseline and a checking rollout all measure this.
-    """
-
-    gamma: float
-    horizon: int
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.gamma <= 1 or self.horizon < 1:
-            raise InputError("gamma must be from 0 to 1, and horizon at least 1.")
-
-    @property
-    def span(self) -> float:
-        """The return of a reward of 1 at every step."""
-        return float(self.remaining(np.zeros(1))[0])
-
-    def remaining(self, step: np.ndarray) -> np.ndarray:
-        left = np.maximum(self.horizon - step, 0).astype(np.float64)
-        return left if self.gamma == 1 else (1 - self.gamma**left) / (1 - self.gamma)
-
-    def clock(self, step: np.ndarray) -> np.ndarray:
-        """The share of the return still to come, the time, and the nearness of the end."""
-        left = np.maximum(self.horizon - step, 1)
-        parts = self.remaining(step) / self.span, 2 * step / self.horizon - 1, 1 / left
-        return np.stack(parts, axis=1, dtype=np.float32)
-
-    def __str__(self) -> str:
-        discount = "" if self.gamma == 1 else f", discounted by {self.gamma:g}"
-        return "reward" if self.horizon == 1 else f"return over {self.horizon:,} steps{discount}"
-
-
 Yardstick = ReturnDefinition
 
+_SAMPLE_BYTES, _FEWEST_SAMPLED = 200 << 20, 30  # episodes
+_FEW_EPISODES, _STRETCH_UNITS = 100, 100
+
 
 @dataclass(frozen=True)
-class KeyedBlock(Block):
-    """Its rows also have their episode's `key` and `fold`."""
+class Shortfall:
+    """The default horizon stops short of the `steps` that episodes can last."""
 
-    half: int | None = None  # 0 or 1, to take only that half of the episodes
-    segment: int | None = None  # a continuing log is cut into episodes of this length
-
-    def load(self) -> Episodes:
-        table = read_shard(self.shard)
-        episodes, key = to_episodes(table), to_numpy(table["episode"])
-        if self.segment:
-            key = key + hashed((episodes.step // self.segment).astype(np.uint64))
-            episodes = replace(episodes, step=episodes.step % self.segment)
-        draw = (hashed(key) >> np.uint64(8)).astype(np.int64)
-        wanted = self.split.held_out(table) == self.held_out
-        if self.half is not None:
-            wanted &= draw // FOLDS % 2 == self.half
-        keyed = episodes.with_columns(key=key.view(np.int64), fold=draw % FOLDS)
-        return self.conformance.apply(keyed.cut(wanted))
+    steps: int
+    is_time_limit: bool
+    share_going_on: float
 
 
 @dataclass(frozen=True)
@@ -91,147 +47,235 @@ class Evidence:
     extra: Sequence[KeyedBlock] = ()
     warnings: tuple[str, ...] = ()
     backend: BackendName = "auto"  # of the learners that fit the models
+    shortfall: Shortfall | None = None
 
     @classmethod
     def of(cls, data: OfflineData, gamma: float, horizon: int | None) -> Self:
         """The held-out episodes of `data`, or all if it holds none out."""
-        if not data.spec.has_rewards:
-            raise InputError(
-                f"{data.manifests[0].name}: it has no rewards to judge a policy by. "
-                "Name their column with --column reward=NAME."
-            )
-        warnings, counts = [], data.accounting
-        segment = horizon if counts.episodes == 1 else None
-        if pieces := [each.name for each in data.manifests if each.is_fragmented]:
-            raise InputError(
-                f"{pieces[0]}: its rows are in no order and cannot be joined into whole episodes, "
-                "so it shows no returns to compare a policy's with."
-            )
-        if counts.episodes == 1 and not (horizon and 2 * horizon <= counts.transitions):
-            raise InputError(
-                f"{data.manifests[0].name}: it is one episode, so it has only one start. Pass "
-                "--horizon H to judge stretches of H steps, or --one-step for single decisions."
-            )
-        blocks = _keyed(data, held_out=bool(data.held_out_transitions), segment=segment)
-        if segment:
-            warnings.append(
-                f"The log is one episode, and its stretches of {segment:,} steps stand in for "
-                "episodes. If they depend on one another, the intervals are too narrow."
-            )
-            horizon = segment
+        _refuse_unusable(data, horizon)
+        first = cls(data, ReturnDefinition(gamma, horizon or 1), _keyed(data, _is_split(data)))
+        evidence = first._from_true_starts()
+        terminated, cut = Counter[int](), Counter[int]()
+        for some in map_items(reading.lengths, evidence.scored, on_ray=evidence.on_ray):
+            terminated, cut = terminated + some[0], cut + some[1]
+        if horizon and _is_continuing(data, horizon, cut):
+            evidence = first._in_stretches()
         else:
-            found = list(map_items(_lengths, blocks, on_ray=_on_ray(data)))
-            terminated, cut = (sum(side, Counter[int]()) for side in zip(*found, strict=True))
-            is_given, cuts = horizon is not None, sum(each.cuts for each in data.manifests)
-            horizon = settle_horizon(horizon, data.manifests[0].options.time_limit, terminated, cut)
-            if cuts and not is_given and horizon < max(terminated + cut):
-                raise InputError(
-                    f"{data.manifests[0].name}: --where or --max-gap cut its episodes in {cuts:,} "
-                    "places, so their lengths do not show how far ahead a decision matters. Say "
-                    "how many steps count with --horizon H."
-                )
-            if cuts:
-                warnings.append(
-                    f"{cuts:,} of the episodes are pieces that begin where --where or --max-gap "
-                    "cut another, so the estimates are not from true starts. If the pieces depend "
-                    "on one another, the intervals are too narrow."
-                )
-            if short := sum(count for length, count in cut.items() if length < horizon):
-                warnings.append(
-                    f"{short:,} episodes were cut off before step {horizon:,}, and are not scored."
-                )
-        if late := sum(manifest.late_starts for manifest in data.manifests):
-            warnings.append(
-                f"{late:,} episodes begin at a step numbered above 1. If their beginnings were not "
-                "logged, the estimates are from where the log begins and not from true starts."
-            )
-        if any(block.conformance.weight is not None for block in blocks):
-            warnings.append("Weights are not used here: every episode counts once.")
-        return cls(data, ReturnDefinition(gamma, horizon), blocks, (), tuple(warnings))
+            evidence = evidence._with_horizon(horizon, terminated, cut)
+        if any(block.conformance.weight is not None for block in evidence.scored):
+            evidence = evidence._warned("Weights are not used here: every episode counts once.")
+        return evidence._grouped()
 
     def halves(self) -> tuple[Self, Self]:
         """One to pick a policy on, whose models also get the training episodes; one to confirm."""
-        picking, confirming = ([replace(block, half=n) for block in self.scored] for n in (0, 1))
-        training = []
-        if self.data.held_out_transitions:
-            training = _keyed(self.data, held_out=False, segment=self.scored[0].segment)
-        return replace(self, scored=picking, extra=training), replace(self, scored=confirming)
+        return replace(self._read(half=0), extra=self._training()), self._read(half=1)
+
+    def measuring(self, column: str) -> Self:
+        """With a kept column in place of the reward."""
+        return self._read(reward=column)
 
     @property
     def on_ray(self) -> bool:
-        return _on_ray(self.data)
+        size = sum(shard.bytes for each in self.data.manifests for shard in each.shards)
+        return self.data.placement.streams_on_ray(size)
+
+    @property
+    def group_column(self) -> str | None:
+        """What makes a unit of several episodes, whether it was declared or found."""
+        found = self.scored[0].grouping
+        declared = self.data.manifests[0].columns.get("group", ())
+        return found.column if found else ", ".join(declared) or None
+
+    @cached_property
+    def survey(self) -> Survey:
+        horizon = self.yardstick.horizon
+        has_units = self.group_column or self.scored[0].segment or self.data.manifests[0].cuts
+        parts = self.episodes(partial(reading.plain_rows, horizon), with_cut=True)
+        return Survey(parts, horizon, bool(has_units))
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        """Of the whole log, since a rare one may have fallen among the training episodes."""
+        every = [*self._read(half=None).scored, *self._training()]
+        return Rewards.joined(map_items(reading.rewards_in, every, on_ray=self.on_ray))
+
+    @cached_property
+    def side(self) -> Columns:
+        """The `sample` without its observations, and with the columns that play no role."""
+        names = tuple(self.data.manifests[0].kept)
+        return self._read(kept=names).sample(partial(reading.plain_rows, self.yardstick.horizon))
+
+    def sample(self, make_rows: Callable[[Episodes], Columns]) -> Columns:
+        """The rows of as many episodes as the checks hold in memory. They are always the same."""
+        space, counts = self.data.spec.observations, self.data.accounting
+        row_bytes = 300 + 16 * space.size + 2 * space.pixels + 24 * len(self.data.manifests[0].kept)
+        rows = sum(block.transitions for block in self.scored)
+        length = self.scored[0].segment or counts.transitions / counts.episodes
+        scored = rows * min(self.yardstick.horizon / length, 1)
+        share = max(_SAMPLE_BYTES / (row_bytes * scored), _FEWEST_SAMPLED * length / rows)
+        parts = list(self._read(share=share).episodes(make_rows, with_cut=True))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def episodes(
-        self, make_rows: Callable[[Episodes], Columns], with_extra: bool = False
+        self,
+        make_rows: Callable[[Episodes], Columns],
+        with_extra: bool = False,
+        with_cut: bool = False,
     ) -> Iterator[Columns]:
-        """Rows of whole episodes, a block at a time. `starts` marks the first of each."""
+        """Rows of whole episodes, a block at a time. `starts` marks the first of each.
+
+        `with_cut` adds those that were cut off before the horizon, whose last row `is_cut`.
+        """
         for blocks in (self.scored, self.extra if with_extra else ()):
             carried: Columns = {}
             for rows in map_blocks(partial(_rows, make_rows), blocks, on_ray=self.on_ray):
+                if not len(rows["key"]):
+                    continue
                 if carried:
                     rows = {name: np.concatenate([carried[name], rows[name]]) for name in rows}
-                whole, carried = self._split_off_whole(rows)
-                if whole:
-                    yield whole
+                whole, carried = self._split_off_whole(rows, with_cut, may_go_on=True)
+                yield from filter(None, [whole])
+            if carried:
+                yield from filter(None, self._split_off_whole(carried, with_cut, False)[:1])
 
-    def _split_off_whole(self, rows: Columns) -> tuple[Columns, Columns]:
-        """The whole episodes, and the last one if it may go on in the next block."""
-        if not len(rows["key"]):
-            return {}, {}
+    def _split_off_whole(
+        self, rows: Columns, with_cut: bool, may_go_on: bool
+    ) -> tuple[Columns, Columns]:
+        """The episodes from their starts, and the last one if it may go on in the next block."""
         step, key = rows["step"], rows["key"]
         starts = np.append(True, (key[1:] != key[:-1]) | (np.diff(step) != 1))
-        first = np.flatnonzero(starts)
-        last = np.append(first[1:], len(starts)) - 1
-        has_ended = rows["terminated"][last] | (step[last] == self.yardstick.horizon - 1)
-        kept = (has_ended & (step[first] == 0))[np.cumsum(starts) - 1]
-        whole = {name: values[kept] for name, values in (rows | {"starts": starts}).items()}
-        carried = {} if has_ended[-1] else {name: v[first[-1] :] for name, v in rows.items()}
-        return whole if kept.any() else {}, carried
+        first, is_last = np.flatnonzero(starts), np.append(starts[1:], True)
+        is_cut = is_last & ~rows["terminated"] & (step < self.yardstick.horizon - 1)
+        wanted = (step[first] == 0) & (with_cut | ~is_cut[is_last])
+        is_open = may_go_on and is_cut[-1]
+        wanted[-1] &= not is_open
+        kept = wanted[np.cumsum(starts) - 1]
+        marked = rows | {"starts": starts, "is_cut": is_cut}
+        whole = {name: values[kept] for name, values in marked.items()} if kept.any() else {}
+        return whole, {name: v[first[-1] :] for name, v in rows.items()} if is_open else {}
 
+    def _read(self, **how: Any) -> Self:
+        return replace(self, scored=[replace(block, **how) for block in self.scored])
 
-def settle_horizon(
-    wanted: int | None, limit: int | None, terminated: Counter[int], cut: Counter[int]
-) -> int:
-    """By default, as many steps as the log shows of nearly all its episodes. Keys are lengths."""
-    total, longest = terminated.total() + cut.total(), max([*terminated, *cut], default=1)
+    def _warned(self, warning: str) -> Self:
+        return replace(self, warnings=(*self.warnings, warning))
 
-    def reached_by_all_but(share: float) -> float:
-        allowed = max(int(share * total), total > 2)
-        for length in sorted(cut):
-            if (allowed := allowed - cut[length]) < 0:
-                return length
-        return np.inf
+    def _training(self) -> list[KeyedBlock]:
+        own = vars(self.scored[0]).keys() - Block.__dataclass_fields__.keys() - {"half"}
+        how = {name: getattr(self.scored[0], name) for name in own}
+        return _keyed(self.data, False, **how) if _is_split(self.data) else []
 
-    if wanted is None:
-        return max(int(min(longest, limit or longest, reached_by_all_but(_FEW_CUT))), 1)
-    if wanted > (most := reached_by_all_but(_MOST_CUT)):
-        short = sum(count for length, count in cut.items() if length < wanted)
-        raise InputError(
-            f"--horizon {wanted}: {short:,} of the {total:,} episodes were cut off sooner, so the "
-            f"log does not show that return. Use {most:.0f} or less."
+    def _from_true_starts(self) -> Self:
+        """An export's window cuts off beginnings. What is left of those episodes is no start."""
+        if not (late := sum(manifest.late_starts for manifest in self.data.manifests)):
+            return self
+        firsts, [column, *_] = Counter[float](), self.data.manifests[0].columns.get("step", [""])
+        for some in map_items(
+            partial(reading.first_steps, column), self.scored, on_ray=self.on_ray
+        ):
+            firsts += some
+        start = min(firsts, default=None)
+        if start in (0, 1) and firsts[start] >= firsts.total() / 10:
+            return self._read(numbering=(column, int(start)))._warned(
+                f"{firsts.total() - firsts[start]:,} episodes are not scored, since the log lacks "
+                "their first steps."
+            )
+        return self._warned(
+            f"{late:,} episodes begin at a step numbered above 1. If their beginnings were not "
+            "logged, the estimates are from where the log begins and not from true starts."
         )
-    return wanted
+
+    def _in_stretches(self) -> Self:
+        horizon = self.yardstick.horizon
+        stretches = sum(block.transitions for block in self.scored) // horizon
+        together = max(stretches // _STRETCH_UNITS, 1)
+        return self._read(segment=horizon, segments_a_unit=together)._warned(
+            f"The log's episodes have no natural ends, so their stretches of {horizon:,} steps "
+            f"stand in for episodes. If a stretch depends on what was more than "
+            f"{together * horizon:,} steps earlier, the intervals are too narrow."
+        )
+
+    def _with_horizon(self, given: int | None, terminated: Counter[int], cut: Counter[int]) -> Self:
+        [manifest, *_], longest = self.data.manifests, max([*terminated, *cut], default=1)
+        limit, cuts = manifest.options.time_limit, sum(each.cuts for each in self.data.manifests)
+        horizon = settle_horizon(given, limit, terminated, cut)
+        if cuts and not given and (horizon < longest or not (terminated or limit == horizon)):
+            raise InputError(
+                f"{manifest.name}: --where or --max-gap cut its episodes in {cuts:,} places, so "
+                "their lengths do not show how far ahead a decision matters. Say how many steps "
+                "count with --horizon H."
+            )
+        evidence = replace(self, yardstick=replace(self.yardstick, horizon=horizon))
+        if not given and horizon < (limit or longest):
+            going_on = share_lasting(horizon, terminated, cut)
+            evidence = replace(
+                evidence, shortfall=Shortfall(limit or longest, bool(limit), going_on)
+            )
+        if not cuts:
+            return evidence
+        return evidence._warned(
+            f"{cuts:,} of the episodes are pieces that begin where --where or --max-gap cut "
+            "another, so the estimates are not from true starts. If the pieces depend on one "
+            "another, the intervals are too narrow."
+        )
+
+    def _grouped(self) -> Self:
+        manifest = self.data.manifests[0]
+        if self.group_column or not manifest.kept or self.survey.episodes < 2:
+            return self
+        rows, space = self.side, self.data.spec.actions
+        starts, episode = rows["starts"], np.cumsum(rows["starts"]) - 1
+        of_roles = {
+            n for role in ("action", "reward", "step") for n in manifest.columns.get(role, ())
+        }
+        names = {*manifest.ignored_columns, manifest.time_column} - of_roles
+        columns = {name: rows[KEPT + name][starts] for name in manifest.kept if name in names}
+        choices = choices_of(space)[0].size if choices_of(space) else 0
+        actions, returns = rows["action"][starts], np.bincount(episode, rows["reward"])
+        found = find_grouping(columns, manifest.time_column, actions, choices, returns)
+        return self._read(grouping=found) if found else self
 
 
-def _keyed(data: OfflineData, held_out: bool, segment: int | None) -> list[KeyedBlock]:
+def _refuse_unusable(data: OfflineData, horizon: int | None) -> None:
+    name, counts = data.manifests[0].name, data.accounting
+    if not data.spec.has_rewards:
+        raise InputError(
+            f"{name}: it has no rewards to judge a policy by. "
+            "Name their column with --column reward=NAME."
+        )
+    if pieces := [each.name for each in data.manifests if each.is_fragmented]:
+        raise InputError(
+            f"{pieces[0]}: its rows are in no order and cannot be joined into whole episodes, "
+            "so it shows no returns to compare a policy's with."
+        )
+    if counts.episodes == 1 and not (horizon and 2 * horizon <= counts.transitions):
+        raise InputError(
+            f"{name}: it is one episode, so it has only one start. Pass "
+            "--horizon H to judge stretches of H steps, or --one-step for single decisions."
+        )
+
+
+def _is_continuing(data: OfflineData, horizon: int, cut: Counter[int]) -> bool:
+    """Whether its episodes are only long pieces of a process that has no start or end."""
+    counts, [manifest, *_] = data.accounting, data.manifests
+    if counts.episodes == 1:
+        return True
+    is_long = counts.transitions >= 2 * horizon * counts.episodes
+    if counts.terminated_episodes or manifest.options.time_limit or not is_long:
+        return False
+    are_trials = cut.total() >= 10 and 2 * max(cut.values()) > cut.total()
+    return bool(manifest.cuts) or (counts.episodes < _FEW_EPISODES and not are_trials)
+
+
+def _is_split(data: OfflineData) -> bool:
+    return bool(data.held_out_transitions)
+
+
+def _keyed(data: OfflineData, held_out: bool, **how: Any) -> list[KeyedBlock]:
     blocks = blocks_of(data.members, data.spec, held_out)
-    return [KeyedBlock(**vars(block), segment=segment) for block in blocks if block.transitions]
-
-
-def _on_ray(data: OfflineData) -> bool:
-    size = sum(shard.bytes for each in data.manifests for shard in each.shards)
-    return data.placement.streams_on_ray(size)
+    return [KeyedBlock(**vars(block), **how) for block in blocks if block.transitions]
 
 
 def _rows(make_rows: Callable[[Episodes], Columns], block: Block) -> Columns:
     episodes = block.load()
     return make_rows(episodes) if len(episodes) else {"key": np.zeros(0, np.int64)}
-
-
-def _lengths(block: Block) -> tuple[Counter[int], Counter[int]]:
-    """Of the episodes that end in this block: those that terminate, and those that are cut off."""
-    episodes = block.load()
-    last = np.unique(episodes.last_of(episodes.has_action)[episodes.starts])
-    last = last[episodes.has_action[last] & ~episodes.overlap[last]]
-    lengths, terminated = episodes.step[last] + 1, episodes["terminated"][last]
-    return Counter(lengths[terminated].tolist()), Counter(lengths[~terminated].tolist())

@@ -1,5 +1,7 @@
 """One pass over the scored episodes: all that the estimators find, before any is judged."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from offbeat.algos.estimators.folds import FOLDS
@@ -7,13 +9,14 @@ from offbeat.errors import TrainingError, WorkerLost
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import BehaviourModel, ModelRows
 from offbeat.evaluation.importance import ImportanceSums, Interval, interval, leaving_out
-from offbeat.evaluation.values import FittedValues
-
-_MOST_GROUPS, _FEWEST_GROUPS, _MOST_CELLS = 200, 20, 1_000_000
+from offbeat.evaluation.values import FittedValues, RowValues
 
 
 class Findings:
-    """Without a `behaviour` model there is only FQE. `logged` says whose propensities to use."""
+    """FQE is fitted unless `values` are given. `weigh` adds importance sampling.
+
+    Its propensities are the rows' own or, unless they are `logged`, those of the `behaviour` model.
+    """
 
     def __init__(
         self,
@@ -25,31 +28,43 @@ class Findings:
         behaviour: BehaviourModel | None = None,
         weigh: bool = False,
         logged: bool = True,
+        values: Callable[[Columns], RowValues] | None = None,
     ) -> None:
-        definition = self._definition = evidence.yardstick
-        self._behaviour, self._logged = behaviour, logged
-        groups = int(np.clip(_MOST_CELLS // definition.horizon, _FEWEST_GROUPS, _MOST_GROUPS))
-        self.importance = ImportanceSums(groups, definition) if weigh else None
-        self._sums = np.zeros((4, groups))  # episodes, returns, start values and Bellman errors
+        definition, survey = evidence.yardstick, evidence.survey
+        self._definition, self._survey = definition, survey
+        self._behaviour, self._logged, groups = behaviour, logged, survey.groups
+        self.importance = (
+            ImportanceSums(groups, definition, survey.log_stand_ins) if weigh else None
+        )
+        self._sums = np.zeros((3, groups))  # episodes, start values and Bellman errors
+        self._steps = np.zeros((3, groups, definition.horizon))  # rows, rewards and terminations
         self._copies, self._squared_returns = np.zeros(FOLDS), 0.0
         self._unsupported, self.episodes, self.rows = np.zeros(2), 0, 0
-        self.values: FittedValues | None = None
+        self.values = values
         try:
-            self.values = FittedValues(evidence, rows, updates, seed)
+            self.values = values or FittedValues(evidence, rows, updates, seed)
         except WorkerLost:
             raise
         except TrainingError:
             pass  # it diverged, which the other estimators survive
-        for episodes in evidence.episodes(rows.scored):
+        for episodes in evidence.episodes(rows.scored, with_cut=True):
             self._add(episodes)
 
     @property
     def counts(self) -> np.ndarray:
-        return self._sums[0, : self.episodes]
+        return self._sums[0]
 
     @property
     def logged_returns(self) -> np.ndarray:
-        return self._means(self._sums[1])
+        """Each step's mean reward, times the Kaplan-Meier share of episodes that get that far."""
+
+        def mean_return(rows: np.ndarray, rewards: np.ndarray, ends: np.ndarray) -> np.ndarray:
+            rows = np.maximum(rows, 1)
+            going = np.cumprod(1 - ends / rows, axis=1)[:, :-1]
+            means = rewards / rows
+            return np.asarray(means[:, 0] + (going * means[:, 1:]).sum(axis=1))
+
+        return leaving_out(mean_return, *self._steps)
 
     @property
     def return_std(self) -> float:
@@ -59,13 +74,13 @@ class Findings:
     @property
     def fqe(self) -> np.ndarray:
         """The mean start value. Leaving a group out also takes away its pull on the fit."""
-        errors = self._means(self._sums[3])
-        return np.asarray(self._means(self._sums[2]) + errors - errors[0])
+        errors = self._means(self._sums[2])
+        return np.asarray(self._means(self._sums[1]) + errors - errors[0])
 
     @property
     def errors_left(self) -> Interval:
         """What the Bellman errors that are left add up to."""
-        return interval(self._means(self._sums[3]), self.episodes)
+        return interval(self._means(self._sums[2]), self.episodes)
 
     @property
     def variance_between_copies(self) -> float:
@@ -78,27 +93,30 @@ class Findings:
         return float(max(self._unsupported / (self.rows, self.episodes)))
 
     def _means(self, sums: np.ndarray) -> np.ndarray:
-        return leaving_out(np.divide, sums[: self.episodes], self.counts)
+        return leaving_out(np.divide, sums, self.counts)
 
     def _add(self, rows: Columns) -> None:
-        starts, step, groups = rows["starts"], rows["step"], self._sums.shape[1]
-        episode = np.cumsum(starts) - 1
-        group = (self.episodes + episode) % groups
+        starts, step, (groups, horizon) = rows["starts"], rows["step"], self._steps.shape[1:]
+        group = self._survey.groups_of(rows, self.episodes)
         discounted = self._definition.gamma**step * rows["raw_reward"]
         q = v = errors = np.zeros(len(step))
         if self.values:
             values = self.values(rows)
             q, v, errors = values.q, values.v, values.weighted_error
             self._copies += values.every_copys_v[starts].sum(0)
-        for sums, terms in zip(self._sums, (starts, discounted, v * starts, errors), strict=True):
+        for sums, terms in zip(self._sums, (starts, v * starts, errors), strict=True):
             sums += np.bincount(group, terms, groups)
-        self._squared_returns += float(np.square(np.bincount(episode, discounted)).sum())
-        self.episodes, self.rows = self.episodes + int(starts.sum()), self.rows + len(step)
-        if not (behaviour := self._behaviour):
-            return
-        is_unsupported = behaviour.is_unsupported(rows)
-        self._unsupported += is_unsupported.sum(), is_unsupported[starts].sum()
+        for sums, each in zip(self._steps, (None, discounted, rows["terminated"]), strict=True):
+            sums += np.bincount(group * horizon + step, each, sums.size).reshape(sums.shape)
+        returns = np.add.reduceat(discounted, np.flatnonzero(starts))
+        self._squared_returns += float(returns @ returns)
+        self.episodes, self.rows = self.episodes + len(returns), self.rows + len(step)
+        behaviour = self._behaviour
+        if behaviour or "unsupported" in rows:
+            lacks = behaviour.is_unsupported(rows) if behaviour else rows["unsupported"]
+            self._unsupported += lacks.sum(), lacks[starts].sum()
         if self.importance:
-            logged = rows["log_propensity"] if self._logged else behaviour.log_propensity(rows)
-            log_ratio = rows["log_target"] - logged
-            self.importance.add(group, step, log_ratio, rows["raw_reward"], q, v)
+            if behaviour and not self._logged:
+                rows = rows | {"log_propensity": behaviour.log_propensity(rows)}
+            log_ratio = rows["log_target"] - rows["log_propensity"]
+            self.importance.add(group, step, log_ratio, rows["raw_reward"], q, v, rows["is_cut"])

@@ -12,10 +12,10 @@ from offbeat.algos.base import Algorithm
 from offbeat.algos.estimators.behaviour import Behaviour
 from offbeat.algos.nets.distributions import Distribution
 from offbeat.algos.nets.observation import with_observations
-from offbeat.core.scalers import unit_rewards
 from offbeat.core.spaces import Continuous, choices_of, parts_of
 from offbeat.datasets.streaming.stream import Stream
 from offbeat.evaluation.candidates import Candidate, Uniform, log_unit_size
+from offbeat.evaluation.design.blocks import decisions, lacks_next
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.learners.learner import TorchLearner
 from offbeat.policy.policy import torch_generator
@@ -33,15 +33,18 @@ _RAREST_LOGGED = 0.01  # a continuous action is unsupported if rarer than all bu
 class ModelRows(OfflinePreLearner):
     """The steps within the horizon, with the time and with what `candidate` would do there.
 
-    Rewards are divided by `unit`, which makes values about 1. Nothing is bootstrapped past the
-    horizon, and so its last step needs no next observation.
+    Rewards are divided by `unit`, which makes values about 1. A step that was cut off before its
+    next observation cannot be learned from. One that terminated there still could, and so
+    terminations count for less, lest they seem commoner than they are.
     """
 
     def __init__(self, evidence: Evidence, candidate: Candidate | None, history: int) -> None:
         spec, self.yardstick, self.candidate = evidence.data.spec, evidence.yardstick, candidate
         scaling = [ScaleObservations(), ScaleActions(), History(history)]
         super().__init__(spec, scaling, gamma=self.yardstick.gamma)
-        self.unit = unit_rewards(spec).scale[0] * self.yardstick.span
+        rewards = evidence.rewards.moments
+        self.unit = (float(np.hypot(rewards.mean[0], rewards.std[0])) or 1) * self.yardstick.span
+        self._lacking = evidence.survey.share_lacking_next
 
     def transform(self, episodes: Episodes) -> Episodes:
         step, definition = episodes.step, self.yardstick
@@ -57,15 +60,17 @@ class ModelRows(OfflinePreLearner):
         scaled = super().transform(timed)
         if self.candidate:
             scaled = scaled.with_columns(**self.of_candidate(self.candidate, timed, scaled))
-        usable = episodes.transition | (is_last & episodes.has_action)
-        keep = usable & ~episodes.overlap & (step < definition.horizon)
+        lacking = lacks_next(episodes, definition.horizon)
+        counts = 1 - episodes["terminated"] * self._lacking[step.clip(max=definition.horizon - 1)]
         columns = {name: values for name, values in scaled.columns.items() if name != "weight"}
-        return replace(scaled, columns=columns, keep=keep)
+        if self._lacking.any():
+            columns["weight"] = np.where(lacking, 0, counts)
+        return replace(scaled, columns=columns, keep=decisions(episodes, definition.horizon))
 
     def of_candidate(self, candidate: Candidate, raw: Episodes, scaled: Episodes) -> Columns:
         random = random_for(raw)
         own, following = (candidate.choose(raw, prefix, random) for prefix in ("", "next_"))
-        if candidate.is_random:
+        if candidate.is_random and candidate.has_density:
             log_target = candidate.log_propensity(raw)
         else:
             is_same = (own == raw["action"]).reshape(len(raw), -1).all(axis=1)
@@ -130,30 +135,48 @@ class BehaviourModel:
                 break
         learner.close()
         self._network = kept[np.argmax(scores)]
-        if choices := choices_of(self._space):
-            self._threshold = np.log(_RARE) - np.log([choice.size for choice in choices]).sum()
+        if choices_of(self._space):
+            self._threshold = self.log_rare
         else:
             self._threshold = np.quantile(self._log_prob(probe, "action"), _RAREST_LOGGED)
 
+    @property
+    def log_rare(self) -> float:
+        """Of the chance below which a discrete action is hardly ever taken."""
+        return float(np.log(_RARE) - np.log([each.size for each in choices_of(self._space)]).sum())
+
     def log_propensity(self, rows: Columns) -> np.ndarray:
-        return self._log_prob(rows, "action") - log_unit_size(self._space)
+        return self.log_chances(rows, "action")[0]
+
+    def log_chances(self, rows: Columns, *names: str) -> list[np.ndarray]:
+        """Of the actions in each of these columns, in the log's units."""
+        if isinstance(self._space, Continuous):
+            return list(self._log_probs(rows, names) - log_unit_size(self._space))
+        found = self._log_probs(rows | {name: rows[name].clip(0) for name in names}, names)
+        unknown = [(rows[name].reshape(found.shape[1], -1) < 0).any(axis=1) for name in names]
+        return list(np.where(unknown, -np.inf, found))
 
     def is_unsupported(self, rows: Columns) -> np.ndarray:
         """Whether the log hardly ever takes the candidate's action at such an observation."""
-        own = rows["own_action"]
-        if isinstance(self._space, Continuous):
-            return np.asarray(self._log_prob(rows, "own_action") < self._threshold)
-        flat = own.reshape(len(own), -1)
-        is_rare = self._log_prob(rows | {"own_action": own.clip(0)}, "own_action") < self._threshold
-        return np.asarray(is_rare | (flat < 0).any(axis=1))
+        [own] = self.log_chances(rows, "own_action")
+        return np.asarray(own + log_unit_size(self._space) < self._threshold)
+
+    def likeliest(self, rows: Columns) -> np.ndarray:
+        return torch.cat([each.mode() for each, _ in self._policies(rows, "")]).numpy()
 
     def sample(self, rows: Columns, prefix: str, generator: torch.Generator) -> np.ndarray:
         drawn = torch.cat([each.sample(generator) for each, _ in self._policies(rows, prefix)])
         return (drawn.clamp(-1, 1) if isinstance(self._space, Continuous) else drawn).numpy()
 
     def _log_prob(self, rows: Columns, name: str) -> np.ndarray:
-        found = [policy.log_prob(batch[name]) for policy, batch in self._policies(rows, "", name)]
-        return torch.cat(found).double().numpy()
+        return np.asarray(self._log_probs(rows, [name])[0])
+
+    def _log_probs(self, rows: Columns, names: Sequence[str]) -> np.ndarray:
+        found = [
+            torch.stack([policy.log_prob(batch[name]) for name in names])
+            for policy, batch in self._policies(rows, "", *names)
+        ]
+        return torch.cat(found, 1).double().numpy()
 
     def _policies(
         self, rows: Columns, prefix: str, *more: str

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from offbeat.evaluation.evidence import ReturnDefinition
+from offbeat.evaluation.design.returns import ReturnDefinition
 
 LEVEL = 0.95
 ESTIMATORS = ("is", "wis", "pdis", "wpdis", "dr", "wdr")
@@ -25,6 +25,12 @@ class Interval:
     @property
     def half_width(self) -> float:
         return (self.high - self.low) / 2
+
+    def widened(self, below: float, above: float) -> "Interval":
+        return Interval(self.value, self.low - below, self.high + above)
+
+    def within(self, low: float, high: float) -> "Interval":
+        return Interval(*np.clip([self.value, self.low, self.high], low, high).tolist())
 
     def is_finite(self) -> bool:
         return bool(np.isfinite([self.value, self.low, self.high]).all())
@@ -73,19 +79,39 @@ def leaving_out(statistic: Callable[..., np.ndarray], *tables: np.ndarray) -> np
         return statistic(*totals)
 
 
-def interval(values: np.ndarray, freedom: float, extra_variance: float = 0) -> Interval:
+def interval(
+    values: np.ndarray, freedom: float, extra_variance: float = 0, level: float = LEVEL
+) -> Interval:
     """From what `leaving_out` gave."""
     groups = len(values) - 1
     with np.errstate(all="ignore"):
-        variance = (groups - 1) * values[1:].var() + extra_variance
-        reach = stdtrit(max(min(freedom, groups - 1), 1), (1 + LEVEL) / 2) * np.sqrt(variance)
+        squares = np.square(values[1:] - values[1:].mean())
+        variance = (own := (groups - 1) * squares.mean()) + extra_variance
+        # A variance that rests on a few large terms has as few degrees of freedom (Satterthwaite).
+        steady = 2 * groups * (variance / own * squares.mean()) ** 2 / squares.var()
+        freedom = max(np.nanmin([freedom, groups - 1, steady]), 1)
+        reach = stdtrit(freedom, (1 + level) / 2) * np.sqrt(variance)
         return Interval(float(values[0]), float(values[0] - reach), float(values[0] + reach))
 
 
-class ImportanceSums:
-    """An episode that has terminated keeps its last weight, and earns nothing more."""
+def interval_of_mean(
+    values: np.ndarray, units: np.ndarray, extra_variance: float = 0, level: float = LEVEL
+) -> Interval:
+    unit = np.unique(units, return_inverse=True)[1]
+    means = leaving_out(np.divide, np.bincount(unit, values), np.bincount(unit))
+    return interval(means, np.inf, extra_variance, level)
 
-    def __init__(self, groups: int, yardstick: ReturnDefinition) -> None:
+
+class ImportanceSums:
+    """An episode that has terminated keeps its last weight, and earns nothing more.
+
+    One that is cut off leaves its weight to those that go on, by `log_stand_ins` for each step.
+    """
+
+    def __init__(
+        self, groups: int, yardstick: ReturnDefinition, log_stand_ins: np.ndarray | None = None
+    ) -> None:
+        self._stand_ins = np.zeros(yardstick.horizon) if log_stand_ins is None else log_stand_ins
         self._discounts = yardstick.gamma ** np.arange(yardstick.horizon)
         self._weights, self._ended, self._rewards, self._q, self._v = (
             LogSums(groups, yardstick.horizon) for _ in range(5)
@@ -100,16 +126,20 @@ class ImportanceSums:
         reward: np.ndarray,
         q: np.ndarray,
         v: np.ndarray,
+        is_cut: np.ndarray | None = None,
     ) -> None:
         """Rows of whole episodes. `log_ratio` is of the target's propensity to the logged one."""
         first = np.flatnonzero(step == 0)
         last = np.append(first[1:], len(step)) - 1
-        log_weight = _running_sums(log_ratio, step)
-        before = np.where(step == 0, 0, np.roll(log_weight, 1))
+        own = running_sums(log_ratio, step)
+        log_weight = own + self._stand_ins[step]
+        before = np.where(step == 0, 0, np.roll(own, 1)) + self._stand_ins[step]
         self._weights.add(group, step, log_weight)
         self._rewards.add(group, step, log_weight, reward)
         self._q.add(group, step, log_weight, q)
         self._v.add(group, step, before, v)
+        if is_cut is not None:
+            log_weight = np.where(is_cut, -np.inf, log_weight)
         self._ended.add(group[last], step[last], log_weight[last])
         returns = np.add.reduceat(self._discounts[step] * reward, first)
         of_episode = group[last], np.zeros(len(last), int)
@@ -157,7 +187,7 @@ class ImportanceSums:
         }
 
 
-def _running_sums(log_ratio: np.ndarray, step: np.ndarray) -> np.ndarray:
+def running_sums(log_ratio: np.ndarray, step: np.ndarray) -> np.ndarray:
     """Within each episode. Once a ratio is 0, the weight stays 0."""
     first, is_zero = np.arange(len(step)) - step, log_ratio == -np.inf
     finite = np.where(is_zero, 0, log_ratio)

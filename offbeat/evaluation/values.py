@@ -9,7 +9,7 @@ estimate, as a doubly robust one would: on continuous tasks it brings more noise
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
 _TIME_KNOTS = 12
 _FEATURE_RIDGE = 1e-3  # of the features' mean square
 _DAMPING = 0.3  # over the horizon's span: the least singular value that the solution follows fully
-_COLUMNS = (*FQE().columns(), "own_action", "starts")
+_COLUMNS = (*FQE().columns(), "own_action", "starts", "weight")
 
 
 def default_updates(yardstick: ReturnDefinition) -> int:
@@ -39,6 +39,8 @@ class RowValues:
     v: np.ndarray  # of the candidate's
     weighted_error: np.ndarray
     every_copys_v: np.ndarray  # (rows, folds)
+    error: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the Bellman equation
+    weight: np.ndarray = field(default_factory=lambda: np.zeros(0))  # by which it counts
 
 
 class _Terms(NamedTuple):
@@ -61,17 +63,21 @@ class FittedValues:
         with closing(learner):
             learner.update_from_iterator(stream, updates)
         self._network = learner.networks["critics"]
-        self._influence = self._find_influence(evidence.episodes(rows.scored, with_extra=True))
+        episodes = evidence.episodes(rows.scored, with_extra=True, with_cut=True)
+        self._influence = self._find_influence(episodes)
 
     def __call__(self, rows: Columns) -> RowValues:
         pieces = []
         for batch in batches(rows, _COLUMNS):
             terms = self._terms(batch)
-            weighted = terms.error * (terms.features @ self._influence).squeeze(-1)
-            own = [of_own_fold(each, batch["fold"]) for each in (terms.q, terms.v, weighted)]
+            weights = (terms.features @ self._influence).squeeze(-1)
+            own = [of_own_fold(each, batch["fold"]) for each in (*terms[:3], weights)]
             pieces.append([*own, terms.v.T])
-        columns = (torch.cat(each).double().numpy() for each in zip(*pieces, strict=True))
-        return RowValues(*(values * self._unit for values in columns))
+        q, v, error, weight, every = (
+            torch.cat(each).double().numpy() for each in zip(*pieces, strict=True)
+        )
+        q, v, error, every = (each * self._unit for each in (q, v, error, every))
+        return RowValues(q, v, weight * error, every, error, weight)
 
     def _find_influence(self, episodes: Iterator[Columns]) -> Tensor:
         """For each copy, the vector whose product with a row's features is that row's weight."""
@@ -104,8 +110,10 @@ class FittedValues:
             )
         )
         discount = batch["discount"]
-        error = batch["reward"] + discount * later - q
-        return _Terms(q, v, error, features, own, features - discount.unsqueeze(-1) * next_features)
+        counts = batch.get("weight", torch.ones_like(discount))
+        error = (batch["reward"] + discount * later - q) * (counts > 0)
+        change = features - discount.unsqueeze(-1) * next_features
+        return _Terms(q, v, error, features * counts.unsqueeze(-1), own, change)
 
     def _values_and_features(
         self, obs: Tensor, action: Tensor, clock: Tensor

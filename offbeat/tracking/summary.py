@@ -49,7 +49,7 @@ class Span:
         value, low, high = ((interval or {}).get(key) for key in ("value", "low", "high"))
         if low is None or high is None or not math.isfinite(high - low):
             return cls(value, None, None, signed)
-        if high - low <= 1e-6 * max(abs(low), abs(high)):
+        if high - low <= max(1e-6 * max(abs(low), abs(high)), 1e-12):
             return cls(value, low, high, signed)
         decimals = 1 - math.floor(math.log10((high - low) / 2))  # two digits of the margin
         return cls(value, low, high, signed, max(decimals, 0))
@@ -87,8 +87,10 @@ class Summary:
         self.measured: str = outcome.get("measured") or "reward"
         self.is_one_step: bool = outcome["horizon"] == 1
         self.unit = "decision" if self.is_one_step else "episode"
-        self.verdict = self._label(outcome["verdict"])
-        self.reasons: list[str] = outcome["reasons"]
+        statuses = {each["name"]: each["status"] for each in outcome.get("checks", ())}
+        self.is_wanted = self.is_main or statuses.get("reward") in ("warning", "assumed")
+        self.verdict = self._label(outcome)
+        self.reasons: list[str] = outcome.get("notes", outcome["reasons"])
         self.assumptions: list[str] = outcome.get("assumptions", [])
         self.would_settle: list[str] = outcome.get("would_settle", [])
         self.guards: list[dict[str, Any]] = outcome.get("guards", [])
@@ -123,13 +125,14 @@ class Summary:
     @property
     def notice(self) -> str:
         """Why the figures are not to be taken as they stand."""
-        if self.gain.value is not None and any(c["status"] == "failed" for c in self.checks):
+        failed = {each["name"] for each in self.checks if each["status"] == "failed"}
+        if self.gain.value is not None and failed & {"size", "horizon"}:
             return "A check has failed, so these figures may mislead."
         return _UNCHECKED if self._is_old else ""
 
     @property
     def gain_name(self) -> str:
-        return "Gain" if self.is_main else "Change"
+        return "Gain" if self.is_wanted else "Change"
 
     @property
     def measure(self) -> str:
@@ -145,7 +148,7 @@ class Summary:
         if groups := outcome.get("groups"):
             basis += f" in {count(groups['count'], 'group')} by {groups['column']}"
         text = f"Values are {what}, judged on {basis}."
-        if not self.is_main:
+        if not self.is_wanted:
             text += " The policy was trained for another reward, so higher need not be better."
         return text
 
@@ -168,7 +171,7 @@ class Summary:
             gain = Span.of(each["gain"], signed=True)
             decimals = None if gain.value is None else gain.decimals
             baseline = Span(each["baseline"], None, None, decimals=decimals)
-            own = {"gain": gain, "baseline": baseline, "verdict": self._label(each["verdict"])}
+            own = {"gain": gain, "baseline": baseline, "verdict": self._label(each)}
             rows.append(each | own)
         return rows
 
@@ -210,9 +213,11 @@ class Summary:
             if isinstance(value, str | int | float)
         ]
 
-    def _label(self, verdict: str) -> str:
+    def _label(self, judged: Mapping[str, Any]) -> str:
         """More of a column that is not the run's reward may be good or bad."""
-        return verdict if self.is_main else _DIRECTIONS.get(verdict, verdict)
+        if self.is_wanted:
+            return str(judged["verdict"])
+        return str(judged.get("direction") or _DIRECTIONS[judged["verdict"]])
 
     def _decision(self) -> tuple[str | None, Any, Any]:
         """The estimator that decides, its value and its gain."""

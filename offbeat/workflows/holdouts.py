@@ -14,6 +14,8 @@ from offbeat.tracking.run_files import RunFiles
 from offbeat.training.lineage import NOTHING_HELD, Lineage, unseen_by
 from offbeat.workflows.remembering import Opened, open_as_remembered
 
+FLATTERED = "trained on episodes that are judged here, which flatters a policy"
+
 
 def open_held_out(
     source: Any, runs: Mapping[str, RunFiles], env: str | None, options: dict[str, Any]
@@ -45,8 +47,8 @@ def open_held_out(
     if seen:
         started = " (or a run that it started from)" * any(lineages[n].ancestors for n in seen)
         warnings.append(
-            f"{listing(seen, 3, 200)}{started} trained on episodes that are judged here, which "
-            "flatters a policy. Train with --holdout, or judge on another log."
+            f"{listing(seen, 3, 200)}{started} {FLATTERED}. "
+            "Train with --holdout, or judge on another log."
         )
     if lost := sorted({origin for each in lineages.values() for origin in each.lost}):
         warnings.append(

@@ -2,46 +2,39 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
-
-from offbeat.core.settings import Settings
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
+from offbeat.datasets.options import DataOptions
 from offbeat.datasets.storage.places import absolute_name
 from offbeat.datasets.streaming.blocks import blocks_of
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, listing, printable
 from offbeat.evaluation.candidates import Candidate, candidate_for
-from offbeat.evaluation.estimates import estimate, judge, score
+from offbeat.evaluation.checks.base import Check
+from offbeat.evaluation.checks.ends import size
+from offbeat.evaluation.estimates import score
 from offbeat.evaluation.evidence import Evidence
+from offbeat.evaluation.judging.comparison import Question
 from offbeat.learners.backend import BackendName
 from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
-from offbeat.policy.written import is_written
+from offbeat.policy.written import is_written, policy_name
 from offbeat.policy.written.names import UNIFORM as UNIFORM  # released here
 from offbeat.runtime.startup import ray_session
-from offbeat.tracking.html.report import write_report
+from offbeat.tracking.html.report import write_report, write_verdict
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
 from offbeat.training.hooks.reporting import never_fatal
-from offbeat.workflows.holdouts import open_held_out
+from offbeat.workflows.holdouts import FLATTERED, open_held_out, reward_of
+from offbeat.workflows.questions import Questions, SelectSettings
 
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-
-
-class SelectSettings(Settings):
-    gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
-    horizon: PositiveInt | None = None
-    sample: bool = False
-    checkpoints: bool = False  # rank each run's checkpoints too
-    fqe_updates: PositiveInt | None = None
-    seed: NonNegativeInt = 0
 
 
 @dataclass(frozen=True)
@@ -76,63 +69,130 @@ class Entry:
 
 
 def select(
-    runs: PathLike | Sequence[PathLike],
+    runs: PathLike | Callable[..., Any] | Sequence[PathLike | Callable[..., Any]],
     data: Any,
     *,
     env: str | None = None,
     backend: BackendName = "auto",
+    report: PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Rank runs, checkpoints or a sweep's members on the log `data`, and judge the best.
+    """Rank policies or a sweep's members on the log `data`, and judge the best.
 
-    "uniform" may stand in for a run. `options` are `engine`, and those of `SelectSettings` and
-    `DataOptions`. If the runs held episodes of this log out, only those are scored.
+    A policy is a run, a checkpoint, a function, or text such as "always:1". `options` are `engine`,
+    and those of `SelectSettings` and `DataOptions`. If the runs held episodes of this log out, only
+    those are scored. `report` is an HTML file to write.
     """
-    given = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    is_one = isinstance(runs, str | os.PathLike) or callable(runs)
+    given = list(map(policy_name, [runs] if is_one else runs))  # type: ignore[arg-type]
     own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}
     settings = SelectSettings(**own)
-    by_path = {each.path: each for path in given for each in _entries(path, settings)}
-    entries = list(by_path.values())
-    if not entries:
-        raise InputError("Name at least one run.")
+    entries, rivals = _contestants(given, settings)
+    page = _writable(Path(report).expanduser()) if report else None
+    options["keep"] = (*settings.columns, *DataOptions(keep=options.get("keep", ())).keep)
     with ray_session():
-        trained = {entry.path: entry.run for entry in entries if entry.run}
+        trained = {entry.path: entry.run for entry in entries + rivals if entry.run}
         log, warnings = open_held_out(data, trained, env, options)
         announce(log)
-        candidates = [entry.candidate(log, settings.sample) for entry in entries]
+        questions = Questions(settings, log)
+        candidates = {each.path: each.candidate(log, settings.sample) for each in entries + rivals}
         evidence = replace(Evidence.of(log, settings.gamma, settings.horizon), backend=backend)
-        scores: list[float | None] = [None]
+        scores: dict[str, float | None] = {entries[0].path: None}
         if len(entries) > 1:
             picking, evidence = evidence.halves()
-            scores = []
-            for entry, candidate in zip(entries, candidates, strict=True):
-                fit = score(picking, candidate, settings.fqe_updates, settings.seed)
-                scores.append(fit.low if fit else None)  # FQE flatters what it knows least about
-                shown = f"{fit.value:.4g}, less {fit.half_width:.2g}" if fit else "diverged"
-                logger.info("Scored %d of %d: %s %s", len(scores), len(entries), entry.path, shown)
-        order = sorted(range(len(entries)), key=lambda n: (scores[n] is None, -(scores[n] or 0)))
-        found = estimate(evidence, candidates[order[0]], settings.fqe_updates, settings.seed)
-    found.warnings[:0] = warnings
-    verdict, reasons = judge(found)
-    if len(entries) > 1:
-        reasons.append(
-            f"It was picked from {len(entries)} on half of the episodes, and judged on the rest."
+            if (enough := size(evidence)).status == "failed":
+                logger.warning(
+                    "%s The policies are ranked, but none can be confirmed.", enough.message
+                )
+            scores = _ranked(
+                picking, {each.path: candidates[each.path] for each in entries}, settings
+            )
+        best = Entry.of(next(iter(scores)))
+        other_reward = _other_reward(best, log, options.get("derive") or {})
+        is_flattered = any(FLATTERED in each for each in warnings)
+        asked = Question(
+            is_trained_here=is_flattered or bool(log.held_out_transitions and trained),
+            is_flattered=is_flattered and best.run is not None,
         )
-    outcome = {
-        "ranking": [entries[n].path for n in order],
-        "scores": [scores[n] for n in order],
-        "policy": entries[order[0]].path,
-        "verdict": verdict,
-        "reasons": reasons + warnings,
-        "sample": settings.sample,
-        **found.to_dict(),
-    }
-    for warning in found.warnings:
+        policies = [candidates[each.path] for each in (best, *rivals)]
+        answers = questions.answers(evidence, policies, asked, list(filter(None, [other_reward])))
+    picked = f"It was picked from {len(entries)} on half of the episodes, and judged on the rest."
+    for key in ("reasons", "notes"):
+        answers[key] += [picked] * (len(entries) > 1) + warnings
+    answers["warnings"][:0] = warnings
+    ranking = {"ranking": list(scores), "scores": list(scores.values()), "policy": best.path}
+    outcome = {**ranking, **answers, "is_main": not other_reward}
+    for warning in outcome["warnings"]:
         logger.warning("%s", warning)
     stored = [path for path in given if not is_written(path)]
     sweeps = [files for path in stored if (files := RunFiles(Path(path).expanduser())).is_sweep]
-    _keep(outcome, list(filter(None, [entries[order[0]].run, *sweeps])))
+    if outcome["is_main"]:
+        _keep(outcome, list(filter(None, [best.run, *sweeps])))
+    if page:
+        write_verdict(outcome, page)
     return outcome
+
+
+def _contestants(given: list[str], settings: SelectSettings) -> tuple[list[Entry], list[Entry]]:
+    """The policies to choose from, and the one that they are up against, if there is one."""
+    entries = list(
+        {each.path: each for path in given for each in _entries(path, settings)}.values()
+    )
+    if not entries:
+        raise InputError("Name at least one run.")
+    if not (rival := settings.against):
+        return entries, []
+    if not is_written(rival) and RunFiles(Path(rival).expanduser()).is_sweep:
+        raise InputError(f"--against {rival}: this is a sweep. Name one of its members.")
+    others = [each for each in entries if _absolute(each.path) != _absolute(rival)]
+    return others or entries, [Entry.of(rival)]
+
+
+def _ranked(
+    evidence: Evidence, candidates: dict[str, Candidate], settings: SelectSettings
+) -> dict[str, float | None]:
+    scores: dict[str, float | None] = {}
+    for name, candidate in candidates.items():
+        fit = score(evidence, candidate, settings.fqe_updates, settings.seed)
+        scores[name] = fit.low if fit else None  # FQE flatters what it knows least about
+        shown = f"{fit.value:.4g}, less {fit.half_width:.2g}" if fit else "diverged"
+        logger.info("Scored %d of %d: %s %s", len(scores), len(candidates), name, shown)
+    return dict(sorted(scores.items(), key=lambda each: (each[1] is None, -(each[1] or 0))))
+
+
+def _other_reward(entry: Entry, log: OfflineData, derived: Mapping[str, str]) -> Check | None:
+    """Set if the log has the reward that the run trained for, but another is being measured."""
+    if not (entry.run and (own := reward_of(entry.run))):
+        return None
+    [manifest, *_], then = log.manifests, entry.run.settings()["data"].get("derive", {})
+    [measured], bare = manifest.columns["reward"], own.removeprefix("-")
+    is_redefined = bare in then and derived.get(bare, then[bare]) != then[bare]
+    is_at_hand = bare in (*manifest.ignored_columns, *manifest.options.derive, measured.lstrip("-"))
+    if not (is_redefined or (measured != own and is_at_hand)):
+        return None
+    message = (
+        f"This measures {printable(measured)}, and not the reward that the policy was trained for, "
+        "so the run's own verdict is left as it is."
+    )
+    if measured.startswith("-"):
+        return Check("reward", "warning", message)
+    advice = (
+        f"If more {printable(measured)} is better, pass --assume reward. If less is, pass --column "
+        f"reward=-{printable(measured)}. To see it beside the run's reward, use --outcome."
+    )
+    return Check(
+        "reward", "failed", f"{message} The log cannot say whether more is better.", advice
+    )
+
+
+def _writable(file: Path) -> Path:
+    if file.suffix.lower() not in (".html", ".htm") or file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"--report {file}: name an .html file, in a folder that exists.")
+    return file
+
+
+def _absolute(policy: str) -> str:
+    return policy if is_written(policy) else absolute_name(policy)
 
 
 def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
@@ -159,8 +219,10 @@ def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:
     header = EVALUATION_FORMAT.header()
-    absolute = {"ranking": [p if is_written(p) else absolute_name(p) for p in outcome["ranking"]]}
-    absolute["policy"] = absolute["ranking"][0]  # type: ignore[assignment]
+    absolute: dict[str, Any] = {"ranking": list(map(_absolute, outcome["ranking"]))}
+    absolute["policy"] = absolute["ranking"][0]
+    if rival := outcome["against"]:
+        absolute["against"] = rival | {"policy": _absolute(rival["policy"])}
     with ExitStack() as helpers:
         for files in folders:
             with never_fatal(f"The verdict cannot be kept in {files.path}"):

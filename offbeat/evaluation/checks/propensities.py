@@ -1,0 +1,92 @@
+"""Whether the propensities fit the actions that were logged."""
+
+import numpy as np
+
+from offbeat.core.spaces import Continuous, choices_of
+from offbeat.errors import printable
+from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm
+from offbeat.evaluation.checks.base import FALSE_ALARMS, Check
+from offbeat.evaluation.checks.omitted import earlier
+from offbeat.evaluation.design.clustered import imbalances
+from offbeat.evaluation.support import is_same
+from offbeat.evaluation.trees.boosting import Design, Table
+from offbeat.evaluation.trees.models import acted, observed
+
+# What rounding, or a model's own error, can account for: in a step's mean weight or the balance of
+# a standard score, and in the mean weight of a whole episode.
+_SLACK = {"logged": (0.02, 0.05), "fitted": (0.1, 0.25)}
+_MOST_FEATURES = 500
+_MEND_THE_COLUMN = (
+    "Look for rows that were lost, overridden or joined wrongly, and for actions that were not on "
+    "offer, which --column mask=NAME declares. If the column is merely out of date, judge without "
+    "it: pass --column propensity= with no name."
+)
+_ADD_TO_THE_STATE = (
+    "The logging policy probably went by more than the observations hold. Add that to them, train "
+    "with a history of earlier steps (--set prelearner.history=4), or log the propensities."
+)
+
+
+def propensities(arm: Arm) -> Check | None:
+    known = arm.support.propensities
+    if known.source == "rule" or not arm.is_weighed:
+        return None
+    is_logged = known.source == "logged"
+    if problem := _problem(arm):
+        whose = "The logged propensities are wrong" if is_logged else "The fitted propensities fail"
+        advice = _MEND_THE_COLUMN if is_logged else _ADD_TO_THE_STATE
+        return Check("propensities", "failed", f"{whose}: {problem}.", advice, EVERY_ESTIMATOR)
+    if known.chance_of is not None:
+        label = choices_of(arm.evidence.data.spec.actions)[0].labels[known.chance_of]
+        message = (
+            f"The propensity column holds the chance of the action {printable(str(label))} on "
+            "every row, and not that of the action taken. Read so, it fits the logged actions."
+        )
+        return Check("propensities", "warning", message)
+    whose = "The logged propensities" if is_logged else "Propensities from a fitted model"
+    return Check("propensities", "passed", f"{whose} fit the actions that were taken.")
+
+
+def balance(arm: Arm, features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How far weighting moves each feature's mean on those rows, and whether that is too far.
+
+    With right propensities, a step's weight averages 1 whatever came before the action.
+    """
+    known, follows = arm.support.propensities, arm.rows["follows_log"]
+    if isinstance(arm.evidence.data.spec.actions, Continuous) or known.source == "rule":
+        return np.zeros(features.shape[1]), np.zeros(features.shape[1], bool)
+    propensity = np.exp(arm.rows["log_propensity"]).clip(1e-12)
+    weight = np.where(follows, 1, is_same(arm.rows) / propensity)
+    chance = np.exp(arm.rows["log_chance"]) if arm.support.choices == 2 else arm.chance
+    variances = np.where(follows, 0, 1 / chance.clip(propensity.min(), 1) - 1)
+    shifts, chances = imbalances(
+        weight[rows] - 1, features[rows], arm.rows["unit"][rows], variances[rows]
+    )
+    return shifts, (chances < FALSE_ALARMS) & (np.abs(shifts) > _SLACK[known.source][0])
+
+
+def _problem(arm: Arm) -> str | None:
+    rows, spec, known = arm.rows, arm.evidence.data.spec, arm.support.propensities
+    parts = [acted(rows["own_action"], spec, "the policy's action"), observed(rows, spec)]
+    if known.source == "logged" and arm.evidence.yardstick.horizon > 1:
+        parts.insert(1, Table.of("the previous reward", earlier(rows, rows["raw_reward"], 1)))
+    table = Table.joined(parts)
+    design = Design(table)
+    features = np.column_stack([np.ones(len(table.values)), design(table)[:, :_MOST_FEATURES]])
+    shifts, is_off = balance(arm, features, np.ones(len(features), bool))
+    if is_off[0]:
+        how = "often" if shifts[0] > 0 else "seldom"
+        return (
+            f"a step's weight averages {1 + shifts[0]:.3g} and not 1, so the log takes the "
+            f"policy's action more {how} than they say"
+        )
+    if is_off.any():
+        name = table.names[design.sources[np.argmax(np.abs(shifts * is_off)) - 1]]
+        return f"weighting by them leaves {printable(name)} out of balance"
+    if known.is_outdone:
+        return "the observations predict the logged actions better than they do"
+    # Heavy tails put a sample's mean weight below 1, and hardly ever above.
+    weight, slack = arm.mean_weight, _SLACK[known.source][1]
+    if weight and weight.value - 1 > max(2 * weight.half_width, slack):
+        return f"an episode's weight averages {weight.value:.3g} and not 1"
+    return None

@@ -1,0 +1,1 @@
+"""From estimates and checks to answers."""

@@ -1,0 +1,1 @@
+"""Boosted trees, as the models of logs that are tables."""
