@@ -255,7 +255,7 @@ class Sweep:
         outcome = select(
             self.folder.path, logs_of(job), env=job.env, backend=job.backend, **options
         )
-        is_refused = stages.select.require_better and outcome["verdict"] != "better"
+        is_refused = stages.select.require_better and not outcome["accepted"]
         exported = None
         if stages.export and not is_refused:
             own = self.folder.path / f"policy.{stages.export.format}"

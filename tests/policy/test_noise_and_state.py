@@ -243,3 +243,5 @@ def test_a_policy_with_noise_is_judged_on_a_log_and_one_with_a_state_is_not(tmp_
         "better",
         pytest.approx(1),
     )
+    sampled = select(tmp_path / "flow", log, one_step=True, sample=True, fqe_updates=100)
+    assert (list(sampled["estimates"]), sampled["decided_by"]) == (["fqe"], "fqe")

@@ -87,7 +87,7 @@ def test_a_gain_that_is_only_bounded_gets_no_point_and_the_failed_check_comes_fi
 
 
 def test_figures_that_a_failed_check_puts_in_doubt_say_so(page):
-    doubtful = outcome(verdict="cannot_tell", checks=[outcomes.check("drift", "failed")])
+    doubtful = outcome(verdict="cannot_tell", checks=[outcomes.check("horizon", "failed")])
     assert "may mislead" in top(page(doubtful))
     assert "may mislead" not in top(page(outcome()))
 

@@ -27,12 +27,20 @@ _ADD_TO_THE_STATE = (
 )
 
 
-def propensities(arm: Arm) -> Check | None:
+def propensities(arm: Arm, is_flattered: bool) -> Check | None:
+    """A policy that `is_flattered` trained on the scored rows, and may recall their actions."""
     known = arm.support.propensities
     if known.source == "rule" or not arm.is_weighed:
         return None
     is_logged = known.source == "logged"
     if problem := _problem(arm):
+        if is_flattered:
+            message = (
+                "The policy may know the judged actions by heart, since it trained on them. "
+                f"Otherwise the propensities are wrong: {problem}."
+            )
+            advice = "Train with --holdout, or judge on another log."
+            return Check("propensities", "failed", message, advice, EVERY_ESTIMATOR)
         whose = "The logged propensities are wrong" if is_logged else "The fitted propensities fail"
         advice = _MEND_THE_COLUMN if is_logged else _ADD_TO_THE_STATE
         return Check("propensities", "failed", f"{whose}: {problem}.", advice, EVERY_ESTIMATOR)

@@ -101,7 +101,7 @@ class Comparison:
         yield ends.cut_offs(self.arms[0])
         for arm in self.arms:
             yield None if self.evidence.scored[0].reward else outcomes.leak(arm)
-            yield propensities(arm)
+            yield propensities(arm, self.question.is_flattered)
             yield omitted.history(arm)
 
     def _of_the_policy(self, weighing: Weighing) -> Iterator[Check | None]:
