@@ -17,7 +17,8 @@ from offbeat.evaluation.trees.models import TreeValues
 
 EVERY_ESTIMATOR = (*ESTIMATORS, "fqe")
 
-FEWEST_EFFECTIVE = 50  # episodes; or half of all, if there are few
+_FEWEST_EFFECTIVE = 50  # episodes; or half of all, if there are few
+FEWEST_TRIES = 15  # the same for one step, whose weights have no heavy tail
 _WEIGHT_SLACK = 0.05
 _SLACK = 0.25  # of the scale of returns, for FQE's diagnostics
 
@@ -27,14 +28,19 @@ class Estimate:
     values: np.ndarray  # as `leaving_out` gives them
     freedom: float
     extra_variance: float = 0
+    lean: float = 0  # a correction that is too noisy to make, which the interval also reaches
 
     def interval(self, more_variance: float = 0) -> Interval:
-        return interval(self.values, self.freedom, self.extra_variance + more_variance)
+        found = interval(self.values, self.freedom, self.extra_variance + more_variance)
+        return found.widened(max(-self.lean, 0), max(self.lean, 0))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Paired, since both leave the same groups out."""
-        extra = self.extra_variance + other.extra_variance
-        return Estimate(self.values - other.values, min(self.freedom, other.freedom), extra)
+        freedom, extra = (
+            min(self.freedom, other.freedom),
+            self.extra_variance + other.extra_variance,
+        )
+        return Estimate(self.values - other.values, freedom, extra, self.lean - other.lean)
 
 
 class Arm:
@@ -76,6 +82,12 @@ class Arm:
     def chance(self) -> np.ndarray:
         """What the model of the logging policy gives to the policy's discrete action."""
         return np.exp(self.support.propensities.model.log_chances(self.rows, "own_action")[0])
+
+    @cached_property
+    def surprises(self) -> np.ndarray:
+        """Continuous actions less the likeliest ones, as standard scores."""
+        missed = self.rows["action"] - self.support.propensities.model.likeliest(self.rows)
+        return np.asarray((missed - missed.mean(0)) / missed.std(0).clip(1e-6))
 
     @cached_property
     def logged_returns(self) -> np.ndarray:
@@ -120,7 +132,8 @@ class Arm:
             "effective_sample_size": size,
             "mean_weight": weight.value if np.isfinite(weight.value) else None,
         }
-        if size < min(FEWEST_EFFECTIVE, found.episodes / 2):
+        fewest = FEWEST_TRIES if self.evidence.yardstick.horizon == 1 else _FEWEST_EFFECTIVE
+        if size < min(fewest, found.episodes / 2):
             problem = (
                 f"the effective sample size is only {size:.1f} of {found.episodes:,} episodes."
             )
@@ -166,7 +179,7 @@ class Arm:
             problem = f"it misses the logged policy's own return by {miss.value:.3g}."
         # A miss beyond chance on the one policy whose value is known is likely to recur.
         extra += max(abs(miss.value) - miss.half_width / 2, 0) ** 2 + self._shown_by_weights() ** 2
-        self._enter("fqe", Estimate(found.fqe, found.episodes, extra), problem)
+        self._enter("fqe", Estimate(found.fqe, found.episodes, extra, left.value), problem)
 
     def _shown_by_weights(self) -> float:
         """FQE's bias beyond chance, by each step's own weight, which may know more than Q does."""

@@ -41,6 +41,9 @@ def count_episodes(evidence: Evidence) -> tuple[int, int]:
     """The scored episodes, and their rows that lack a usable propensity."""
     if (episodes := evidence.survey.episodes) < _FEWEST_EPISODES:
         counted = "1 episode is" if episodes else "0 episodes are"
+        if evidence.scored[0].half is not None:
+            units = f"groups by {evidence.group_column}" if evidence.group_column else "episodes"
+            counted = f"its {units} are halved, to pick a policy and to judge it, and {counted}"
         raise InputError(
             f"{evidence.data.manifests[0].name}: {counted} too few to judge a policy on. "
             "Give more data, hold more out, or lower --horizon."

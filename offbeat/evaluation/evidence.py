@@ -1,7 +1,7 @@
 """The logged episodes that policies are judged on."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from offbeat.core.spaces import choices_of
+from offbeat.datasets.columns.keeping import ROW
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.streaming.blocks import Block, blocks_of
 from offbeat.errors import InputError
@@ -50,8 +51,13 @@ class Evidence:
     shortfall: Shortfall | None = None
 
     @classmethod
-    def of(cls, data: OfflineData, gamma: float, horizon: int | None) -> Self:
-        """The held-out episodes of `data`, or all if it holds none out."""
+    def of(
+        cls, data: OfflineData, gamma: float, horizon: int | None, no_units: Collection[str] = ()
+    ) -> Self:
+        """The held-out episodes of `data`, or all if it holds none out.
+
+        The columns in `no_units` are not to be taken for the independent unit.
+        """
         _refuse_unusable(data, horizon)
         first = cls(data, ReturnDefinition(gamma, horizon or 1), _keyed(data, _is_split(data)))
         evidence = first._from_true_starts()
@@ -62,9 +68,11 @@ class Evidence:
             evidence = first._in_stretches()
         else:
             evidence = evidence._with_horizon(horizon, terminated, cut)
-        if any(block.conformance.weight is not None for block in evidence.scored):
-            evidence = evidence._warned("Weights are not used here: every episode counts once.")
-        return evidence._grouped()
+        if len(data.members) > 1:
+            evidence = evidence._warned(
+                "A mixture's weights are not used: each episode counts once."
+            )
+        return evidence._grouped(no_units)
 
     def halves(self) -> tuple[Self, Self]:
         """One to pick a policy on, whose models also get the training episodes; one to confirm."""
@@ -78,6 +86,10 @@ class Evidence:
     def on_ray(self) -> bool:
         size = sum(shard.bytes for each in self.data.manifests for shard in each.shards)
         return self.data.placement.streams_on_ray(size)
+
+    @property
+    def is_one_step(self) -> bool:
+        return all(each.profile.lengths.high[0] <= 1 for each in self.data.manifests)
 
     @property
     def group_column(self) -> str | None:
@@ -102,7 +114,7 @@ class Evidence:
     @cached_property
     def side(self) -> Columns:
         """The `sample` without its observations, and with the columns that play no role."""
-        names = tuple(self.data.manifests[0].kept)
+        names = (*self.data.manifests[0].kept, ROW)
         return self._read(kept=names).sample(partial(reading.plain_rows, self.yardstick.horizon))
 
     def sample(self, make_rows: Callable[[Episodes], Columns]) -> Columns:
@@ -219,7 +231,7 @@ class Evidence:
             "another, the intervals are too narrow."
         )
 
-    def _grouped(self) -> Self:
+    def _grouped(self, no_units: Collection[str]) -> Self:
         manifest = self.data.manifests[0]
         if self.group_column or not manifest.kept or self.survey.episodes < 2:
             return self
@@ -228,7 +240,7 @@ class Evidence:
         of_roles = {
             n for role in ("action", "reward", "step") for n in manifest.columns.get(role, ())
         }
-        names = {*manifest.ignored_columns, manifest.time_column} - of_roles
+        names = {*manifest.ignored_columns, manifest.time_column} - of_roles - {*no_units}
         columns = {name: rows[KEPT + name][starts] for name in manifest.kept if name in names}
         choices = choices_of(space)[0].size if choices_of(space) else 0
         actions, returns = rows["action"][starts], np.bincount(episode, rows["reward"])

@@ -122,6 +122,8 @@ class BehaviourModel:
 
     def __init__(self, evidence: Evidence, history: int, seed: int) -> None:
         self.history, self._space = history, evidence.data.spec.actions
+        seen = evidence.data.spec.observations
+        self.is_cross_fitted = not (seen.images or seen.vocabularies)  # the copies share an encoder
         rows = ModelRows(evidence, None, history)
         algorithm = Behaviour(gamma=evidence.yardstick.gamma)
         learner, stream = learner_and_stream(algorithm, evidence, rows, _UPDATES, seed)

@@ -20,7 +20,9 @@ from offbeat.prelearners.episodes import Episodes
 
 Source = Literal["logged", "fitted", "rule"]
 
-_SURE, _MOSTLY_SURE, _SURPRISE, _FEW_SURPRISES = 0.95, 0.85, 0.03, 0.003
+_FEW_LACKING = 0.01  # of the rows
+_KNOWS_MORE = 0.03  # in the mean log-likelihood, beyond what a model's misfit costs
+_SURE, _MOSTLY_SURE, _FEW_SURPRISES = 0.95, 0.85, 0.003
 _UNEXPLAINED = 0.01  # of a continuous action's variance, below which it follows a rule
 _DOUBTFUL = 7  # times as likely as a rare action: a model's chance that may stand for 0
 _FEWEST_TAKEN, _ENOUGH_TAKEN = 2, 20
@@ -35,27 +37,40 @@ class Propensities:
     source: Source
     chance_of: int | None = None  # the column holds this action's chance, whichever was taken
     is_outdone: bool = False  # the model predicts the actions better than the column does
+    knows_more: bool = False  # the column does
 
     @classmethod
     def of(cls, evidence: Evidence, model: BehaviourModel) -> Self:
         rows = evidence.sample(ModelRows(evidence, None, model.history).scored)
         space, fitted = evidence.data.spec.actions, model.log_propensity(rows)
-        if evidence.survey.lacking_propensities:
-            return cls(model, "rule" if _follows_rule(rows, model, fitted) else "fitted")
-        if isinstance(space, Continuous):
-            return cls(model, "logged")
+        known = np.isfinite(rows.get("log_propensity", fitted * np.nan))
+
+        def lead(logged: np.ndarray, side: int, least: float) -> bool:
+            """Whether the column predicts the actions better or, on the side -1, worse."""
+            gaps = side * (logged - fitted)[known].clip(-20, 20)
+            is_large = bool(known.any() and gaps.mean() > least)
+            return is_large and standard_errors_above_0(gaps, rows["unit"][known]) > CLEAR
+
+        knows_more = bool(known.any()) and lead(rows["log_propensity"], 1, _KNOWS_MORE)
+        if evidence.survey.lacking_propensities > _FEW_LACKING * evidence.survey.rows:
+            source: Source = "rule" if _follows_rule(rows, model, fitted) else "fitted"
+            return cls(model, source, knows_more=knows_more)
+        if isinstance(space, Continuous) or not model.is_cross_fitted:
+            return cls(model, "logged", knows_more=knows_more)
         readings = [None, 1, 0] if isinstance(space, Discrete) and space.size == 2 else [None]
         for reading in (cls(model, "logged", each) for each in readings):
-            lead = (fitted - reading.logged(rows)).clip(-20, 20)
-            if lead.mean() < 1e-4 or standard_errors_above_0(lead, rows["unit"]) < CLEAR:
+            if not lead(reading.logged(rows), -1, 1e-4):
                 return reading
         return cls(model, "logged", is_outdone=True)
 
     def logged(self, rows: Columns) -> np.ndarray:
+        """The model stands in where the column has a gap."""
         given = rows["log_propensity"]
-        if self.chance_of is None:
+        if self.chance_of is not None:
+            given = np.where(rows["action"] == self.chance_of, given, _log_rest(given).clip(-20))
+        if (known := np.isfinite(given)).all():
             return given
-        return np.where(rows["action"] == self.chance_of, given, _log_rest(given).clip(-20))
+        return np.where(known, given, self.model.log_propensity(rows))
 
 
 @dataclass(frozen=True)
@@ -160,7 +175,7 @@ def _follows_rule(rows: Columns, model: BehaviourModel, fitted: np.ndarray) -> b
         missed = np.square(action - model.likeliest(rows)).mean(0)
         return bool((missed <= _UNEXPLAINED * action.var(0) + 1e-4).all())
     chance = np.exp(fitted)
-    return np.mean(chance > _SURE) >= _MOSTLY_SURE and np.mean(chance < _SURPRISE) <= _FEW_SURPRISES
+    return np.mean(chance > _SURE) >= _MOSTLY_SURE and np.mean(chance < 1 - _SURE) <= _FEW_SURPRISES
 
 
 def _untaken_edge(log_rare: float, most: int, own: np.ndarray, tried: np.ndarray) -> float:

@@ -14,6 +14,7 @@ CHECKS = {
     "leak": "Features that give the reward away",
     "reward": "Choice of reward",
     "holdout": "Judging on episodes that were not trained on",
+    "weights": "Weights of the episodes",
     "agreement": "Agreement between estimators",
 }
 ESTIMATORS = {

@@ -1,7 +1,7 @@
 """What can be asked of a verdict, and its answers as `--json` prints them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -81,6 +81,12 @@ class Questions:
         named = self._amounts(settings.outcome, "--outcome")
         self._outcomes = list(dict.fromkeys([*named, *(guard.column for guard in self._guards)]))
 
+    @property
+    def no_units(self) -> Collection[str]:
+        """The columns that are not to be taken for the independent unit."""
+        is_assumed = "independence" in self._settings.assume
+        return self._data.manifests[0].kept if is_assumed else self._outcomes
+
     def answers(
         self, evidence: Evidence, policies: Sequence[Candidate], asked: Question, known: list[Check]
     ) -> dict[str, Any]:
@@ -96,13 +102,12 @@ class Questions:
                 n: without_models(evidence.measuring(n), found.has_rival) for n in self._outcomes
             }
         else:
-            for (
-                name
-            ) in self._outcomes:  # a column that cannot be measured stops it before any fitting
-                _ = evidence.measuring(name).rewards
+            for name in self._outcomes:
+                _ = evidence.measuring(name).rewards  # a gap in it is refused before any fitting
             study = Study(evidence, policies, settings.fqe_updates, settings.seed)
             found = study.estimate(replace(asked, by=self._by), known=known)
-            others = {name: study.estimate(asked, name) for name in self._outcomes}
+            leaks = [check for check in found.failed if check.name == "leak"]
+            others = {name: study.estimate(asked, name, leaks) for name in self._outcomes}
         verdict, reasons = judge(found)
         guards = [guard.judged(others[guard.column]) for guard in self._guards]
         rival = {"policy": settings.against, "value": as_dict(found.rival)}

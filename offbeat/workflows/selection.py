@@ -96,7 +96,8 @@ def select(
         announce(log)
         questions = Questions(settings, log)
         candidates = {each.path: each.candidate(log, settings.sample) for each in entries + rivals}
-        evidence = replace(Evidence.of(log, settings.gamma, settings.horizon), backend=backend)
+        evidence = Evidence.of(log, settings.gamma, settings.horizon, questions.no_units)
+        evidence = replace(evidence, backend=backend)
         scores: dict[str, float | None] = {entries[0].path: None}
         if len(entries) > 1:
             picking, evidence = evidence.halves()
@@ -154,7 +155,8 @@ def _ranked(
     scores: dict[str, float | None] = {}
     for name, candidate in candidates.items():
         fit = score(evidence, candidate, settings.fqe_updates, settings.seed)
-        scores[name] = fit.low if fit else None  # FQE flatters what it knows least about
+        # FQE flatters what it knows least about. On a single unit, that cannot be told.
+        scores[name] = (fit.low if fit.is_finite() else fit.value) if fit else None
         shown = f"{fit.value:.4g}, less {fit.half_width:.2g}" if fit else "diverged"
         logger.info("Scored %d of %d: %s %s", len(scores), len(candidates), name, shown)
     return dict(sorted(scores.items(), key=lambda each: (each[1] is None, -(each[1] or 0))))

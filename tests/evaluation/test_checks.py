@@ -4,8 +4,11 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from scipy.stats import norm
 
+from offbeat import select
 from tests.evaluation.logs import BY_SIGN, DAY, NEW_YEAR, check, decisions, failed, holds, judged
 
 
@@ -204,3 +207,64 @@ def test_a_few_tries_with_no_click_are_not_worse_and_no_rate_is_negative():
     outcome = judged("always:7", {"action": action, "reward": click, "propensity": [1 / 40] * 4000})
     assert (outcome["verdict"], holds(outcome["value"], 0.005)) == ("cannot_tell", True)
     assert min(each["low"] for each in outcome["estimates"].values()) == 0
+
+
+@pytest.mark.parametrize(("gaps", "verdict"), [(1, "worse"), (800, "cannot_tell")])
+def test_gaps_in_the_propensities_do_not_hand_the_verdict_to_a_model(gaps, verdict):
+    log, _ = decisions(8000, chance=keen_get_it, reward=keen_buy)
+    log["propensity"][:gaps] = np.nan
+    assert judged("always:1", log)["verdict"] == verdict
+
+
+def test_a_file_can_be_the_confounder(tmp_path):
+    log, hidden = decisions(4000, chance=keen_get_it, reward=keen_buy, logs_chance=False)
+    for name, rows in (("north", hidden > 0), ("south", hidden <= 0)):
+        pq.write_table(pa.table(log).filter(rows), tmp_path / f"{name}.parquet")
+    outcome = select("always:1", tmp_path / "*.parquet", one_step=True)
+    assert (failed(outcome), "each file alone" in outcome["would_settle"][0]) == (
+        ["left_out"],
+        True,
+    )
+
+
+def test_a_column_that_fixes_the_action_fails_unless_it_is_only_its_name():
+    log, hidden = decisions(reward=lambda x, _, a: a, logs_chance=False)
+    assert (
+        judged("always:1", log | {"label": np.where(log["action"], "b", "a")})["verdict"]
+        == "better"
+    )
+    tier = np.where(log["action"], "pro", np.where(hidden > 0, "basic", "free"))
+    outcome = judged("always:1", log | {"tier": tier})
+    assert (failed(outcome), outcome["gain"]["value"]) == (["left_out"], None)
+
+
+def test_what_follows_from_a_random_action_is_no_unit():
+    log, _ = decisions(reward=lambda x, _, a: a)
+    outcome = judged("always:1", log | {"cost": log["action"] * (1 + np.arange(2000) % 50)})
+    assert (outcome["verdict"], outcome["groups"]) == ("better", None)
+
+
+def test_a_lopsided_split_is_no_rule():
+    log, _ = decisions(10_000, chance=0.04, reward=lambda x, _, a: a, logs_chance=False)
+    assert judged("always:1", log)["verdict"] == "better"
+
+
+def test_a_decision_that_costs_the_same_user_later_is_no_single_step():
+    log, _ = decisions(3000, reward=lambda x, _, a: 0.5 * a - np.roll(a, 300))
+    outcome = judged("always:1", log | {"user_id": np.arange(3000) % 300, "time": np.arange(3000)})
+    assert (failed(outcome), "episode=user_id" in outcome["would_settle"][0]) == (["history"], True)
+
+
+def test_the_verdict_has_to_hold_by_the_logs_weights():
+    log, _ = decisions(reward=lambda x, _, a: a * np.where(x > 0.7, -1, 1))
+    log["weight"] = np.where(log["obs_x"] > 0.7, 10, 1)
+    assert failed(judged("always:1", log)) == ["weights"]
+
+
+@pytest.mark.slow
+def test_logged_densities_that_show_a_hidden_cause_discredit_fqe():
+    random = np.random.default_rng(0)
+    x, severity, spread = random.normal(size=(3, 4000))
+    log = {"obs_x": x, "action": severity + spread, "propensity": norm.pdf(spread)}
+    log["reward"] = 2 * severity - 0.2 * log["action"] + random.normal(size=4000)
+    assert failed(judged("always:1.0", log)) == ["propensities"]

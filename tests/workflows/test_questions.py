@@ -7,7 +7,7 @@ import pytest
 
 from offbeat import InputError, Job, Trainer, select
 from offbeat.evaluation.judging.guards import Guard
-from tests.evaluation.logs import BY_SIGN, check, decisions, failed, holds, judged
+from tests.evaluation.logs import BY_SIGN, check, customers, decisions, failed, holds, judged
 
 
 def test_against_is_paired_so_rows_where_both_agree_add_no_noise():
@@ -58,6 +58,38 @@ def test_a_column_that_follows_from_the_action_gives_no_subgroup_verdicts():
     assert {(each["verdict"], each["gain"]["value"]) for each in outcome["subgroups"]} == {
         ("cannot_tell", None)
     }
+
+
+def test_biases_that_cancel_in_the_whole_log_do_not_in_its_subgroups():
+    side = np.where(np.arange(6000) % 2, 1, -1)
+    log, hidden = decisions(
+        6000,
+        chance=lambda x, hidden: np.where(hidden > 0, 0.8, 0.2),
+        reward=lambda x, hidden, a: side * np.sign(hidden),
+        logs_chance=False,
+    )
+    confounded = judged("always:1", log | {"obs_side": side, "severity": hidden}, by="obs_side")
+    late = np.where(np.arange(6000) > 4800, -1, 1)
+    log, _ = decisions(6000, reward=lambda x, _, a: a * side * late)
+    drifting = judged("always:1", log | {"side": side, "time": np.arange(6000)}, by="side")
+    for outcome in (confounded, drifting):
+        assert [each["verdict"] for each in outcome["subgroups"]] == ["cannot_tell"] * 2
+
+
+@pytest.mark.slow
+def test_a_subgroups_own_level_is_no_gain():
+    log = customers(2500, 8, leave=(0, 0), pay=lambda action, last, hidden: 0 * action)
+    vip = log["episode_id"].to_numpy() % 4 == 0
+    log = log.set_column(4, "reward", pa.array(log["reward"].to_numpy() + 2 * vip))
+    outcome = judged("always:1", log.append_column("vip", pa.array(vip)), by="vip")
+    assert all(holds(each["gain"], 0) for each in outcome["subgroups"])
+
+
+def test_no_event_in_a_few_rows_does_not_prove_a_guard():
+    log = decisions(200)[0] | {"death": np.zeros(200)}
+    outcome = judged("always:1", log, guard=["death<=0.005", "death<=0.05"])
+    assert [each["status"] for each in outcome["guards"]] == ["cannot_tell", "holds"]
+    assert outcome["outcomes"][0]["value"]["high"] == pytest.approx(3 / 100, rel=0.02)
 
 
 def with_nausea(rows=3000):

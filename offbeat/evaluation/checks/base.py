@@ -1,14 +1,19 @@
 """What a check finds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 Status = Literal["passed", "warning", "failed", "assumed", "not_tested"]
 
 NAMES = (
     *("size", "reward", "horizon", "cut_offs", "leak", "propensities", "history", "support"),
-    *("left_out", "independence", "holdout", "drift", "rare_rewards", "agreement"),
+    *("left_out", "independence", "holdout", "drift", "weights", "rare_rewards", "agreement"),
 )
+# What the log shows of a cause is seldom all of it, so the bias may be a multiple of that.
+UNSEEN_BIAS = 4
 FALSE_ALARMS = 0.002  # of a test that is run on every log
 
 
@@ -24,6 +29,7 @@ class Check:
     below: float = 0
     above: float = 0
     variance: float = 0
+    within: Callable[[np.ndarray], tuple[float, float]] | None = None  # for some episodes alone
 
     @property
     def is_bounded(self) -> bool:

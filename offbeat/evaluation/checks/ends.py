@@ -24,6 +24,8 @@ def size(evidence: Evidence) -> Check:
     if survey.units >= FEWEST_UNITS:
         return Check("size", "passed", f"There are {counted} to judge by.")
     advice = f"A verdict needs at least {FEWEST_UNITS}. Log more, or hold more out."
+    if evidence.scored[0].grouping:
+        advice += " If those episodes are independent after all, pass --assume independence."
     if evidence.yardstick.horizon > 1 and not column:
         advice += " If the episodes have no natural ends, judge their stretches with --horizon H."
     return Check("size", "failed", f"There are only {counted} to judge by.", advice)

@@ -12,6 +12,7 @@ from offbeat.evaluation.trees.boosting import Design
 from offbeat.evaluation.trees.models import observed
 
 _RARE = 30  # rewards in the whole log
+_UNSEEN_EVENTS = 3 / 1.96  # so that a rate of none in n reaches to 3 / n
 _GIVEN_AWAY = 0.95  # of the variance that the action leaves
 _LEANED_ON = 0.25  # of a feature's variance, which the policy's action explains
 _FEWEST_ROWS, _MOST_ROWS = 20, 50_000
@@ -29,7 +30,10 @@ def rare_rewards(arm: Arm, excess: np.ndarray) -> Check:
     seen = squares[is_far] @ np.square(own[is_far] - rewards.typical)
     lacking = max(far @ far / rewards.moments.count * squares.sum() - seen, 0)
     largest = max(rewards.low, rewards.high, key=lambda each: abs(each - rewards.typical))
-    one_more = (largest - rewards.typical) * squares.sum() / max(np.abs(excess).sum(), 1e-12)
+    reach = abs(largest - rewards.typical)
+    if np.isin(rewards.extremes, (0, 1)).all() and np.isin(rewards.sample, (0, 1)).all():
+        reach = _UNSEEN_EVENTS  # also where the log has no event at all
+    one_more = reach * squares.sum() / max(np.abs(excess).sum(), 1e-12)
     variance = float(lacking / len(arm.units) / episodes + (one_more / episodes) ** 2)
     if (
         not 0 < len(far) <= _RARE
@@ -51,8 +55,8 @@ def leak(arm: Arm) -> Check | None:
 
     That is no proof. It counts if the feature also goes with the action, logged or chosen.
     """
-    spec, counts = arm.evidence.data.spec, arm.evidence.data.accounting
-    if counts.transitions > counts.episodes or spec.observations.is_empty:
+    spec = arm.evidence.data.spec
+    if not arm.evidence.is_one_step or spec.observations.is_empty:
         return None
     rows = {name: values[:_MOST_ROWS] for name, values in arm.rows.items()}
     table = observed(rows, spec)

@@ -41,6 +41,24 @@ class Predicted:
         return float(np.square(self.model(table, self.fold[rows]) - self.lead[rows]).mean())
 
 
+@dataclass(frozen=True)
+class Shift:
+    """What heeding extra columns adds to the policy's value, by the episodes that were tested."""
+
+    terms: np.ndarray
+    units: np.ndarray
+    is_noisy: bool = False  # then it counts only beyond chance
+
+    def of(self, members: np.ndarray | None = None) -> float:
+        rows = slice(None) if members is None else members[: len(self.terms)]
+        if not len(terms := self.terms[rows]):
+            return 0
+        is_clear = (
+            not self.is_noisy or abs(standard_errors_above_0(terms, self.units[rows])) > CLEAR
+        )
+        return float(terms.mean()) * is_clear
+
+
 class Omitted:
     """Tests of extra columns, on the first rows of an arm's sample that have a Bellman error."""
 
@@ -82,26 +100,28 @@ class Omitted:
         taken = is_same(self._arm.rows)[self.rows][is_out]
         return bool(is_out.mean() > _OFTEN and taken.mean() < 2 * _LEAST_CHANCE)
 
-    def reweighted(self, action: Predicted, visits: np.ndarray) -> float:
-        """What propensities that heed the extra columns add to the value, if beyond chance.
+    def reweighted(self, action: Predicted, visits: np.ndarray) -> Shift:
+        """By propensities that heed the extra columns.
 
         It asks only about the part of the outcome that goes with the action, and so finds a bias
         that is too faint for a model of the outcome.
         """
         arm, rows = self._arm, self.rows
         if isinstance(self._spec.actions, Continuous):
-            return 0
+            return self._shift(np.zeros(len(rows)), is_noisy=False)
         plain = arm.chance[rows] + action.plain
         before, after = (each.clip(_LEAST_CHANCE, 1) for each in (plain, plain + action.lead))
         terms = (is_same(arm.rows) * visits * arm.rows["error"])[rows] * (1 / after - 1 / before)
-        errors = standard_errors_above_0(terms, self._unit)
-        return float(terms.mean() * len(visits) / len(arm.units)) * (abs(errors) > CLEAR)
+        return self._shift(terms, is_noisy=True)
 
-    def shift(self, fit: Predicted, extra: Table, visits: np.ndarray) -> float:
-        """What heeding the extra columns would add to the estimate of the policy's value."""
+    def modelled(self, outcome: Predicted, extra: Table, visits: np.ndarray) -> Shift:
+        """By the model of the outcome, at the policy's own actions."""
         table = Table.joined([self._own, self._state, extra]).take(self.rows)
-        changes = fit.model(table, self._fold) * visits[self.rows]
-        return float(changes.mean() * len(visits) / len(self._arm.units))
+        return self._shift(outcome.model(table, self._fold) * visits[self.rows], is_noisy=False)
+
+    def _shift(self, terms: np.ndarray, is_noisy: bool) -> Shift:
+        totals = np.bincount(self._arm.episode[self.rows], terms)
+        return Shift(totals, self._arm.units[: len(totals)], is_noisy)
 
     def _predicted(self, target: np.ndarray, base: Table, extra: Table) -> Predicted:
         target, base, fold = target[self.rows], base.take(self.rows), self._fold

@@ -6,7 +6,7 @@ from offbeat.core.spaces import Continuous, choices_of
 from offbeat.errors import printable
 from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm
 from offbeat.evaluation.checks.base import FALSE_ALARMS, Check
-from offbeat.evaluation.checks.omitted import earlier
+from offbeat.evaluation.checks.history import earlier
 from offbeat.evaluation.design.clustered import imbalances
 from offbeat.evaluation.support import is_same
 from offbeat.evaluation.trees.boosting import Design, Table
@@ -17,9 +17,9 @@ from offbeat.evaluation.trees.models import acted, observed
 _SLACK = {"logged": (0.02, 0.05), "fitted": (0.1, 0.25)}
 _MOST_FEATURES = 500
 _MEND_THE_COLUMN = (
-    "Look for rows that were lost, overridden or joined wrongly, and for actions that were not on "
-    "offer, which --column mask=NAME declares. If the column is merely out of date, judge without "
-    "it: pass --column propensity= with no name."
+    "Look for rows that were lost, repeated, overridden or joined wrongly, and for actions that "
+    "were not on offer, which --column mask=NAME declares. If the column is merely out of date, "
+    "judge without it: pass --column propensity= with no name."
 )
 _ADD_TO_THE_STATE = (
     "The logging policy probably went by more than the observations hold. Add that to them, train "
@@ -30,7 +30,11 @@ _ADD_TO_THE_STATE = (
 def propensities(arm: Arm, is_flattered: bool) -> Check | None:
     """A policy that `is_flattered` trained on the scored rows, and may recall their actions."""
     known = arm.support.propensities
-    if known.source == "rule" or not arm.is_weighed:
+    if known.source == "rule":
+        return None
+    if known.knows_more and (doubt := _what_the_column_knows(arm)):
+        return doubt
+    if not arm.is_weighed:
         return None
     is_logged = known.source == "logged"
     if problem := _problem(arm):
@@ -55,7 +59,16 @@ def propensities(arm: Arm, is_flattered: bool) -> Check | None:
     return Check("propensities", "passed", f"{whose} fit the actions that were taken.")
 
 
-def balance(arm: Arm, features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def goes_with_action(arm: Arm, rows: np.ndarray) -> bool:
+    """Whether the actions on those rows differ from what their propensities lead one to expect."""
+    if not isinstance(arm.evidence.data.spec.actions, Continuous):
+        return bool(_balance(arm, np.ones((len(rows), 1)), rows)[1].any())
+    surprises, none = arm.surprises[rows], np.zeros(rows.sum())
+    shifts, chances = imbalances(none + 1, surprises, arm.rows["unit"][rows], none)
+    return bool(((chances < FALSE_ALARMS) & (np.abs(shifts) > _SLACK["fitted"][0])).any())
+
+
+def _balance(arm: Arm, features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How far weighting moves each feature's mean on those rows, and whether that is too far.
 
     With right propensities, a step's weight averages 1 whatever came before the action.
@@ -73,6 +86,30 @@ def balance(arm: Arm, features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarra
     return shifts, (chances < FALSE_ALARMS) & (np.abs(shifts) > _SLACK[known.source][0])
 
 
+def _what_the_column_knows(arm: Arm) -> Check | None:
+    """For logged propensities that predict the actions better than any model, but go unused."""
+    known, rows = arm.support.propensities, arm.rows
+    message = (
+        "The logged propensities show that the actions went by more than the observations hold"
+    )
+    if known.source == "fitted":
+        advice = "Supply the missing ones or, if they are missing at random, leave those rows out."
+        message += ", but too many rows lack one."
+        return Check("propensities", "failed", message, advice, EVERY_ESTIMATOR)
+    if rows["action"].dtype.kind != "f":
+        return None
+    # Weighted by this, the actions are as if drawn by the observation alone.
+    weight = np.exp((known.model.log_propensity(rows) - rows["log_propensity"]).clip(max=3))
+    terms = (weight / weight.mean() - 1) * rows["error"] / max(rows["error"].std(), 1e-12)
+    shifts, chances = imbalances(terms, arm.surprises, rows["unit"], 0 * terms)
+    if not ((chances < FALSE_ALARMS) & (np.abs(shifts) > _SLACK["fitted"][0])).any():
+        return None
+    advice = "Add what the logging policy went by to the observations."
+    return Check(
+        "propensities", "failed", f"{message}, and that bears on the reward.", advice, ("fqe",)
+    )
+
+
 def _problem(arm: Arm) -> str | None:
     rows, spec, known = arm.rows, arm.evidence.data.spec, arm.support.propensities
     parts = [acted(rows["own_action"], spec, "the policy's action"), observed(rows, spec)]
@@ -81,7 +118,7 @@ def _problem(arm: Arm) -> str | None:
     table = Table.joined(parts)
     design = Design(table)
     features = np.column_stack([np.ones(len(table.values)), design(table)[:, :_MOST_FEATURES]])
-    shifts, is_off = balance(arm, features, np.ones(len(features), bool))
+    shifts, is_off = _balance(arm, features, np.ones(len(features), bool))
     if is_off[0]:
         how = "often" if shifts[0] > 0 else "seldom"
         return (
@@ -93,8 +130,11 @@ def _problem(arm: Arm) -> str | None:
         return f"weighting by them leaves {printable(name)} out of balance"
     if known.is_outdone:
         return "the observations predict the logged actions better than they do"
-    # Heavy tails put a sample's mean weight below 1, and hardly ever above.
-    weight, slack = arm.mean_weight, _SLACK[known.source][1]
-    if weight and weight.value - 1 > max(2 * weight.half_width, slack):
+    # Heavy tails put a sample's mean weight below 1, and hardly ever above. A model's own noise
+    # does lift each step's weight a little, which adds up over an episode.
+    weight, slack, expected = arm.mean_weight, _SLACK[known.source][1], 1.0
+    if known.source == "fitted":
+        expected = max(rows["ratio"].mean(), 1) ** np.mean(arm.totals(np.ones(len(arm.episode))))
+    if weight and weight.value - expected > max(2 * weight.half_width, slack * expected):
         return f"an episode's weight averages {weight.value:.3g} and not 1"
     return None

@@ -1,5 +1,6 @@
 """Whether the scored episodes stand for those to come: new, independent, and of the same world."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import numpy as np
@@ -13,6 +14,7 @@ from offbeat.evaluation.design.units import action_as_number
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.importance import Interval, interval_of_mean
 
+_ALL = slice(None)
 _LATEST = (0.5, 0.33, 0.2, 0.1, 0.05, 0.025)  # shares of the episodes
 _RECENT, _MOST_RECENT = 0.2, 0.1
 _CHANGED = 3.2  # standard errors, for the largest of those six differences
@@ -63,30 +65,42 @@ def holdout(weighing: Weighing) -> Check:
     return Check("holdout", "warning", message, advice, below=max(float(luck), 0))
 
 
-def drift(
+def weights(
     evidence: Evidence, gains: np.ndarray, units: np.ndarray, whole: Interval
+) -> Check | None:
+    """The estimates count every episode once. The verdict has to hold by the log's weights too."""
+    if all(manifest.weight_sum is None for manifest in evidence.data.manifests):
+        return None
+    own = evidence.side["weight"][evidence.side["starts"]].astype(np.float64)
+    mean = float(np.average(gains, weights=own)) if own.any() else 0
+    terms = own / (own.mean() or 1) * (gains - mean) + mean + whole.value - gains.mean()
+    weighted = interval_of_mean(terms, units)
+    message = (
+        f"The estimates count every episode once. By the log's weights the gain is "
+        f"{weighted.value:.3g} (from {weighted.low:.3g} to {weighted.high:.3g}), which the "
+        "interval also takes in."
+    )
+    advice = "If the weights are only for training, pass --assume weights."
+    return Check(
+        "weights", "warning", message, advice, (), *_to_take_in(whole, weighted.low, weighted.high)
+    )
+
+
+def drift(
+    evidence: Evidence,
+    gains: np.ndarray,
+    units: np.ndarray,
+    whole: Interval,
+    members: np.ndarray | slice = _ALL,
 ) -> Check | None:
     """`gains` has an entry an episode. If the latest differ, the verdict has to hold for them."""
     if not (column := evidence.data.manifests[0].time_column) or KEPT + column not in evidence.side:
         return None
-    times = evidence.side[KEPT + column][evidence.side["starts"]]
-    known, pooled = np.isfinite(times), mean_and_variance(gains, units)[1] * len(gains)
-    changes = {}
-    for part in _LATEST if known.any() else ():
-        start = float(np.quantile(times[known], 1 - part, method="higher"))
-        sides = times >= start, times < start
-        if all(
-            s.sum() >= _FEWEST_EPISODES and len({*units[s][:5000]}) >= _FEWEST_UNITS for s in sides
-        ):
-            (late, early), variances = np.transpose(
-                [mean_and_variance(gains[s], units[s]) for s in sides]
-            )
-            variance = np.maximum(variances, [pooled / side.sum() for side in sides]).sum()
-            changes[part, start] = abs(late - early) / max(variance**0.5, 1e-12)
-    if not changes:
-        return Check(
-            "drift", "not_tested", "There are too few episodes or times to compare periods."
-        )
+    times = evidence.side[KEPT + column][evidence.side["starts"]][members]
+    gains, units = gains[members], units[members]
+    if not (changes := dict(_changes(times, gains, units))):
+        message = "There are too few episodes or times to compare periods."
+        return Check("drift", "not_tested", message)
     if changes[latest := max(changes, key=changes.__getitem__)] < _CHANGED:
         return Check("drift", "passed", f"The gain is steady over {printable(column)}.")
     # The gain may still be moving, so only the last part of a long period speaks for today.
@@ -101,8 +115,27 @@ def drift(
         f"before {when}, and {now.value:.3g} since (from {now.low:.3g} to {now.high:.3g})."
     )
     advice = "Train on recent episodes, and hold out the latest with --holdout-after TIME."
-    below, above = max(whole.low - min(ends), 0), max(max(ends) - whole.high, 0)
-    return Check("drift", "warning", message, advice, below=float(below), above=float(above))
+    return Check("drift", "warning", message, advice, (), *_to_take_in(whole, *ends))
+
+
+def _changes(
+    times: np.ndarray, gains: np.ndarray, units: np.ndarray
+) -> Iterator[tuple[tuple[float, float], float]]:
+    """By each latest share and its start, the standard errors between it and what came before."""
+    known, pooled = np.isfinite(times), mean_and_variance(gains, units)[1] * len(gains)
+    for part in _LATEST if known.any() else ():
+        start = float(np.quantile(times[known], 1 - part, method="higher"))
+        sides = times >= start, times < start
+        if min(side.sum() for side in sides) < _FEWEST_EPISODES:
+            continue
+        if min(len(np.unique(units[side])) for side in sides) >= _FEWEST_UNITS:
+            means, variances = np.transpose([mean_and_variance(gains[s], units[s]) for s in sides])
+            variance = np.maximum(variances, [pooled / side.sum() for side in sides]).sum()
+            yield (part, start), abs(means[0] - means[1]) / max(variance**0.5, 1e-12)
+
+
+def _to_take_in(interval: Interval, *values: float) -> tuple[float, float]:
+    return float(max(interval.low - min(values), 0)), float(max(max(values) - interval.high, 0))
 
 
 def _shown(moment: float, is_time: bool) -> str:

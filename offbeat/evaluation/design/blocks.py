@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from zlib import crc32
 
 import numpy as np
 import pyarrow as pa
@@ -56,6 +57,8 @@ class KeyedBlock(Block):
         if self.share < 1:
             wanted &= hashed(~key) / 2.0**64 < self.share
         columns = {KEPT + name: _kept(table, name) for name in self.kept}
+        if self.kept:  # which log of a mixture this is
+            columns["log"] = np.full(len(key), crc32(self.shard.sibling("").path.encode()))
         if self.reward:
             columns["reward"] = self._outcome(table, self.reward, episodes.has_action)
         columns |= {"key": key.view(np.int64), "unit": draw(unit), "fold": draw(unit) % FOLDS}
@@ -88,7 +91,7 @@ def lacks_next(episodes: Episodes, horizon: int) -> np.ndarray:
 
 def plain_rows(horizon: int, episodes: Episodes) -> Columns:
     """The scored rows, without their observations."""
-    names = ("key", "unit", "action", "reward", "terminated", "log_propensity")
+    names = ("key", "unit", "log", "weight", "action", "reward", "terminated", "log_propensity")
     columns = {n: v for n, v in episodes.columns.items() if n in names or n.startswith(KEPT)}
     columns |= {"step": episodes.step, "lacks_next": lacks_next(episodes, horizon)}
     scored = decisions(episodes, horizon)

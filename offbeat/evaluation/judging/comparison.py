@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
-from offbeat.evaluation.arms import Arm, Estimate, Weighing
-from offbeat.evaluation.checks import coverage, ends, omitted, outcomes, sampling
+from offbeat.evaluation.arms import Arm, Weighing
+from offbeat.evaluation.checks import coverage, ends, history, outcomes, sampling
 from offbeat.evaluation.checks.base import NAMES, Check
+from offbeat.evaluation.checks.left_out import left_out
 from offbeat.evaluation.checks.propensities import propensities
 from offbeat.evaluation.design.clustered import mean_and_variance
 from offbeat.evaluation.importance import Interval
@@ -37,25 +39,18 @@ class Comparison:
         self.units = arms[0].units
         self.checks = self._counted([*known, ends.size(self.evidence), *self._of_the_log()])
         self.withheld = {name: why for arm in arms for name, why in arm.withheld.items()}
-        for check in reversed(self.checks):
-            self.withheld |= dict.fromkeys(check.discredits, _as_clause(check.message))
-        baseline = (
-            arms[1].estimates if arms[1:] else dict.fromkeys(arms[0].estimates, arms[0].logged)
-        )
-        self.gains: dict[str, Estimate] = {
-            name: own - baseline[name]
-            for name, own in arms[0].estimates.items()
-            if name not in self.withheld
-        }
+        own, *rival = (arm.estimates for arm in arms)
+        baseline = rival[0] if rival else dict.fromkeys(own, arms[0].logged)
+        self.gains = {name: own[name] - baseline[name] for name in own if name in baseline}
+        self._discredit()
         self.decider = self._decider()
         self.weighings = [
             Weighing(a, a.weights(self.decider or "fqe"), self._matters) for a in arms
         ]
         self.own_checks = [self._counted(self._of_the_policy(each)) for each in self.weighings]
-        of_rival = [
-            replace(c, below=c.above, above=c.below) for cs in self.own_checks[1:] for c in cs
-        ]
-        self.checks += self.own_checks[0] + of_rival
+        self.checks += [*self.own_checks[0], *map(_of_rival, chain(*self.own_checks[1:]))]
+        self._discredit()
+        self.decider = self.decider if self.decider in self.gains else None
         if self.decider:
             self.checks += self._counted(self._of_the_gain(self.decider))
         self.checks = list(_merged(self.checks))
@@ -96,17 +91,23 @@ class Comparison:
             return np.asarray((first != last).reshape(len(first), -1).any(axis=1))
         return np.ones(len(first), bool)
 
+    def _discredit(self) -> None:
+        for check in reversed(self.checks):
+            self.withheld |= dict.fromkeys(check.discredits, _as_clause(check.message))
+        self.gains = {name: gain for name, gain in self.gains.items() if name not in self.withheld}
+
     def _of_the_log(self) -> Iterator[Check | None]:
         yield ends.horizon(self.evidence)
         yield ends.cut_offs(self.arms[0])
         for arm in self.arms:
             yield None if self.evidence.scored[0].reward else outcomes.leak(arm)
             yield propensities(arm, self.question.is_flattered)
-            yield omitted.history(arm)
+            yield history.history(arm)
 
     def _of_the_policy(self, weighing: Weighing) -> Iterator[Check | None]:
         yield coverage.support(weighing)
-        yield omitted.left_out(weighing, self.question.results)
+        yield history.carry_over(weighing)
+        yield left_out(weighing, self.question.results)
         yield sampling.independence(weighing, self.question.is_trained_here)
         if self.question.is_flattered and weighing is self.weighings[0]:
             yield sampling.holdout(weighing)
@@ -117,6 +118,7 @@ class Comparison:
         yield outcomes.rare_rewards(self.arms[0], excess)
         gain = self.gains[decider].interval()
         yield sampling.drift(self.evidence, np.subtract(*self.scores), self.units, gain)
+        yield sampling.weights(self.evidence, np.subtract(*self.scores), self.units, gain)
         yield self._agreement(decider, gain)
 
     def _agreement(self, decider: str, gain: Interval) -> Check | None:
@@ -168,6 +170,13 @@ def _merged(checks: Sequence[Check]) -> Iterator[Check]:
             ).tolist()
             gravest = max(alike, key=lambda c: (_GRAVITY.index(c.status), c.below + c.above))
             yield replace(gravest, below=below, above=above, variance=variance)
+
+
+def _of_rival(check: Check) -> Check:
+    message = check.message
+    if check.is_bounded and check.status != "passed":
+        message = f"For the policy that it is compared with: {_as_clause(message)}"
+    return replace(check, message=message, below=check.above, above=check.below)
 
 
 def _as_clause(message: str) -> str:

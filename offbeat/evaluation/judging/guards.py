@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from offbeat.errors import InputError, printable
 from offbeat.evaluation.judging.results import Estimates
 
@@ -44,16 +46,16 @@ class Guard:
             return "cannot_tell", f"The log cannot show what the policy does to {name}."
         gain, baseline = found.gain, found.baseline
         is_relative = self.is_change and self.is_percent
-        limit = self.limit * (abs(baseline.value) if is_relative else 1)
+        scales = np.abs([baseline.value, baseline.low, baseline.high]) if is_relative else [1] * 3
+        limit, *others = self.limit * np.array(scales)
         low, high = gain.low, gain.high
         if not self.is_change:  # the gain's interval also has what the checks add
-            low = min(found.value.low, baseline.value + low)
+            low = found.value.low and min(found.value.low, baseline.value + low)
             high = max(found.value.high, baseline.value + high)
         what, form = ("The change in", "+.3g") if self.is_change else ("The level of", ".3g")
         most = "at most" if self.is_ceiling else "at least"
         span = f"from {low:{form}} to {high:{form}}"
         message = f"{what} {name} is {span}, and the guard allows {most} {limit:{form}}."
-        best, worst = (
-            (low - limit, high - limit) if self.is_ceiling else (limit - high, limit - low)
-        )
+        beyond = np.subtract.outer([low, high], others) * (1 if self.is_ceiling else -1)
+        best, worst = beyond.min(), beyond.max()
         return "holds" if worst <= 0 else "broken" if best > 0 else "cannot_tell", message

@@ -83,7 +83,8 @@ class Estimates:
 
 
 def sign_of(gain: Interval, level: float) -> int:
-    rounding = 1e-6 * max(abs(level), abs(gain.value))
+    size = max(abs(level), abs(gain.value))
+    rounding = 1e-6 * size if gain.half_width < 1e-8 * size else 0
     return 0 if np.isnan(gain.value) else int(gain.low > rounding) - int(gain.high < -rounding)
 
 

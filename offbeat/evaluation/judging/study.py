@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm, is_weighed
+from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm, Weighing, is_weighed
 from offbeat.evaluation.candidates import Candidate
 from offbeat.evaluation.checks import ends
 from offbeat.evaluation.checks.base import Check
 from offbeat.evaluation.checks.coverage import possible_returns
+from offbeat.evaluation.checks.outcomes import rare_rewards
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.findings import Findings
 from offbeat.evaluation.fitting import ImitatedRows
@@ -98,9 +99,11 @@ def _written_down(comparison: Comparison) -> Estimates:
     found.checks, odds = comparison.checks, comparison.question.hidden_odds
     found.hidden_odds |= {"assumed": odds, "observed": observed_odds(arm)}
     if arm.is_weighed and (lacking := evidence.survey.lacking_propensities):
-        some = "none" if lacking == evidence.survey.rows else f"no usable one in {lacking:,} rows"
+        rows = evidence.survey.rows
+        some = "none" if lacking == rows else f"no usable one in {lacking:,} of {rows:,} rows"
+        where = " in places" if arm.support.propensities.source == "logged" else ""
         found.warnings.append(
-            f"Propensities come from a fitted model, since the log has {some}. "
+            f"Propensities come from a fitted model{where}, since the log has {some}. "
             "The intervals leave out what that model gets wrong."
         )
     low, high = (float(each[0]) for each in possible_returns(arm))
@@ -130,12 +133,16 @@ def _add_values(found: Estimates, comparison: Comparison, decider: str) -> None:
         found.gains[name] = widened(gain.interval(), of_gain)
     found.decided_by, found.plain_gain = decider, comparison.plain_gain(decider)
     found.gain = comparison.gain(decider, comparison.question.hidden_odds)
-    variance = sum(check.variance for check in comparison.checks)
     found.value, *rival = (
-        widened(each.estimates[decider].interval(variance), checks).within(*limits)
-        for each, checks in zip(comparison.arms, comparison.own_checks, strict=True)
+        widened(_with_rare_rewards(each, decider), checks).within(*limits)
+        for each, checks in zip(comparison.weighings, comparison.own_checks, strict=True)
     )
     found.rival = next(iter(rival), None)
+
+
+def _with_rare_rewards(weighing: Weighing, estimator: str) -> Interval:
+    variance = rare_rewards(weighing.arm, weighing.weights).variance
+    return weighing.arm.estimates[estimator].interval(variance)
 
 
 def _settle_statuses(found: Estimates, comparison: Comparison, decider: str) -> None:
@@ -170,5 +177,5 @@ def _limits(evidence: Evidence) -> tuple[float, float]:
     """What no value can pass: 0 if no reward does, and 1 for a rate."""
     rewards, is_one_step = evidence.rewards, evidence.yardstick.horizon == 1
     is_rate = is_one_step and rewards.low >= 0 and np.isin(rewards.sample, (0, 1)).all()
-    high = max(rewards.high, 1) if is_rate else 0 if rewards.high <= 0 else np.inf
+    high = max(rewards.high, 1) if is_rate else 0 if rewards.low < 0 >= rewards.high else np.inf
     return 0 if rewards.low >= 0 else -np.inf, high

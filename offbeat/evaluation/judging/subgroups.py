@@ -8,7 +8,8 @@ import pandas as pd
 
 from offbeat.evaluation.checks.coverage import unsupported_margins
 from offbeat.evaluation.checks.ends import FEWEST_UNITS
-from offbeat.evaluation.checks.propensities import balance
+from offbeat.evaluation.checks.propensities import goes_with_action
+from offbeat.evaluation.checks.sampling import drift
 from offbeat.evaluation.design.blocks import KEPT
 from offbeat.evaluation.importance import LEVEL, Interval, interval_of_mean
 from offbeat.evaluation.judging.comparison import Comparison, widened
@@ -16,6 +17,7 @@ from offbeat.evaluation.judging.results import DIRECTIONS, VERDICTS, Estimates, 
 
 MOST_LABELS, _FEW_NUMBERS, _QUANTILES = 20, 10, 4
 _FEWEST_EFFECTIVE = 20
+_LEVEL = ("step", "error", "influence", "discounted")
 
 
 def subgroups(comparison: Comparison, unknown: Interval, whole: Estimates) -> list[dict[str, Any]]:
@@ -54,20 +56,41 @@ class _Gains:
             return None
         of_chance = sum(check.variance for check in comparison.checks) / members.mean() ** 2
         extra = comparison.gains[str(comparison.decider)].extra_variance + of_chance
-        gains = np.subtract(*comparison.scores)[members]
-        gain = interval_of_mean(gains, units, extra, self._level)
-        others = [check for check in comparison.checks if check.name != "support"]
-        return widened(gain, others).widened(*self._margins[:, members].mean(axis=1).tolist())
+        gains = np.subtract(*comparison.scores)
+        gain = interval_of_mean(gains[members], units, extra, self._level)
+        margins = self._margins[:, members].mean(axis=1) + self._of_level(members)
+        if "drift" not in comparison.question.assume:
+            own = drift(comparison.evidence, gains, comparison.units, gain, members)
+            margins += (own.below, own.above) if own else 0
+        for checks, order in zip(comparison.own_checks, (1, -1), strict=False):
+            for check in (each for each in checks if each.name != "support"):
+                own_margins = check.within(members) if check.within else (check.below, check.above)
+                margins += own_margins[::order]
+        others = [c for c in comparison.checks if c.name in ("drift", "weights", "agreement")]
+        return widened(gain, others).widened(*margins.tolist())
+
+    def _of_level(self, members: np.ndarray) -> np.ndarray:
+        """FQE's weights need not average 1, so a level that Q cannot see could pass for a gain."""
+        own, *rival = self._comparison.weighings
+        if self._comparison.decider != "fqe":
+            return np.zeros(2)
+        shift = 0.0
+        for weighing, sign in zip((own, *rival), (1, -1), strict=False):
+            rows = {
+                n: v[members[own.arm.episode]] for n, v in weighing.arm.rows.items() if n in _LEVEL
+            }
+            level = np.bincount(rows["step"], rows["error"]) / np.bincount(rows["step"])
+            excess = rows["influence"] - rows["discounted"]
+            shift += sign * excess @ level[rows["step"]] / members.sum()
+        return np.array([shift, -shift]).clip(0)
 
     def _is_weighable(self, members: np.ndarray) -> bool:
         """Not if the column follows from the action, as an outcome does, or few took the action."""
-        for arm in (each for each in self._comparison.arms if each.is_weighed):
+        for arm in self._comparison.arms:
             first = arm.rows["starts"] & members[arm.episode]
             ratio = arm.rows["ratio"][first]
             effective = ratio.sum() ** 2 / max(ratio @ ratio, 1e-12)
-            if effective < min(_FEWEST_EFFECTIVE, len(ratio) / 2):
-                return False
-            if balance(arm, np.ones((len(first), 1)), first)[1].any():
+            if effective < min(_FEWEST_EFFECTIVE, len(ratio) / 2) or goes_with_action(arm, first):
                 return False
         return True
 
@@ -77,10 +100,13 @@ def _members(values: np.ndarray, kind: str) -> Iterator[tuple[str, np.ndarray]]:
     known = ~pd.isna(values)
     counts = pd.Series(values[known]).value_counts()
 
+    digits = 7 if len(counts) <= _FEW_NUMBERS else 5
+    digits = 15 if kind != "text" and not np.any(counts.index % 1) else digits
+
     def shown(value: Any) -> str:
         if kind == "time":
             return f"{pd.Timestamp(int(value), unit='us'):%Y-%m-%d %H:%M}".removesuffix(" 00:00")
-        return value if kind == "text" else f"{value:.12g}" if value % 1 == 0 else f"{value:.4g}"
+        return value if kind == "text" else f"{value:.{digits}g}"
 
     if kind != "text" and len(counts) > _FEW_NUMBERS:
         edges = np.quantile(values[known], np.arange(1, _QUANTILES) / _QUANTILES, method="higher")

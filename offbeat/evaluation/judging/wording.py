@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import ceil, floor, log10
 
 from offbeat.errors import listing, printable
-from offbeat.evaluation.arms import FEWEST_EFFECTIVE
+from offbeat.evaluation.arms import FEWEST_TRIES
 from offbeat.evaluation.judging.hidden_odds import STRONGEST
 from offbeat.evaluation.judging.results import DIRECTIONS, Estimates, sign_of
 
@@ -77,13 +77,13 @@ def would_settle(found: Estimates) -> Iterator[str]:
         yield f"{needed} would settle it, if the gain is as estimated."
     elif found.hidden_odds["assumed"] != 1 and sign_of(plain, found.logged.value):
         yield "Only random actions that nobody overrides can rule out a hidden cause."
-    elif gain.half_width:
+    elif gain.half_width > 1e-9 * (1 + abs(found.logged.value)):
         yield (
             f"The two may well be equal, and differ by {max(-gain.low, gain.high):.2g} at most. "
             f"Four times as many {_unit(found)}s would about halve that."
         )
     else:
-        yield "The two act alike wherever the log shows them, so there is nothing to choose."
+        yield "The log shows no difference at all between the two."
 
 
 def assumptions(found: Estimates) -> Iterator[str]:
@@ -94,6 +94,8 @@ def assumptions(found: Estimates) -> Iterator[str]:
     if found.groups:
         units = f"Different values of {printable(found.groups['column'])}"
     yield f"{units} do not affect one another, as they would by sharing a stock or a budget."
+    if found.yardstick.horizon == 1:
+        yield "A decision has no effect on later rewards, or such effects are not meant to count."
     for check in found.checks:
         if check.name == "support" and (check.below or check.above):
             yield "An action that the log never tried does no worse or better than any that it did."
@@ -124,10 +126,10 @@ def _no_hidden_cause(found: Estimates) -> Iterator[str]:
 
 def _for_weights(found: Estimates) -> str:
     size = found.diagnostics.get("effective_sample_size")
-    if size and found.yardstick.horizon == 1 and size < FEWEST_EFFECTIVE:
+    if size and found.yardstick.horizon == 1 and size < FEWEST_TRIES:
         return (
             "The log takes the policy's actions too seldom. It needs at least "
-            f"{ceil(FEWEST_EFFECTIVE / size)} times as many decisions, or to try them more often."
+            f"{ceil(FEWEST_TRIES / size)} times as many decisions, or to try them more often."
         )
     return "Log more episodes in which the policy's actions are tried, or shorten the --horizon."
 
@@ -137,4 +139,4 @@ def _unit(found: Estimates) -> str:
 
 
 def _is_caveat(name: str, status: str) -> bool:
-    return status == "warning" and name in ("horizon", "drift")
+    return status == "warning" and name in ("horizon", "drift", "left_out", "history", "weights")

@@ -49,7 +49,7 @@ def behaviour_model(evidence: Evidence, history: int, seed: int) -> BehaviourMod
 class TreeBehaviour(BehaviourModel):
     def __init__(self, evidence: Evidence, history: int) -> None:
         self.history, self._spec = history, evidence.data.spec
-        self._space = self._spec.actions
+        self._space, self.is_cross_fitted = self._spec.actions, True
         rows = evidence.sample(ModelRows(evidence, None, history).scored)
         self._model = Boosted(self._table(rows, ""), rows["action"], folds(rows), self._space.size)
         self._threshold = self.log_rare
