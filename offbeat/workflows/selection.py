@@ -17,9 +17,9 @@ from offbeat.errors import InputError, listing, printable
 from offbeat.evaluation.candidates import Candidate, candidate_for
 from offbeat.evaluation.checks.base import Check
 from offbeat.evaluation.checks.ends import size
-from offbeat.evaluation.estimates import score
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.judging.comparison import Question
+from offbeat.evaluation.ranking import score
 from offbeat.learners.backend import BackendName
 from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
 from offbeat.policy.written import is_written, policy_name
