@@ -139,7 +139,10 @@ class Arm:
             )
         else:
             self.mean_weight = weight
-            if not abs(weight.value - 1) <= max(2 * weight.half_width, _WEIGHT_SLACK):
+            # For a greedy choice in one step, the checks know what the weights' spread should be.
+            is_left_to_checks = not (self.imitation or self.candidate.is_random)
+            is_near = abs(weight.value - 1) <= max(2 * weight.half_width, _WEIGHT_SLACK)
+            if not (is_near or is_left_to_checks):
                 problem = f"the weights average {weight.value:.3g} and not 1."
         estimates = sums.estimates(found.counts)
         for name, values in estimates.items():

@@ -26,7 +26,7 @@ from offbeat.runtime.pipelines import map_blocks, map_items
 Yardstick = ReturnDefinition
 
 _SAMPLE_BYTES, _FEWEST_SAMPLED = 200 << 20, 30  # episodes
-_FEW_EPISODES, _STRETCH_UNITS = 100, 100
+_FEWEST_EPISODES, _FEW_EPISODES, _STRETCH_UNITS = 2, 100, 100
 
 
 @dataclass(frozen=True)
@@ -246,6 +246,20 @@ class Evidence:
         actions, returns = rows["action"][starts], np.bincount(episode, rows["reward"])
         found = find_grouping(columns, manifest.time_column, actions, choices, returns)
         return self._read(grouping=found) if found else self
+
+
+def count_episodes(evidence: Evidence) -> tuple[int, int]:
+    """The scored episodes, and their rows that lack a usable propensity."""
+    if (episodes := evidence.survey.episodes) < _FEWEST_EPISODES:
+        counted = "1 episode is" if episodes else "0 episodes are"
+        if evidence.scored[0].half is not None:
+            units = f"groups by {evidence.group_column}" if evidence.group_column else "episodes"
+            counted = f"its {units} are halved, to pick a policy and to judge it, and {counted}"
+        raise InputError(
+            f"{evidence.data.manifests[0].name}: {counted} too few to judge a policy on. "
+            "Give more data, hold more out, or lower --horizon."
+        )
+    return episodes, evidence.survey.lacking_propensities
 
 
 def _refuse_unusable(data: OfflineData, horizon: int | None) -> None:

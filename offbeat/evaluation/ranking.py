@@ -20,8 +20,7 @@ from offbeat.algos.estimators.folds import FOLDS, mean_over_other_folds
 from offbeat.algos.estimators.fqe import FQE
 from offbeat.errors import TrainingError, WorkerLost
 from offbeat.evaluation.candidates import Candidate
-from offbeat.evaluation.estimates import count_episodes
-from offbeat.evaluation.evidence import Evidence
+from offbeat.evaluation.evidence import Evidence, count_episodes
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
 from offbeat.evaluation.importance import Interval
 from offbeat.evaluation.values import default_updates

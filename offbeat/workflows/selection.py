@@ -155,8 +155,7 @@ def _ranked(
     scores: dict[str, float | None] = {}
     for name, candidate in candidates.items():
         fit = score(evidence, candidate, settings.fqe_updates, settings.seed)
-        # FQE flatters what it knows least about. On a single unit, that cannot be told.
-        scores[name] = (fit.low if fit.is_finite() else fit.value) if fit else None
+        scores[name] = fit.low if fit else None  # FQE flatters what it knows least about
         shown = f"{fit.value:.4g}, less {fit.half_width:.2g}" if fit else "diverged"
         logger.info("Scored %d of %d: %s %s", len(scores), len(candidates), name, shown)
     return dict(sorted(scores.items(), key=lambda each: (each[1] is None, -(each[1] or 0))))
