@@ -1,6 +1,6 @@
 """One policy's estimates, and what its models say of each row of the sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from offbeat.evaluation.design.clustered import mean_and_variance
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.findings import Findings
 from offbeat.evaluation.importance import ESTIMATORS, Interval, interval, running_sums
-from offbeat.evaluation.support import Support, SupportedRows
+from offbeat.evaluation.support import Support, SupportedRows, is_same
 from offbeat.evaluation.trees.models import TreeValues
 
 EVERY_ESTIMATOR = (*ESTIMATORS, "fqe")
@@ -84,6 +84,17 @@ class Arm:
         return np.exp(self.support.propensities.model.log_chances(self.rows, "own_action")[0])
 
     @cached_property
+    def true_chance(self) -> np.ndarray:
+        """As `chance`, but with logged propensities the model only shares out what they leave."""
+        known, logged = self.support.propensities, np.exp(self.rows["log_propensity"])
+        if known.source != "logged":
+            return np.asarray(self.chance.clip(1e-9))
+        others = -np.expm1(known.model.log_propensity(self.rows))
+        share = 1 if self.support.choices == 2 else (self.chance / others.clip(1e-9)).clip(max=1)
+        own = np.where(is_same(self.rows), logged, (1 - logged) * share)
+        return np.asarray(own.clip(max(logged.min(), 1e-9), 1))
+
+    @cached_property
     def surprises(self) -> np.ndarray:
         """Continuous actions less the likeliest ones, as standard scores."""
         missed = self.rows["action"] - self.support.propensities.model.likeliest(self.rows)
@@ -104,6 +115,30 @@ class Arm:
             return rows["influence"]
         log_weights = running_sums(rows["log_target"] - rows["log_propensity"], rows["step"])
         return np.asarray(rows["discounted"] * np.exp(log_weights))
+
+    def with_unseen_weights(self, matters: np.ndarray) -> dict[str, Estimate]:
+        """The estimates, with the spread that actions of small chance should have left.
+
+        In a sample that happens to lack them, weighted estimates look far surer than they are.
+        """
+        rows, source = self.rows, self.support.propensities.source
+        if not (self.is_weighed and self.estimates.keys() - {"fqe"}) or self.candidate.is_random:
+            return self.estimates
+        step, squares = rows["step"], np.square(rows["discounted"] * rows["error"])
+        # A weight stays with its episode, and so multiplies all later errors too. Those that follow
+        # other actions of small chance are the best guide to them.
+        sums, rarity = np.cumsum(squares), np.exp(-rows["log_propensity"].clip(-20))
+        to_come = sums[np.append(rows["starts"][1:], True)][self.episode] - sums + squares
+        later = np.bincount(step, rarity * to_come) / np.bincount(step, rarity)
+        before = np.roll(running_sums(rows["log_target"] - rows["log_propensity"], step), 1)
+        reach = np.exp(2 * np.where(step, before, 0).clip(max=30)) * later[step]
+        counted = matters & ~rows["follows_log"] & (source != "rule")
+        lacking = reach[counted] @ (1 / self.true_chance - np.square(rows["ratio"]))[counted]
+        more = max(lacking, 0) / len(self.units) / self.found.episodes
+        return {
+            name: replace(each, extra_variance=each.extra_variance + more * (name != "fqe"))
+            for name, each in self.estimates.items()
+        }
 
     def _with_values(self, rows: Columns) -> Columns:
         rows["discounted"] = self.evidence.yardstick.gamma ** rows["step"]

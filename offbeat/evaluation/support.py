@@ -58,7 +58,7 @@ class Propensities:
         if isinstance(space, Continuous) or not model.is_cross_fitted:
             return cls(model, "logged", knows_more=knows_more)
         readings = [None, 1, 0] if isinstance(space, Discrete) and space.size == 2 else [None]
-        for reading in (cls(model, "logged", each) for each in readings):
+        for reading in (cls(model, "logged", each, knows_more=knows_more) for each in readings):
             if not lead(reading.logged(rows), -1, 1e-4):
                 return reading
         return cls(model, "logged", is_outdone=True)
@@ -135,7 +135,7 @@ class Support:
 class SupportedRows(ModelRows):
     """With the candidate's actions where they are supported, and the logged ones elsewhere.
 
-    `log_propensity` becomes the one in use, and `log_chance` is that of the candidate's action.
+    `log_propensity` becomes the one in use.
     """
 
     def __init__(self, evidence: Evidence, candidate: Candidate, support: Support) -> None:
@@ -158,7 +158,6 @@ class SupportedRows(ModelRows):
             "wanted_action": rows["own_action"],
             "log_target": np.logaddexp(target, np.where(lacks, logged, -np.inf)),
             "log_propensity": logged,
-            "log_chance": np.where(lacks, 0, own),
             "follows_log": lacks,
             "unsupported": lacks & ~is_same(rows),
         }

@@ -9,6 +9,7 @@ import pytest
 from scipy.stats import norm
 
 from offbeat import select
+from offbeat.evaluation.arms import Arm
 from tests.evaluation.logs import BY_SIGN, DAY, NEW_YEAR, check, decisions, failed, holds, judged
 
 
@@ -268,3 +269,15 @@ def test_logged_densities_that_show_a_hidden_cause_discredit_fqe():
     log = {"obs_x": x, "action": severity + spread, "propensity": norm.pdf(spread)}
     log["reward"] = 2 * severity - 0.2 * log["action"] + random.normal(size=4000)
     assert failed(judged("always:1.0", log)) == ["propensities"]
+
+
+def test_large_weights_that_happen_not_to_occur_still_widen_the_interval(monkeypatch):
+    """Where x > 2 the log takes action 1 once in 50 times, and in this one it never has."""
+    log, _ = decisions(4000, reward=lambda x, _, a: 0 * x)
+    random, rare = np.random.default_rng(1), log["obs_x"] > 2
+    log["action"] = np.where(rare, 0, random.choice(8, 4000, p=[0.02, 0.86, *[0.02] * 6]))
+    log["propensity"] = np.where(rare | (log["action"] == 1), 0.86, 0.02)
+    gain = judged("always:1", log)["gain"]
+    monkeypatch.setattr(Arm, "with_unseen_weights", lambda arm, matters: arm.estimates)
+    seen = judged("always:1", log)["gain"]
+    assert gain["value"] == seen["value"] and gain["high"] - seen["high"] > 0.005

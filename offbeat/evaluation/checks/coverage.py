@@ -42,10 +42,9 @@ def unsupported_margins(weighing: Weighing) -> tuple[np.ndarray, np.ndarray]:
 
 def support(weighing: Weighing) -> Check:
     arm, rows = weighing.arm, weighing.arm.rows
-    unseen = _variance_of_unseen_weights(weighing)
     if not (rows["unsupported"] & weighing.matters).any():
         message = "Wherever the policy acts, the log has tried its action in similar situations."
-        return Check("support", "passed", message, variance=unseen)
+        return Check("support", "passed", message)
     (below, lower), (above, upper) = (
         mean_and_variance(each, arm.units) for each in unsupported_margins(weighing)
     )
@@ -65,17 +64,4 @@ def support(weighing: Weighing) -> Check:
     )
     # Scaled to all the episodes, of which these may be a sample.
     spread = min(lower, upper) * len(arm.units) / arm.found.episodes
-    return Check("support", "warning", message, advice, (), below, above, spread + unseen)
-
-
-def _variance_of_unseen_weights(weighing: Weighing) -> float:
-    """An action of small chance that happens never to have been taken leaves no spread."""
-    arm, rows = weighing.arm, weighing.arm.rows
-    if arm.imitation or arm.candidate.is_random or arm.support.propensities.source == "rule":
-        return 0
-    chance = np.exp(rows["log_chance"]) if arm.support.choices == 2 else arm.chance
-    if arm.support.choices != 2 and arm.support.propensities.source == "logged":
-        chance = chance.clip(np.exp(rows["log_propensity"].min()))
-    counted = weighing.matters & ~rows["follows_log"]
-    lacking = (1 / chance[counted].clip(1e-9) - np.square(rows["ratio"][counted])).sum()
-    return float(max(lacking, 0) * rows["error"].var() / len(arm.units) / arm.found.episodes)
+    return Check("support", "warning", message, advice, (), below, above, spread)

@@ -18,8 +18,10 @@ _SLACK = {"logged": (0.02, 0.05), "fitted": (0.1, 0.25)}
 _MOST_FEATURES = 500
 _MEND_THE_COLUMN = (
     "Look for rows that were lost, repeated, overridden or joined wrongly, and for actions that "
-    "were not on offer, which --column mask=NAME declares. If the column is merely out of date, "
-    "judge without it: pass --column propensity= with no name."
+    "were not on offer, which --column mask=NAME declares."
+)
+_DO_WITHOUT_IT = (
+    " If the column is merely out of date, do without it: pass --column propensity= with no name."
 )
 _ADD_TO_THE_STATE = (
     "The logging policy probably went by more than the observations hold. Add that to them, train "
@@ -47,6 +49,7 @@ def propensities(arm: Arm, is_flattered: bool) -> Check | None:
             return Check("propensities", "failed", message, advice, EVERY_ESTIMATOR)
         whose = "The logged propensities are wrong" if is_logged else "The fitted propensities fail"
         advice = _MEND_THE_COLUMN if is_logged else _ADD_TO_THE_STATE
+        advice += _DO_WITHOUT_IT if is_logged and not known.knows_more else ""
         return Check("propensities", "failed", f"{whose}: {problem}.", advice, EVERY_ESTIMATOR)
     if known.chance_of is not None:
         label = choices_of(arm.evidence.data.spec.actions)[0].labels[known.chance_of]
@@ -78,8 +81,7 @@ def _balance(arm: Arm, features: np.ndarray, rows: np.ndarray) -> tuple[np.ndarr
         return np.zeros(features.shape[1]), np.zeros(features.shape[1], bool)
     propensity = np.exp(arm.rows["log_propensity"]).clip(1e-12)
     weight = np.where(follows, 1, is_same(arm.rows) / propensity)
-    chance = np.exp(arm.rows["log_chance"]) if arm.support.choices == 2 else arm.chance
-    variances = np.where(follows, 0, 1 / chance.clip(propensity.min(), 1) - 1)
+    variances = np.where(follows, 0, 1 / arm.true_chance.clip(propensity.min(), 1) - 1)
     shifts, chances = imbalances(
         weight[rows] - 1, features[rows], arm.rows["unit"][rows], variances[rows]
     )
@@ -120,10 +122,10 @@ def _problem(arm: Arm) -> str | None:
     features = np.column_stack([np.ones(len(table.values)), design(table)[:, :_MOST_FEATURES]])
     shifts, is_off = _balance(arm, features, np.ones(len(features), bool))
     if is_off[0]:
-        how = "often" if shifts[0] > 0 else "seldom"
+        how = "more" if shifts[0] > 0 else "less"
         return (
             f"a step's weight averages {1 + shifts[0]:.3g} and not 1, so the log takes the "
-            f"policy's action more {how} than they say"
+            f"policy's action {how} often than they say"
         )
     if is_off.any():
         name = table.names[design.sources[np.argmax(np.abs(shifts * is_off)) - 1]]

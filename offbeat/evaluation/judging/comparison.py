@@ -39,7 +39,8 @@ class Comparison:
         self.units = arms[0].units
         self.checks = self._counted([*known, ends.size(self.evidence), *self._of_the_log()])
         self.withheld = {name: why for arm in arms for name, why in arm.withheld.items()}
-        own, *rival = (arm.estimates for arm in arms)
+        self.estimates = [arm.with_unseen_weights(self._matters) for arm in arms]
+        own, *rival = self.estimates
         baseline = rival[0] if rival else dict.fromkeys(own, arms[0].logged)
         self.gains = {name: own[name] - baseline[name] for name in own if name in baseline}
         self._discredit()

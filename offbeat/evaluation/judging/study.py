@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm, Weighing, is_weighed
+from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm, is_weighed
 from offbeat.evaluation.candidates import Candidate
 from offbeat.evaluation.checks import ends
 from offbeat.evaluation.checks.base import Check
@@ -123,26 +123,26 @@ def _written_down(comparison: Comparison) -> Estimates:
 
 
 def _add_values(found: Estimates, comparison: Comparison, decider: str) -> None:
-    arm, limits = comparison.arms[0], _limits(comparison.evidence)
+    own, limits = comparison.estimates[0], _limits(comparison.evidence)
     of_gain, of_value = (
         [check for check in checks if check.name == "support"]
         for checks in (comparison.checks, comparison.own_checks[0])
     )
     for name, gain in comparison.gains.items():
-        found.values[name] = widened(arm.estimates[name].interval(), of_value).within(*limits)
+        found.values[name] = widened(own[name].interval(), of_value).within(*limits)
         found.gains[name] = widened(gain.interval(), of_gain)
     found.decided_by, found.plain_gain = decider, comparison.plain_gain(decider)
     found.gain = comparison.gain(decider, comparison.question.hidden_odds)
+    each_policy = zip(
+        comparison.estimates, comparison.weighings, comparison.own_checks, strict=True
+    )
     found.value, *rival = (
-        widened(_with_rare_rewards(each, decider), checks).within(*limits)
-        for each, checks in zip(comparison.weighings, comparison.own_checks, strict=True)
+        widened(each[decider].interval(rare_rewards(w.arm, w.weights).variance), checks).within(
+            *limits
+        )
+        for each, w, checks in each_policy
     )
     found.rival = next(iter(rival), None)
-
-
-def _with_rare_rewards(weighing: Weighing, estimator: str) -> Interval:
-    variance = rare_rewards(weighing.arm, weighing.weights).variance
-    return weighing.arm.estimates[estimator].interval(variance)
 
 
 def _settle_statuses(found: Estimates, comparison: Comparison, decider: str) -> None:
