@@ -70,12 +70,13 @@ class ModelRows(OfflinePreLearner):
     def of_candidate(self, candidate: Candidate, raw: Episodes, scaled: Episodes) -> Columns:
         random = random_for(raw)
         own, following = (candidate.choose(raw, prefix, random) for prefix in ("", "next_"))
-        if candidate.is_random and candidate.has_density:
-            log_target = candidate.log_propensity(raw)
-        else:
+        rows = {"own_action": own, "next_action": following}
+        if not (candidate.is_random and candidate.has_density):
             is_same = (own == raw["action"]).reshape(len(raw), -1).all(axis=1)
-            log_target = np.where(is_same, 0, -np.inf)
-        return {"own_action": own, "next_action": following, "log_target": log_target}
+            return rows | {"log_target": np.where(is_same, 0, -np.inf)}
+        if own.dtype.kind != "f":
+            rows["log_drawn"] = candidate.log_propensity(raw.with_columns(action=own.clip(0)))
+        return rows | {"log_target": candidate.log_propensity(raw)}
 
     def __call__(self, episodes: Episodes) -> Columns:
         return super().__call__(episodes) if len(episodes) else {"key": np.zeros(0)}

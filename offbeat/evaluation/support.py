@@ -13,7 +13,7 @@ from scipy.special import pdtr
 
 from offbeat.core.spaces import Continuous, Discrete
 from offbeat.evaluation.candidates import Candidate
-from offbeat.evaluation.design.clustered import CLEAR, standard_errors_above_0
+from offbeat.evaluation.design.clustered import CLEAR, mean_and_variance, standard_errors_above_0
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import BehaviourModel, ModelRows
 from offbeat.prelearners.episodes import Episodes
@@ -26,6 +26,8 @@ _SURE, _MOSTLY_SURE, _FEW_SURPRISES = 0.95, 0.85, 0.003
 _UNEXPLAINED = 0.01  # of a continuous action's variance, below which it follows a rule
 _DOUBTFUL = 7  # times as likely as a rare action: a model's chance that may stand for 0
 _FEWEST_TAKEN, _ENOUGH_TAKEN = 2, 20
+_WHOLE = 1e-3
+_AS_SELDOM = 3  # times as often
 _TAILS = (0.01, 0.001)  # shares of the logged continuous actions
 
 
@@ -104,7 +106,14 @@ class Support:
         # Logged propensities with a floor overrule the model, unless the actions belie the floor.
         floor, flagged = logged.min(), (own <= edge) & np.isfinite(own)
         is_belied = pdtr(is_same(rows)[flagged].sum(), flagged.sum() * np.exp(floor)) < 0.01
-        if is_logged and support.heeds_model and floor > model.log_rare and not is_belied:
+        # So do weights that clearly add up, since what they lack of 1 is the unsupported share.
+        mean, variance = mean_and_variance(np.exp(rows["log_target"] - logged), rows["unit"])
+        add_up = abs(mean - 1) + 2 * variance**0.5 < _WHOLE
+        if (
+            is_logged
+            and support.heeds_model
+            and (add_up or (floor > model.log_rare and not is_belied))
+        ):
             support = replace(support, heeds_model=False)
             _, own, taken = support.chances(rows)
             edge = untaken(own, taken[is_tried])
@@ -125,6 +134,9 @@ class Support:
             own, taken = np.where(agrees, logged, _log_rest(logged)), logged
         elif source == "logged":  # no other action has more than the logged one leaves
             own = np.where(agrees, own, np.minimum(own, _log_rest(logged)))
+        if "log_drawn" in rows:  # a policy may take a rare action about as seldom as the log does
+            own = np.where(rows["log_drawn"] < own + np.log(_AS_SELDOM), 0, own)
+            taken = np.where(rows["log_target"] < taken + np.log(_AS_SELDOM), 0, taken)
         codes = rows["own_action"].reshape(len(agrees), -1)
         is_offered = (codes >= 0).all(axis=1)
         if "mask" in rows:

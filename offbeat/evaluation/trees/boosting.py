@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import lightgbm
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeCV
+
+if TYPE_CHECKING:
+    import lightgbm
 
 _MOST_ROWS, _MOST_CELLS = 100_000, 6_000_000  # to learn from; cells count once for each class
 _LINEAR_ROWS, _LINEAR_CELLS, _LINEAR_COLUMNS = 10_000, 2_000_000, 1000
@@ -105,6 +105,8 @@ class Boosted:
         classes: int = 0,
         by: int | None = None,
     ) -> None:
+        from sklearn.exceptions import ConvergenceWarning  # slow to import, so only when used
+
         rows = slice(min(_MOST_ROWS, max(_MOST_CELLS // (len(table.names) * (classes or 1)), 2000)))
         table, target, fold = table.take(rows), target[rows], fold[rows]
         self._classes, self._design = classes, Design(table)
@@ -152,6 +154,8 @@ class Boosted:
         strengths: Sequence[float],
     ) -> tuple[tuple[np.ndarray, np.ndarray], float]:
         """The slopes and intercepts, and for classes the strength that suits the `own` rows."""
+        from sklearn.linear_model import LogisticRegression, RidgeCV
+
         width = self._features(table.take(slice(1))).shape[1]
         rows = min(_LINEAR_ROWS, max(_LINEAR_CELLS // (width * (self._classes or 1)), 2000))
         features, known = self._features(table.take(seen[:rows])), target[seen[:rows]]
@@ -189,8 +193,10 @@ class Boosted:
 
     def _fit_trees(
         self, copy: int, table: Table, target: np.ndarray, seen: np.ndarray, own: np.ndarray
-    ) -> lightgbm.Booster | None:
+    ) -> "lightgbm.Booster | None":
         """None if trees add nothing. The copy's own fold only says when to stop."""
+        import lightgbm
+
         starts = [self._linear_scores(self._linear[copy], table.take(r)) for r in (seen, own)]
         kinds, offsets = (
             list(table.categories),
