@@ -20,6 +20,7 @@ EVERY_ESTIMATOR = (*ESTIMATORS, "fqe")
 _FEWEST_EFFECTIVE = 50  # episodes; or half of all, if there are few
 FEWEST_TRIES = 15  # the same for one step, whose weights have no heavy tail
 _WEIGHT_SLACK = 0.05
+_MISFIT = 0.05  # of FQE's gain: it errs more, the further it goes from the logged policy
 _SLACK = 0.25  # of the scale of returns, for FQE's diagnostics
 
 
@@ -217,6 +218,7 @@ class Arm:
             problem = f"it misses the logged policy's own return by {miss.value:.3g}."
         # A miss beyond chance on the one policy whose value is known is likely to recur.
         extra += max(abs(miss.value) - miss.half_width / 2, 0) ** 2 + self._shown_by_weights() ** 2
+        extra += (_MISFIT * (value - logged)) ** 2
         self._enter("fqe", Estimate(found.fqe, found.episodes, extra, left.value), problem)
 
     def _shown_by_weights(self) -> float:

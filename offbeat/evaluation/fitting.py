@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from offbeat.prelearners import History, OfflinePreLearner, ScaleActions, ScaleO
 from offbeat.prelearners.episodes import Episodes
 
 BATCH_SIZE = 256
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _SEEDING_ROWS = 4096, 1000
 # For the model of the logging policy:
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
 _RARE = 0.03  # of a discrete action's chance under a uniform policy
@@ -88,8 +89,9 @@ class ModelRows(OfflinePreLearner):
 
 
 def random_for(episodes: Episodes) -> np.random.Generator:
-    """A block gets the same draws whenever it is read."""
-    return np.random.default_rng([int(episodes["key"][0]) % 2**63, int(episodes.step[0])])
+    """A block gets the same draws whenever it is read, and another log with its ids does not."""
+    content = crc32(episodes["action"][:_SEEDING_ROWS].tobytes())
+    return np.random.default_rng([int(episodes["key"][0]) % 2**63, int(episodes.step[0]), content])
 
 
 def learner_and_stream(
