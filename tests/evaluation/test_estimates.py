@@ -39,7 +39,11 @@ def test_every_estimator_converges_to_the_truth(drop):
     assert many.values.keys() == {*ESTIMATORS, "fqe"}
     for name, each in many.values.items():
         assert each.value == pytest.approx(truth, abs=1.5 * each.half_width)
-        assert each.half_width < min(0.5 * few.values[name].half_width, 0.1 * truth)
+        floor = 1.96 * 0.05 * many.gains[name].value * (name == "fqe")  # no rows remove that part
+        by_chance, with_few = (
+            np.sqrt(one.half_width**2 - floor**2) for one in (each, few.values[name])
+        )
+        assert by_chance < 0.5 * with_few and each.half_width < 0.1 * truth
     assert judge(many)[0] == "better"
     assert any("fitted model" in each for each in many.warnings) == ("propensity" in drop)
 
