@@ -15,7 +15,7 @@ from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
 from offbeat.errors import InputError, listing, suggestion
 from offbeat.policy.entries import checked_entries
 from offbeat.policy.observations import Rows, mask_in, observation_rows, uncarried, windows
-from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy
+from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy, Seed
 
 MOST_ROWS = 10_000
 _LABELS = ("episode_id", "step")
@@ -41,8 +41,9 @@ class Query:
 
 
 class Responder:
-    def __init__(self, policy: Policy, sample: bool, log: Path | None) -> None:
+    def __init__(self, policy: Policy, sample: bool, log: Path | None, seed: Seed = None) -> None:
         self._policy, self._sample, self._log = policy, sample, log
+        self._random = None if seed is None else np.random.default_rng(seed)
         if sample and not policy.has_density:
             raise InputError(
                 f"--sample gives each action's propensity, but {NO_DENSITY}. "
@@ -80,7 +81,7 @@ class Responder:
             name: np.concatenate([query.state[name] for query in queries])
             for name in self._policy.first_state
         }
-        actions, later = self._policy.step(rows, mask, not self._sample, state=state)
+        actions, later = self._policy.step(rows, mask, not self._sample, self._random, state=state)
         columns: _Lists = {"action": actions.tolist()}
         if self._sample:
             chances = self._policy.log_propensity(rows, actions, mask, state=state)

@@ -109,8 +109,10 @@ def test_sampled_decisions_are_logged_so_that_the_next_round_can_be_evaluated(tm
         tmp_path / "decisions.jsonl",
         np.random.default_rng(0),
     )
+    for weights in policy.networks["actor"].parameters():
+        weights /= 3  # so that every action is common
     policy.save(tmp_path / "policy")
-    responder = Responder(policy, True, file)
+    responder = Responder(policy, True, file, seed=0)
     bodies = [
         {"obs": {"speed": random.normal(), "road": road, "at": [0, 1]}}
         for road in ["dry", "wet"] * 100
@@ -120,6 +122,7 @@ def test_sampled_decisions_are_logged_so_that_the_next_round_can_be_evaluated(tm
         {"decision_id": a["decision_id"], "reward": float(a["action"] == "pass")} for a in answers
     )
     log = pd.read_json(file, lines=True, precise_float=True).merge(rewards)
+    assert log["action"].nunique() == 3  # one that the log lacks would be bounded, not weighed
     outcome = select(
         tmp_path, log, sample=True, one_step=True, columns={"obs": "speed,road,at"}, fqe_updates=50
     )
