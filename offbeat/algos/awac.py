@@ -23,15 +23,17 @@ from offbeat.algos.base import (
 )
 from offbeat.algos.losses import advantage_weights, td_loss
 from offbeat.algos.nets.distributions import Categorical, Gaussian
+from offbeat.algos.nets.mixed import ChoicesThenAmounts
 from offbeat.algos.nets.networks import Actor, Critics
 from offbeat.algos.nets.observation import Observation
-from offbeat.core.spaces import Continuous
+from offbeat.core.spaces import Continuous, Mixed
 from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class AWAC(Algorithm):
     name = "awac"
+    handles = ("discrete", "continuous", "mixed", "candidates")
 
     hidden: tuple[int, ...] = setting((256, 256, 256), low=1)
     temperature: float = setting(0.3333, low=1e-6)  # the paper's lambda; it divides the advantage
@@ -47,8 +49,12 @@ class AWAC(Algorithm):
         return {"actor": Actor(spec, self), "critics": Critics(spec, self)}
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
-        is_continuous = isinstance(spec.actions, Continuous)
-        noise = {"action": Noise((spec.actions.size,))} if is_continuous else {}
+        space, noise = spec.actions, {}
+        if isinstance(space, Mixed):
+            labels = Noise((sum(len(choice.labels) for choice in space.choices),), "uniform")
+            noise = {"choices": labels, "action": Noise((len(space.amounts),))}
+        elif isinstance(space, Continuous):
+            noise = {"action": Noise((space.size,))}
         return (
             Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}, noise=noise),
             Phase("actor", self.actor_loss, {"actor": Adam(self.actor_lr, "cosine")}, noise=noise),
@@ -76,8 +82,13 @@ class AWAC(Algorithm):
 
 
 def _value(
-    critics: Critics, obs: Observation, policy: Categorical | Gaussian, step: Step
+    critics: Critics,
+    obs: Observation,
+    policy: Categorical | Gaussian | ChoicesThenAmounts,
+    step: Step,
 ) -> Tensor:
     if isinstance(policy, Categorical):
         return (policy.logits.softmax(-1) * critics.of_every_action(obs).amin(0)).sum(-1)
+    if isinstance(policy, ChoicesThenAmounts):
+        return critics(obs, policy.draw(step.noise["choices"], step.noise["action"])).amin(0)
     return critics(obs, policy.draw(step.noise["action"]).clamp(-1, 1)).amin(0)

@@ -15,7 +15,7 @@ from offbeat.core.spec import DataSpec
 @dataclass(frozen=True, kw_only=True)
 class BC(Algorithm):
     name = "bc"
-    handles = ("discrete", "multi-discrete", "continuous")
+    handles = ("discrete", "multi-discrete", "continuous", "mixed", "candidates")
 
     lr: float = setting(1e-3)
     top_fraction: float = setting(1.0, low=1e-9, high=1)  # of the episodes, by their returns

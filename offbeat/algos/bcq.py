@@ -22,7 +22,7 @@ from offbeat.core.spec import DataSpec
 @dataclass(frozen=True, kw_only=True)
 class BCQ(Algorithm):
     name = "bcq"
-    handles = ("discrete",)
+    handles = ("discrete", "candidates")
     presets = {"atari": {"lr": 6.25e-5, "adam_eps": 1.5e-4, "tau": 1.0, "target_period": 8000}}
 
     threshold: float = setting(0.3, low=1e-9, high=1)  # of the likeliest logged action's chance

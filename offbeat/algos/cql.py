@@ -28,7 +28,7 @@ from offbeat.algos.nets.actors import LogWeight, SquashedActor
 from offbeat.algos.nets.distributions import Categorical, Distribution
 from offbeat.algos.nets.networks import Critics, taken
 from offbeat.algos.nets.observation import Observation
-from offbeat.core.spaces import Discrete
+from offbeat.core.spaces import choices_of
 from offbeat.core.spec import DataSpec
 
 _LARGEST_LOG_MULTIPLIER = math.log(1e6)
@@ -37,7 +37,7 @@ _LARGEST_LOG_MULTIPLIER = math.log(1e6)
 @dataclass(frozen=True, kw_only=True)
 class CQL(Algorithm):
     name = "cql"
-    handles = ("discrete", "continuous")
+    handles = ("discrete", "continuous", "candidates")
     presets = {
         "d4rl": {"penalty": 10.0, "actor_lr": 3e-5, "warm_up": 0, "hidden": (256, 256, 256)},
         "atari": {"penalty": 4.0, "critic_lr": 5e-5, "tau": 1.0, "target_period": 2000},
@@ -57,17 +57,17 @@ class CQL(Algorithm):
         return ("obs", "action", "reward", "next_obs", "discount")
 
     def n_step(self, spec: DataSpec) -> int:
-        return 3 if isinstance(spec.actions, Discrete) else 1
+        return 3 if choices_of(spec.actions) else 1
 
     def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
-        if isinstance(spec.actions, Discrete):
+        if choices_of(spec.actions):
             return {"critics": Critics(spec, self, copies=1)}
         scalars = ("temperature",) if self.target_gap is None else ("temperature", "multiplier")
         networks = {"actor": SquashedActor(spec, self), "critics": Critics(spec, self)}
         return networks | {name: LogWeight() for name in scalars}
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
-        if isinstance(spec.actions, Discrete):
+        if choices_of(spec.actions):
             adam = Adam(self.critic_lr, "cosine")
             return (Phase("critic", self.discrete_loss, {"critics": adam}),)
         one, many = Noise((spec.actions.size,)), (self.samples, spec.actions.size)
@@ -85,7 +85,7 @@ class CQL(Algorithm):
         return {"target_critics": Target("critics", self.tau, self.target_period)}
 
     def acts_with(self, spec: DataSpec) -> tuple[str, ...]:
-        return ("critics",) if isinstance(spec.actions, Discrete) else ("actor",)
+        return ("critics",) if choices_of(spec.actions) else ("actor",)
 
     def act(self, nets: Networks, obs: Observation) -> Distribution:
         if "actor" in nets:

@@ -18,7 +18,7 @@ from offbeat.core.spec import DataSpec
 @dataclass(frozen=True, kw_only=True)
 class IQL(Algorithm):
     name = "iql"
-    handles = ("discrete", "multi-discrete", "continuous")
+    handles = ("discrete", "multi-discrete", "continuous", "mixed", "candidates")
     presets = {"antmaze": {"expectile": 0.9, "beta": 10.0}}
 
     expectile: float = setting(0.7, high=1)

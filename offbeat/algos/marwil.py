@@ -19,7 +19,7 @@ from offbeat.core.spec import DataSpec
 @dataclass(frozen=True, kw_only=True)
 class MARWIL(Algorithm):
     name = "marwil"
-    handles = ("discrete", "multi-discrete", "continuous")
+    handles = ("discrete", "multi-discrete", "continuous", "mixed", "candidates")
 
     beta: float = setting(1.0)  # 0 is behaviour cloning
     weight_cap: float = setting(20.0, low=1)

@@ -52,7 +52,7 @@ def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
             f"{algorithm.name} takes {' or '.join(algorithm.handles)} actions, and these are "
             f"{spec.actions}. The algorithms that take them are {others}."
             + " If these are continuous actions, pass --action-space continuous."
-            * (algorithm.handles == ("continuous",))
+            * (kind != "candidates" and algorithm.handles == ("continuous",))
         )
 
 

@@ -14,12 +14,12 @@ Label = bool | int | float | str
 MASK_KEY = "action_mask"  # where environments put a mask, in an observation or its info
 _SMALLEST_IMAGE = 8  # pixels a side
 
-# An observation's numbers, images and allowed actions are three columns, which travel together.
-OBSERVATION_PARTS = ("obs", "pixels", "mask")
+# An observation's numbers, images, allowed actions and candidates are columns that travel together.
+OBSERVATION_PARTS = ("obs", "pixels", "mask", "candidates")
 
 
 def parts_of(column: str) -> tuple[str, ...]:
-    """For "next_obs", itself, "next_pixels" and "next_mask". Any other column is just itself."""
+    """For "next_obs", itself, "next_pixels", "next_mask" and so on. Any other is just itself."""
     if column not in ("obs", "next_obs", "final_obs"):
         return (column,)
     return tuple(column.removesuffix("obs") + part for part in OBSERVATION_PARTS)
@@ -220,13 +220,80 @@ class Continuous:
         return f"continuous, shape {self.shape}, from {min(self.low):g} to {max(self.high):g}"
 
 
-ActionSpace = Discrete | MultiDiscrete | Continuous
+@dataclass(frozen=True)
+class Choice:
+    """One entry of a mixed action. For each label, the range of every entry that went with it."""
+
+    entry: int
+    labels: tuple[Label, ...]
+    low: tuple[tuple[float, ...], ...]
+    high: tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Mixed(Continuous):
+    """Choices with amounts. A choice's entry is its label's position, scaled like the rest."""
+
+    kind: Literal["mixed"] = "mixed"  # type: ignore[assignment]
+    choices: tuple[Choice, ...] = ()
+
+    @property
+    def amounts(self) -> list[int]:
+        """The entries that are no choices."""
+        return sorted(set(range(self.size)) - {choice.entry for choice in self.choices})
+
+    def __str__(self) -> str:
+        sizes, count = " x ".join(str(len(c.labels)) for c in self.choices), len(self.amounts)
+        return f"mixed, {sizes} choices with {count} amount{'s' * (count != 1)}"
+
+
+@dataclass(frozen=True)
+class ItemTable:
+    """Features by id. `values` are the items' rows of a candidate's features, laid end to end."""
+
+    ids: tuple[int | str, ...]
+    fields: tuple[str, ...]  # the names of those that it gives; the other values are unused
+    values: tuple[float | None, ...]  # None for a missing number
+
+
+@dataclass(frozen=True)
+class CandidateSet:
+    """A choice among the candidates that each row offers. Training sees the chosen one's position.
+
+    A field is named as in a candidate's struct or in the table. The id is a field only if there is
+    no other. A missing number is NaN, and an unknown category -1.
+    """
+
+    fields: tuple[Field, ...]
+    column: str | None  # that lists them; without one, every row offers all of the table
+    id_name: str | None  # without one, an action is a position in the list
+    size: int  # the most that training sees of one row
+    mean_count: float = 1.0
+    shift: tuple[float, ...] = ()  # for each number of the fields: 0 and 1 for a category
+    scale: tuple[float, ...] = ()
+    gaps: tuple[int, ...] = ()  # the numbers that some logged candidates lack
+    has_whole_ids: bool = False  # integers, and not text
+    first_position: int = 0  # as the log counts
+    table: ItemTable | None = None
+    kind: Literal["candidates"] = "candidates"
+
+    @property
+    def features(self) -> ObservationSpace:
+        return ObservationSpace(self.fields)
+
+    def __str__(self) -> str:
+        return f"candidates, {self.mean_count:.3g} a row on average"
+
+
+ActionSpace = Discrete | MultiDiscrete | Continuous | Mixed | CandidateSet
 
 
 def choices_of(space: ActionSpace) -> tuple[Discrete, ...]:
-    """The choices that make up an action: one, several or none."""
+    """The choices of an action that has no amounts. Those among candidates are positions."""
     if isinstance(space, Continuous):
         return ()
+    if isinstance(space, CandidateSet):
+        return (Discrete(tuple(range(space.size))),)
     return (space,) if isinstance(space, Discrete) else space.parts
 
 

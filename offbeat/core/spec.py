@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from offbeat.core.preprocessing import Fences
-from offbeat.core.spaces import ActionSpace, Field, ObservationSpace
+from offbeat.core.spaces import ActionSpace, Field, Mixed, ObservationSpace
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,16 @@ class Statistics:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """On one entry of the action, in the log's units."""
+
+    entry: int
+    low: float | None = None
+    high: float | None = None
+    change: float | None = None  # from one step to the next
+
+
+@dataclass(frozen=True)
 class DataSpec:
     """A dataset's spaces, and the statistics of its training rows."""
 
@@ -81,6 +91,14 @@ class DataSpec:
     has_rewards: bool = True
     has_masks: bool = False
     mask_fields: tuple[Field, ...] = ()  # where the log had them
+    action_fields: tuple[Field, ...] = ()  # if the policy answers by name, or has limits
+    limits: tuple[Limit, ...] = ()
+
+    @property
+    def names_actions(self) -> bool:
+        """Whether an action is a mapping, and not an array."""
+        is_nested = any(field.keys for field in self.action_fields)
+        return is_nested or (isinstance(self.actions, Mixed) and bool(self.action_fields))
 
 
 def floats(values: np.ndarray) -> tuple[float, ...]:

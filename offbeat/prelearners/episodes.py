@@ -30,9 +30,9 @@ class Episodes:
     """Episodes laid end to end, each in order. Every array has one entry a row.
 
     `columns` starts with `obs`, `action`, `reward`, `next_obs` and `terminated`, and where the log
-    has them `pixels` and `mask` with their `next_` forms. Only rows marked `keep` are trained on;
-    the others are there to be looked at. They are an episode's final observation, and the
-    `overlap` that a very long episode shares with the neighbouring blocks.
+    has them `pixels`, `mask` and `candidates` with their `next_` forms. Only rows marked `keep` are
+    trained on; the others are there to be looked at. They are an episode's final observation, and
+    the `overlap` that a very long episode shares with the neighbouring blocks.
     """
 
     columns: Mapping[str, np.ndarray]

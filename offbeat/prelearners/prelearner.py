@@ -7,6 +7,7 @@ import numpy as np
 
 from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER, Column
 from offbeat.core.frozen import FrozenModule
+from offbeat.core.offers import Offers
 from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import parts_of
 from offbeat.core.spec import DataSpec
@@ -128,6 +129,8 @@ class OfflinePreLearner:
 
     def __call__(self, episodes: Episodes) -> dict[str, np.ndarray]:
         done = self.process(episodes)
+        if "candidates" in done:
+            done = self.with_padded_candidates(done)
         names = list(done.columns if self.columns is None else self.columns)
         if missing := [name for name in names if name not in done]:
             raise InputError(
@@ -139,6 +142,19 @@ class OfflinePreLearner:
             return columns
         rows = np.flatnonzero(done.keep)  # `take` is much faster than a mask on a matrix
         return {name: values.take(rows, axis=0) for name, values in columns.items()}
+
+    def with_padded_candidates(self, episodes: Episodes) -> Episodes:
+        """With lists of one length, as networks take them, and masks for the filled places."""
+        width, changed = self.spec.actions.size, {}
+        for prefix in ("", "next_", "final_"):
+            is_read = self.columns is None or f"{prefix}obs" in self.columns
+            if is_read and (name := f"{prefix}candidates") in episodes:
+                action = f"{prefix}action"
+                kept = episodes.columns.get(action, np.zeros(len(episodes), np.int64))
+                offers, kept = Offers.of(episodes[name]).thinned(width, kept)
+                changed[name], changed[f"{prefix}mask"] = offers.padded(width)
+                changed |= {action: kept} if action in episodes else {}
+        return episodes.with_columns(**changed)
 
     def process(self, episodes: Episodes) -> Episodes:
         """The episodes with every transform applied, before any row or column is left out."""

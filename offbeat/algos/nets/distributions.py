@@ -9,6 +9,7 @@ from torch import Tensor
 
 from offbeat._moved import formerly_here
 
+LOG_STD_RANGE = (-5.0, 2.0)
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -81,6 +82,17 @@ class Gaussian:
         inside = -0.5 * z.square() - self.log_std - _LOG_SQRT_2PI
         tail = torch.special.log_ndtr(torch.where(at_low, z, -z))
         return torch.where(at_low | at_high, tail, inside).masked_fill(at_low & at_high, 0)
+
+
+@dataclass(frozen=True)
+class PartlyCertain(Gaussian):
+    """Its density is that of the dimensions which `vary`."""
+
+    vary: Tensor
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        deviations = (action - self.mean) * (-self.log_std).exp()
+        return (-(0.5 * deviations.square() + self.log_std + _LOG_SQRT_2PI) * self.vary).sum(-1)
 
 
 def normal_log_prob(deviations: Tensor, log_std: Tensor) -> Tensor:

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from offbeat._moved import formerly_here
+from offbeat.algos.nets.candidates import Scorer, offered, picked
+from offbeat.algos.nets.distributions import LOG_STD_RANGE as LOG_STD_RANGE
 from offbeat.algos.nets.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from offbeat.algos.nets.encoders import Encoder, Features
+from offbeat.algos.nets.heads import actor_head
 from offbeat.algos.nets.layers import MLP
+from offbeat.algos.nets.mixed import MixedCoder
 from offbeat.algos.nets.observation import Observation
-from offbeat.core.spaces import choices_of
+from offbeat.core.spaces import CandidateSet, Mixed, choices_of
 from offbeat.core.spec import DataSpec
-
-LOG_STD_RANGE = (-5.0, 2.0)
-
 
 __getattr__ = formerly_here("offbeat.algos.nets.actors")
 
@@ -35,18 +36,24 @@ def make_encoder(spec: DataSpec, algorithm: Architecture) -> Encoder:
 
 
 class Actor(nn.Module):
-    """Logits, or a Gaussian whose mean lies in [-1, 1] and whose spread is the same everywhere."""
+    """Logits, or a Gaussian whose mean lies in [-1, 1] and whose spread is the same everywhere.
+
+    For candidates and for mixed actions it holds a `head` of that kind in place of its `body`.
+    """
 
     def __init__(self, spec: DataSpec, algorithm: Architecture) -> None:
         super().__init__()
         self.features = make_encoder(spec, algorithm)
-        self.choices = [choice.size for choice in choices_of(spec.actions)]
-        self.body = MLP(
-            self.features.size, algorithm.hidden, sum(self.choices) or spec.actions.size
-        )
-        self.log_std = None if self.choices else nn.Parameter(torch.zeros(spec.actions.size))
+        self.head = actor_head(self.features.size, spec.actions, algorithm.hidden)
+        if self.head is None:
+            self.choices = [choice.size for choice in choices_of(spec.actions)]
+            outputs = sum(self.choices) or spec.actions.size
+            self.body = MLP(self.features.size, algorithm.hidden, outputs)
+            self.log_std = None if self.choices else nn.Parameter(torch.zeros(outputs))
 
     def forward(self, obs: Observation) -> Distribution:
+        if self.head is not None:
+            return self.head(self.features(obs), obs)
         output = self.body(self.features(obs))
         if self.log_std is not None:
             return Gaussian(output.tanh(), self.log_std.clamp(*LOG_STD_RANGE))
@@ -61,9 +68,16 @@ class Value(nn.Module):
     def __init__(self, spec: DataSpec, algorithm: Architecture) -> None:
         super().__init__()
         self.features = make_encoder(spec, algorithm)
-        self.body = MLP(self.features.size, algorithm.hidden, 1)
+        self.body: nn.Module
+        if isinstance(spec.actions, CandidateSet):
+            self.body = Scorer(self.features.size, spec.actions, algorithm.hidden, 2)
+        else:
+            self.body = MLP(self.features.size, algorithm.hidden, 1)
 
     def forward(self, obs: Observation) -> Tensor:
+        if isinstance(self.body, Scorer):  # a weighted mean, since it depends on what is on offer
+            values, logits = self.body(self.features(obs), offered(obs)).unbind(-1)
+            return (obs.allowed(logits).softmax(-1) * values).sum(-1)
         return self.body(self.features(obs)).squeeze(-1)
 
 
@@ -74,24 +88,34 @@ class Critics(nn.Module):
         self, spec: DataSpec, algorithm: Architecture, copies: int = 2, norm: bool = False
     ) -> None:
         super().__init__()
-        self.features = make_encoder(spec, algorithm)
-        self.choices = [choice.size for choice in choices_of(spec.actions)]
-        size = sum(self.choices) or spec.actions.size
+        self.features, space = make_encoder(spec, algorithm), spec.actions
+        self.choices = [choice.size for choice in choices_of(space)]
+        self.coder = MixedCoder(space) if isinstance(space, Mixed) else None
+        size = self.coder.size if self.coder else sum(self.choices) or space.size
         extra_inputs, outputs = (0, size) if len(self.choices) == 1 else (size, 1)
-        self.body = MLP(self.features.size + extra_inputs, algorithm.hidden, outputs, copies, norm)
+        inputs = self.features.size + extra_inputs
+        self.body: nn.Module
+        if isinstance(space, CandidateSet):
+            self.body = Scorer(inputs, space, algorithm.hidden, 1, copies)
+        else:
+            self.body = MLP(inputs, algorithm.hidden, outputs, copies, norm)
 
     def forward(self, obs: Observation, action: Tensor, copy: int | None = None) -> Tensor:
         """With `copy`, just that critic's values. Continuous actions may have a leading axis."""
         features = self.features(obs)
+        if isinstance(self.body, Scorer):
+            return self.body(features, picked(obs, action), copy)[..., 0, 0]
         if len(self.choices) == 1:
             return taken(self.body(features, copy), action)
-        if self.choices:
-            action = one_hot(action, self.choices)
+        if self.choices or self.coder:
+            action = self.coder(action) if self.coder else one_hot(action, self.choices)
         pairs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
         return self.body(pairs.flatten(0, -2), copy).squeeze(-1).unflatten(-1, action.shape[:-1])
 
     def of_every_action(self, obs: Observation) -> Tensor:
         """For discrete actions: (copies, rows, actions), the forbidden ones included."""
+        if isinstance(self.body, Scorer):
+            return self.body(self.features(obs), offered(obs)).squeeze(-1)
         values: Tensor = self.body(self.features(obs))
         return values
 

@@ -21,10 +21,26 @@ class Observation(NamedTuple):
         return scores if self.mask is None else scores.masked_fill(~self.mask, -math.inf)
 
 
+class Offer(Observation):
+    """An observation with each row's candidates. Its mask marks the places that hold one."""
+
+    candidates: Tensor  # (rows, places, features), in the log's units
+
+
+def observation(
+    numbers: Tensor, pixels: Tensor | None, mask: Tensor | None, candidates: Tensor | None = None
+) -> Observation:
+    if candidates is None:
+        return Observation(numbers, pixels, mask)
+    offer = Offer(numbers, pixels, mask)
+    offer.candidates = candidates
+    return offer
+
+
 def with_observations(columns: Mapping[str, Tensor]) -> dict[str, Any]:
     """The columns, with the parts of `obs`, `next_obs` and `final_obs` put together."""
     batch: dict[str, Any] = dict(columns)
     for name in ("obs", "next_obs", "final_obs"):
         if name in batch:
-            batch[name] = Observation(*(batch.pop(part, None) for part in parts_of(name)))
+            batch[name] = observation(*(batch.pop(part, None) for part in parts_of(name)))
     return batch

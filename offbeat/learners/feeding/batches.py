@@ -19,7 +19,7 @@ from offbeat.errors import InputError, listing
 _BYTE_COLUMNS = {
     part: dtype
     for name in ("obs", "next_obs", "final_obs")
-    for part, dtype in zip(parts_of(name)[1:], (torch.uint8, torch.bool), strict=True)
+    for part, dtype in zip(parts_of(name)[1:3], (torch.uint8, torch.bool), strict=True)
 }
 _NUMBERS = dict.fromkeys((EPISODE_NUMBER, STEP_NUMBER), Column(dtype="int64"))
 
@@ -71,6 +71,8 @@ class ToTensors:
             return values.long().flatten(1).squeeze(1) if values.ndim > 1 else values.long()
         if name in _BYTE_COLUMNS:
             return values.to(_BYTE_COLUMNS[name]).flatten(1)
+        if name.endswith("candidates"):
+            return values.float()
         # A stray axis of length 1 would broadcast a loss into a wrong but finite number.
         if is_action or name.endswith("obs"):
             return values.float().flatten(1) if values.ndim > 1 else values.float().unsqueeze(1)
