@@ -23,6 +23,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "TrainingError": "errors",
     "build_trainer": "training.building",
+    "explain": "workflows.explanation",
     "export_policy": "policy.export",
     "load_policy": "policy.policy",
     "select": "workflows.selection",

@@ -10,6 +10,7 @@ import click
 
 from offbeat import __version__
 from offbeat.cli.evaluate import evaluate, select
+from offbeat.cli.explain import explain
 from offbeat.cli.logs import convert, inspect, record
 from offbeat.cli.shipping import export, predict, serve
 from offbeat.cli.tracking import sync, tensorboard, ui
@@ -19,7 +20,7 @@ from offbeat.errors import InputError, OffbeatError
 
 @click.group(
     commands=[
-        *(inspect, convert, record, train, sweep, evaluate, select),
+        *(inspect, convert, record, train, sweep, evaluate, select, explain),
         *(export, predict, serve, ui, sync, tensorboard),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -76,6 +76,7 @@ class Link:
 
 SWEEP_FORMAT = Format("offbeat sweep", 1)
 EVALUATION_FORMAT = Format("offbeat evaluation", 2, oldest=1)
+EXPLANATION_FORMAT = Format("offbeat explanation", 1)
 _FACTS = DocumentFormat("offbeat run facts", 2, Facts, oldest=1)
 _LINK = DocumentFormat("offbeat MLflow link", 1, Link)
 
@@ -89,6 +90,7 @@ class RunFiles:
         self.checkpoints, self.policy = path / "checkpoints", path / "policy"
         self.facts_file, self.mlflow_file = path / "facts.json", path / "mlflow.json"
         self.evaluation_file, self.report_file = path / "evaluation.json", path / "report.html"
+        self.explanation_file = path / "explanation.json"
         self.tensorboard, self.lock_file = path / "tensorboard", path / ".lock"
 
     @classmethod
@@ -128,6 +130,9 @@ class RunFiles:
 
     def evaluation(self) -> dict[str, Any]:
         return _json(self.evaluation_file, EVALUATION_FORMAT)
+
+    def explanation(self) -> dict[str, Any]:
+        return _json(self.explanation_file, EXPLANATION_FORMAT)
 
     def progress(self) -> list[dict[str, float]]:
         return ProgressFile(self.progress_file).numbers()

@@ -1,9 +1,10 @@
-"""A verdict as lines for a terminal."""
+"""A verdict or an explanation as lines for a terminal."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from offbeat.errors import printable
+from offbeat.tracking.explained import Explained, percent
 from offbeat.tracking.summary import Summary, number
 from offbeat.tracking.wording import plain
 
@@ -39,6 +40,46 @@ def verdict_lines(summary: Summary) -> Iterator[str]:
         "Estimators": _estimators(summary),
         "Diagnostics": _table(None, summary.diagnostics),
     }  # fmt: skip
+    return _titled(sections)
+
+
+def explanation_lines(explained: Explained) -> Iterator[str]:
+    tree = [*_wrapped(" ".join(explained.fidelity)), *_bullets(explained.outcome["notes"]), ""]
+    departures = [
+        *_wrapped(explained.departure),
+        *_table(None, [(w, old, "->", new, size) for w, old, new, size in explained.changes]),
+        *_bullets(
+            f"It departs in {share} of the rows where {when} ({rows} of all rows)."
+            for when, rows, share in explained.places
+        ),
+    ]
+    importance = [
+        *_wrapped(explained.importance_means),
+        *_table(None, [(name, f"{percent(share):>5}") for name, share in explained.heeded]),
+        *(line for text in explained.other_features for line in _wrapped(text)),
+    ]
+    return _titled(
+        {
+            explained.headline: [*tree, *(f"  {line}" for line in tree_lines(explained))],
+            "The tree as a POLICY, quoted for a shell": [f"  {explained.pasted_rule}"],
+            "Where the policy departs from the log": departures,
+            "Which features matter": importance,
+        }
+    )
+
+
+def tree_lines(explained: Explained) -> Iterator[str]:
+    for node, level in explained.nodes():
+        when = f"if {printable(node['when'], _LONGEST_TEXT)}:" if level else "always:"
+        indent = "    " * max(level - 1, 0)
+        if "action" in node:
+            facts = f"{percent(node['share'])} of rows; {explained.match(node)}"
+            yield f"{indent}{when} {printable(node['action'], _LONGEST_TEXT)}  ({facts})"
+        elif level:
+            yield indent + when
+
+
+def _titled(sections: Mapping[str, Iterable[str]]) -> Iterator[str]:
     for title, body in sections.items():
         if lines := list(body):
             yield from ("", title, *lines)

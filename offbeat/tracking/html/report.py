@@ -1,5 +1,6 @@
 """A run, a sweep or a verdict alone as one page that needs nothing else."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ import jinja2
 from offbeat.core.settings import flattened
 from offbeat.errors import InputError
 from offbeat.tracking import wording
+from offbeat.tracking.explained import Explained, percent
 from offbeat.tracking.html import charts
 from offbeat.tracking.html.charts import Axis, Curves
 from offbeat.tracking.run_files import RunFiles, write_whole
@@ -24,10 +26,13 @@ def write_report(files: RunFiles) -> None:
     names = [member["name"] for member in result.get("members", ())]
     members = {name: RunFiles(files.path / name) for name in names}
     curves = _of_sweep(members, logged) if files.is_sweep else _of_run(files, logged)
+    if explanation := files.explanation():
+        explanation["policy"] = _short(explanation["policy"], files)
     page = _page(
         name=files.path.absolute().name,
         kind="Sweep" if files.is_sweep else "Run",
         summary=Summary(_with_short_paths(evaluation, files)) if evaluation else None,
+        explained=Explained(explanation) if explanation else None,
         result=result,
         algorithms={name: own.result().get("algorithm", "") for name, own in members.items()},
         curves=list(filter(None, curves)),
@@ -39,7 +44,16 @@ def write_report(files: RunFiles) -> None:
 
 def write_verdict(outcome: dict[str, Any], file: Path) -> None:
     """The page for a result of `select`, with no run behind it."""
-    page = _page(name=outcome["policy"], kind="Policy", summary=Summary(outcome), result={})
+    _write_alone(file, name=outcome["policy"], summary=Summary(outcome))
+
+
+def write_explanation(outcome: dict[str, Any], file: Path) -> None:
+    """The page for a result of `explain`, with no run behind it."""
+    _write_alone(file, name=outcome["policy"], explained=Explained(outcome))
+
+
+def _write_alone(file: Path, **content: Any) -> None:
+    page = _page(kind="Policy", result={}, **content)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(page)
@@ -58,8 +72,15 @@ def _template() -> jinja2.Template:
     pages.filters.update(
         number=number, plain=wording.plain, counted=wording.count, algorithm=wording.algorithm
     )
+    pages.filters.update(percent=percent, typeset=_typeset)
     pages.globals.update(charts=charts, scale_of=_scale)
     return pages.get_template("report.html.j2")
+
+
+def _typeset(condition: str) -> str:
+    """With a comparison's own sign, which stays on the line of its number."""
+    signs = {"<=": "≤", ">=": "≥", "<": "<", ">": ">"}
+    return re.sub(r"(?<= )([<>]=?) ", lambda found: f"{signs[found[1]]}\xa0", condition)
 
 
 def _scale(spans: Iterable[Span]) -> Axis:

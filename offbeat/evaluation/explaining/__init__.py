@@ -1,0 +1,1 @@
+"""What a policy does, in a form that people can read."""

@@ -1,0 +1,221 @@
+"""Leaves that each hold a score for candidates: a short sum of terms, fitted as a choice model.
+
+A rule cannot compare a candidate with the others of its row, so a tree over candidates would give
+many of them the same score. Here the tree asks about the row, and its leaves rank the candidates.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
+
+from offbeat.core.sql.spelling import literal
+from offbeat.evaluation.explaining.features import Feature
+from offbeat.evaluation.explaining.terms import Term, terms_of
+from offbeat.evaluation.explaining.tree import Leaves
+
+Score = tuple[tuple[int, float], ...]  # terms with their weights, the weightiest first
+
+MOST_ROWS = 6000
+_WIDTH, _MOST_PAIRS, _SEEN_PAIRS = 24, 60_000, 16_000  # of a row, in all, and in one fit
+_KEPT_TERMS, _MOST_TERMS = 120, 5
+_RIDGE, _PLAIN_BONUS = 1e-3, 1.3
+
+
+class Scores(Leaves):
+    """It knows only the first of the `rows` that it is given: its `rows`."""
+
+    def __init__(
+        self,
+        own: Sequence[Feature],
+        context: Sequence[Feature],
+        counts: np.ndarray,
+        chosen: np.ndarray,
+        rows: np.ndarray,
+    ) -> None:
+        width = min(int(counts.max()), _WIDTH)
+        self.rows = rows = rows[: min(MOST_ROWS, _MOST_PAIRS // width)]
+        self._place = np.zeros(len(counts), int)
+        self._place[rows] = np.arange(len(rows))
+        positions, self._filled = _thinned(counts[rows], chosen[rows], width)
+        is_chosen = self._filled & (positions == chosen[rows, None])
+        self._chosen, self._any = is_chosen.argmax(axis=1), own[0]
+        pairs = ((np.cumsum(counts) - counts)[rows, None] + positions).ravel()
+        own = [replace(each, values=each.values[pairs]) for each in own]
+        context = [replace(each, values=each.values[rows.repeat(width)]) for each in context]
+        own.sort(key=lambda each: -self._pull(np.nan_to_num(each.values)))
+        context.sort(key=lambda each: -self._pull_with(each, own))
+        terms = [(t, self._pull(t.values())) for t in terms_of(own, context, is_chosen.ravel())]
+        terms.sort(key=lambda each: (not each[0].is_plain, -each[1]))
+        plain = sum(term.is_plain for term, _ in terms)
+        del terms[_KEPT_TERMS // 2 : plain]  # very many would leave no room for the others
+        self._terms = [term for term, pull in terms if pull >= 0][:_KEPT_TERMS]
+        columns = [self._centred(term.values()) for term in self._terms]
+        self._scale = np.array([each.std() for each in columns])
+        self._table = np.zeros((len(rows), width, len(columns)), np.float32)
+        for at, column in enumerate(columns):
+            self._table[..., at] = column / self._scale[at]
+        self._is_plain = np.array([term.is_plain for term in self._terms], bool)
+        self._fits: dict[bytes, Score] = {}
+
+    def fit(self, rows: np.ndarray) -> Score:
+        if (key := rows.tobytes()) not in self._fits:
+            self._fits[key] = self._fitted(rows[: _SEEN_PAIRS // self._filled.shape[1]])
+        return self._fits[key]
+
+    def losses(self, value: Score, rows: np.ndarray) -> np.ndarray:
+        at = self._place[rows]
+        scores = np.where(self._filled[at], self._scored(value, at), -np.inf)
+        return np.asarray(scores.argmax(axis=1) != self._chosen[at], float)
+
+    def targets(self, value: Score, rows: np.ndarray) -> np.ndarray:
+        """How each row would have the weights move (Zeileis, Hothorn and Hornik 2008)."""
+        at, used = self._place[rows], [term for term, _ in value]
+        terms = list(dict.fromkeys([*used, *np.flatnonzero(self._is_plain)[:16].tolist()]))
+        # From no weights at all: once fitted they grow without end, and only misses would speak.
+        chances = self._filled[at] / self._filled[at].sum(axis=1, keepdims=True)
+        table = self._table[at][..., terms]
+        usual = np.einsum("rc,rct->rt", chances, table)
+        pulls = table[np.arange(len(at)), self._chosen[at]] - usual
+        return np.hstack([pulls, np.zeros((len(at), 1))]) / np.append(pulls.std(0) + 1e-9, 1)
+
+    def sql(self, value: Score) -> str:
+        # A rule is a score only if it reads some feature of the candidate.
+        return self._written(value, as_sql=True) or f"if({self._any.sql} IS NULL, 0, 0)"
+
+    def describe(self, value: Score) -> dict[str, Any]:
+        terms = [{"term": self._terms[term].text, "weight": weight} for term, weight in value]
+        action = f"highest {self._written(value, as_sql=False)}" if value else "the first candidate"
+        if len(value) == 1 and not self._terms[value[0][0]].is_test:
+            action = f"{'highest' if value[0][1] > 0 else 'lowest'} {terms[0]['term']}"
+        return {"action": action, "score": terms}
+
+    def _centred(self, values: np.ndarray) -> np.ndarray:
+        """Only differences within a row count. These are from its first, so that ties stay ties."""
+        values = values.reshape(self._filled.shape).astype(float)
+        return np.where(self._filled, values - values[:, :1], 0)
+
+    def _pull(self, values: np.ndarray) -> float:
+        """How far the chosen candidates stand out in it; -1 if it never tells any apart."""
+        centred = self._centred(values)
+        if not 0 < (spread := centred.std()) < np.inf:
+            return -1
+        usual = centred.sum(axis=1) / self._filled.sum(axis=1)
+        return float(abs((centred[np.arange(len(usual)), self._chosen] - usual).mean()) / spread)
+
+    def _pull_with(self, feature: Feature, own: Sequence[Feature]) -> float:
+        values = np.nan_to_num(feature.values)
+        products = ((values - values.mean()) * np.nan_to_num(each.values) for each in own[:3])
+        return max(map(self._pull, products))
+
+    def _scored(self, value: Score, at: np.ndarray) -> np.ndarray:
+        scores = np.zeros(self._filled[at].shape)
+        for term, weight in value:
+            scores += weight * self._scale[term] * self._table[at, :, term]
+        return scores
+
+    def _fitted(self, rows: np.ndarray) -> Score:
+        """Terms are added while they help, and then dropped or rounded while that does no harm."""
+        at = self._place[rows]
+        seen = _Choices(self._table[at], self._filled[at], self._chosen[at])
+
+        def misses(score: Score) -> float:
+            return float(self.losses(score, rows).sum())
+
+        def raw(terms: list[int], weights: np.ndarray) -> Score:
+            order = np.argsort(-np.abs(weights))
+            return tuple((terms[n], float(weights[n] / self._scale[terms[n]])) for n in order)
+
+        terms, weights, tried = list[int](), np.zeros(0), list[Score]([()])
+        while len(terms) <= min(_MOST_TERMS, len(self._terms) - 1) and misses(tried[-1]):
+            promise = seen.promise(terms, weights) * np.where(self._is_plain, _PLAIN_BONUS, 1)
+            promise[terms] = -1
+            terms = [*terms, int(promise.argmax())]
+            weights = seen.weights(terms, np.append(weights, 0))
+            tried.append(raw(terms, weights))
+        while len(terms) > 1:
+            weakest = seen.weakest(terms, weights)
+            terms, weights = terms[:weakest] + terms[weakest + 1 :], np.delete(weights, weakest)
+            weights = seen.weights(terms, weights)
+            tried.append(raw(terms, weights))
+        missed = {score: misses(score) for score in tried if len(score) <= _MOST_TERMS}
+        allowed = (least := min(missed.values())) + np.sqrt(least)
+        best = min((s for s in missed if missed[s] <= allowed), key=lambda s: (len(s), missed[s]))
+        allowed = missed[best] + np.sqrt(missed[best]) / 2
+        roundings = [_rounded(best, digits) for digits in range(1, 5)]
+        return next((each for each in roundings if misses(each) <= allowed), roundings[-1])
+
+    def _written(self, score: Score, as_sql: bool) -> str:
+        text = ""
+        for at, weight in score:
+            sign = (" - " if text else "-") if weight < 0 else " + " * bool(text)
+            text += sign + _weighted(self._terms[at], literal(abs(weight)), as_sql)
+        return text
+
+
+class _Choices:
+    """McFadden's conditional logit, on standardised terms."""
+
+    def __init__(self, table: np.ndarray, filled: np.ndarray, chosen: np.ndarray) -> None:
+        self._table = table - table[np.arange(len(table)), chosen][:, None]
+        self._barred, self._chosen = np.where(filled, 0, -np.inf), chosen
+
+    def weights(self, terms: list[int], start: np.ndarray) -> np.ndarray:
+        table = self._table[..., terms].astype(float)
+        settings = {"jac": True, "method": "BFGS", "options": {"maxiter": 60, "gtol": 1e-2}}
+        return np.asarray(minimize(self._loss, start, (table,), **settings).x)
+
+    def promise(self, terms: list[int], weights: np.ndarray) -> np.ndarray:
+        """Rao's score test, for adding each term."""
+        mean, weighted = self._moments(terms, weights, self._table)
+        variance = np.square(weighted).sum(axis=0, dtype=float)
+        shared = (weighted[:, terms].T @ weighted).astype(float)
+        known = np.linalg.solve(shared[:, terms] + _RIDGE * np.eye(len(terms)), shared)
+        left = (variance - (shared * known).sum(axis=0)).clip(1e-4 * variance) + _RIDGE
+        return np.asarray(np.square(mean.sum(axis=0)) / left)
+
+    def weakest(self, terms: list[int], weights: np.ndarray) -> int:
+        """By Wald's test."""
+        weighted = self._moments(terms, weights, self._table[..., terms])[1].astype(float)
+        covariance = np.linalg.inv(weighted.T @ weighted + _RIDGE * np.eye(len(terms)))
+        return int(np.argmin(np.square(weights) / np.diag(covariance)))
+
+    def _moments(
+        self, terms: list[int], weights: np.ndarray, table: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's expected terms, and the deviations whose products sum to the information."""
+        logits = self._table[..., terms] @ weights + self._barred
+        chances = softmax(logits, axis=1).astype(np.float32)
+        mean = (chances[:, None] @ table)[:, 0]
+        weighted = (table - mean[:, None]) * np.sqrt(chances)[..., None]
+        return mean, weighted.reshape(-1, table.shape[2])
+
+    def _loss(self, weights: np.ndarray, table: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = log_softmax(table @ weights + self._barred, axis=1)
+        loss = _RIDGE * weights @ weights / 2 - logs[np.arange(len(logs)), self._chosen].sum()
+        return loss, _RIDGE * weights + np.tensordot(np.exp(logs), table, 2)
+
+
+def _thinned(counts: np.ndarray, chosen: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of each list the chosen candidate and random others, in their order; and which are real."""
+    draws = np.random.default_rng(0).random((len(counts), counts.max(initial=width)))
+    draws += np.arange(draws.shape[1]) >= counts[:, None]
+    draws[np.arange(len(counts)), chosen] = -1
+    positions = np.sort(np.argsort(draws, axis=1)[:, :width], axis=1)
+    filled = positions < counts[:, None]
+    return positions * filled, filled
+
+
+def _rounded(score: Score, digits: int) -> Score:
+    """Scores are compared only within a row, so the first weight can be 1."""
+    unit = (abs(score[0][1]) if score else 0) or 1
+    return tuple((term, float(f"{weight / unit:.{digits}g}")) for term, weight in score)
+
+
+def _weighted(term: Term, weight: str, as_sql: bool) -> str:
+    if term.is_test:
+        return f"if({term.sql}, {weight}, 0)" if as_sql else f"({weight} if {term.text})"
+    return f"{weight} * " * (weight != "1") + (term.sql if as_sql else term.text)
