@@ -1,4 +1,4 @@
-"""One file an algorithm, and the table that names them."""
+"""One file an algorithm, and the tables that name them."""
 
 from offbeat._moved import formerly_here
 from offbeat.algos.awac import AWAC
@@ -8,6 +8,9 @@ from offbeat.algos.bcq import BCQ
 from offbeat.algos.cql import CQL
 from offbeat.algos.iql import IQL
 from offbeat.algos.marwil import MARWIL
+from offbeat.algos.one_step.dr import DoublyRobust
+from offbeat.algos.one_step.regression import Regression
+from offbeat.algos.one_step.tree import PolicyTree
 from offbeat.algos.rebrac import ReBRAC
 from offbeat.algos.td3bc import TD3BC
 
@@ -20,6 +23,12 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "awac": AWAC,
     "rebrac": ReBRAC,
     "bcq": BCQ,
+}
+# These fit themselves, and so are not for a `TorchLearner`.
+ONE_STEP: dict[str, type[Algorithm]] = {
+    "regression": Regression,
+    "dr": DoublyRobust,
+    "tree": PolicyTree,
 }
 
 __getattr__ = formerly_here()

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from offbeat.algos import ALGORITHMS
+from offbeat.algos import ALGORITHMS, ONE_STEP
 from offbeat.algos.base import Algorithm
 from offbeat.core import plugins
 from offbeat.core.settings import explain, refuse_unknown_keys
@@ -41,7 +41,7 @@ def preset_keys(name: Any, preset: str) -> list[str]:
 def to_settings(algorithm: Algorithm) -> dict[str, Any]:
     kind, encoder = type(algorithm), algorithm.encoder
     values = to_jsonable_python(vars(algorithm) | {"encoder": encoder and plugins.name_of(encoder)})
-    name = kind.name if ALGORITHMS.get(kind.name) is kind else plugins.name_of(kind)
+    name = kind.name if _named().get(kind.name) is kind else plugins.name_of(kind)
     return {"name": name, **values}
 
 
@@ -56,14 +56,16 @@ def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
         )
 
 
+def _named() -> dict[str, type[Algorithm]]:
+    return ALGORITHMS | ONE_STEP
+
+
 def _kind(name: Any) -> type[Algorithm]:
     if name is None:
-        raise SettingError((), f"name an algorithm with --algo. {suggestion('', ALGORITHMS)}")
+        raise SettingError((), f"name an algorithm with --algo. {suggestion('', _named())}")
     if isinstance(name, type) or ":" in str(name):
         kind: type[Algorithm] = plugins.load(name, Algorithm)
         return kind
-    if str(name).lower() not in ALGORITHMS:
-        raise SettingError(
-            (), f"there is no algorithm {name!r}. {suggestion(str(name), ALGORITHMS)}"
-        )
-    return ALGORITHMS[str(name).lower()]
+    if str(name).lower() not in _named():
+        raise SettingError((), f"there is no algorithm {name!r}. {suggestion(str(name), _named())}")
+    return _named()[str(name).lower()]

@@ -18,7 +18,8 @@ job_options = together(
     option(
         "--algo",
         metavar="NAME",
-        help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq, or your own as module:Class.",
+        help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq; for one-step logs regression, dr, "
+        "tree; or your own as module:Class.",
     ),
     option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]"),
     option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]"),
@@ -83,7 +84,12 @@ def train(as_json: bool, **flags: Any) -> None:
 
 def _run_lines(result: dict[str, Any], env: str | None, episodes: int) -> Iterator[str]:
     name, updates, seconds = result["algorithm"], result["updates"], result["seconds"]
-    yield f"Trained {name} for {updates:,} updates in {seconds:.0f} s."
+    if result["stopped_by"] == "fitted":
+        yield f"Fitted {name} to {result['metrics']['num_rows_trained']:,} rows in {seconds:.0f} s."
+    else:
+        yield f"Trained {name} for {updates:,} updates in {seconds:.0f} s."
+    if "policy_text" in result:
+        yield from ("", *result["policy_text"].splitlines(), "")
     if (learned := result["return_mean"]) is not None:
         if result["logged_return_mean"] is not None:
             yield f"Logged return   {result['logged_return_mean']:,.1f}"

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from offbeat.algos.base import Algorithm
+from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
 from offbeat.learners.distributed.resources import Share, Strategy, after_a_loss, plan_share
 from offbeat.learners.feeding.feeds import Windowed
+from offbeat.learners.fitting import FittingLearner
 from offbeat.learners.learner import Batches, TorchLearner
 from offbeat.learners.state import LearnerState, Report, of_group
 from offbeat.policy.policy import Policy
@@ -55,13 +57,16 @@ class LearnerGroup:
         **options: Any,
     ) -> None:
         check_handles(algorithm, spec)
+        self._fits = isinstance(algorithm, FittedAlgorithm)
+        if self._fits and learners:
+            raise InputError(f"{algorithm.name} is fitted in this process: learners must be 0.")
         self.size, self.deadline, self._strategy = max(learners, 1), deadline, placement_strategy
         self.share = check_resources(learners, cpus_per_learner, gpus_per_learner)
         device = "cuda" if gpus_per_learner else "cpu"
         self._arguments = {"algorithm": algorithm, "spec": spec, "device": device, **options}
         self._algorithm, self._spec, self._embedder = algorithm, spec, None
         self._is_remote = learners > 0
-        self.local: TorchLearner | None = None
+        self.local: TorchLearner | FittingLearner | None = None
         self.actors: Actors | None = None
         self._streams: list[Batches] = []
         if cpus_per_learner and not learners:
@@ -76,7 +81,7 @@ class LearnerGroup:
         """Replace every learner with a new one at its initial weights."""
         self.close()
         if not self._is_remote:
-            self.local = TorchLearner(**self._arguments)
+            self.local = (FittingLearner if self._fits else TorchLearner)(**self._arguments)
             return
         from offbeat.learners.distributed.actors import START_SECONDS, Actors
 
@@ -106,7 +111,9 @@ class LearnerGroup:
             raise InputError(f"This group takes a list of {self.size} streams, one a learner.")
         if list(map(id, streams)) == list(map(id, self._streams)):
             return
-        if self.local:
+        if isinstance(self.local, FittingLearner):
+            self.local.attach(streams[0])
+        elif self.local:
             self.local.attach(streams[0]).warm_up()
         else:
             from offbeat.learners.distributed.actors import START_SECONDS

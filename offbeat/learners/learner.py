@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from offbeat.algos.base import Algorithm
+from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.algos.registry import check_handles
 from offbeat.core.frozen import FrozenModule
 from offbeat.core.scalers import Scalers
@@ -56,6 +57,8 @@ class TorchLearner(UpdateLoop):
         peers: Peers | None = None,
     ) -> None:
         check_handles(algorithm, spec)
+        if isinstance(algorithm, FittedAlgorithm):
+            raise InputError(f"{algorithm.name} has no gradient updates: use a FittingLearner.")
         self.algorithm, self.spec, self.seed = algorithm, spec, seed
         self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
         execution = _choose_backend(

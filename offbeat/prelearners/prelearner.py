@@ -51,6 +51,7 @@ class OfflinePreLearner:
     """
 
     declared: Mapping[str, Column] = {}  # the algorithm's extra columns
+    optional: tuple[str, ...] = ()  # columns that it takes if the log has them
 
     def __init__(
         self,
@@ -125,6 +126,7 @@ class OfflinePreLearner:
         chosen = [*transforms, *(transform for wanted, transform in standard if wanted)]
         made = cls(spec, chosen, gamma=algorithm.gamma, columns=columns, **arguments)
         made.declared = declared
+        made.optional = tuple(getattr(algorithm, "optional_columns", ()))
         return made
 
     def __call__(self, episodes: Episodes) -> dict[str, np.ndarray]:
@@ -136,7 +138,8 @@ class OfflinePreLearner:
             raise InputError(
                 f"No transform of the pre-learner makes the column {listing(missing)}."
             )
-        parts = [part for name in (*names, "weight") for part in parts_of(name) if part in done]
+        wanted = (*names, "weight", *self.optional)
+        parts = [part for name in wanted for part in parts_of(name) if part in done]
         columns = {name: self._typed(name, done[name]) for name in parts}
         if done.keep.all():
             return columns

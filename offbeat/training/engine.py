@@ -17,6 +17,7 @@ from offbeat.learners.learner import has_kernels
 from offbeat.learners.state import LearnerState, Report
 from offbeat.runtime.startup import start_ray
 from offbeat.training.config.job import Job
+from offbeat.training.fitted import check_log, is_fitted
 from offbeat.training.inputs import make_prelearner, make_streams
 from offbeat.training.progress import Progress, Recoverable, StopRules
 from offbeat.training.saving.checkpoints import Checkpoint, Checkpointer, CheckpointFolder
@@ -66,6 +67,7 @@ class Engine:
         self._origin = Origin(job.init_from) if job.init_from and not resumed else None
 
         self.data = make_data()
+        check_log(job, self.data)
         earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
         self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
         self.streams = make_streams(job, self.data, self.prelearner, resumed)
@@ -157,10 +159,11 @@ class Engine:
         progress.current.add(report, count, seconds)
         progress.updates += count
         progress.rows = int(report["num_rows_trained_lifetime"])
-        progress.passes += count / len(self.streams[0])
+        progress.passes += count / (1 if is_fitted(self.job) else len(self.streams[0]))
         self.in_step = True
         self.read_clock()
-        self.stretch = max(1, min(int(count * STRETCH_SECONDS / seconds), 8 * self.stretch))
+        if not is_fitted(self.job):
+            self.stretch = max(1, min(int(count * STRETCH_SECONDS / seconds), 8 * self.stretch))
 
     def read_clock(self) -> float:
         self.progress.seconds = time.perf_counter() - self._clock_zero
@@ -233,7 +236,7 @@ def do_stretch(
 
 def _has_kernels(job: Job) -> bool:
     """Learners on a cluster build their own, so there this machine decides nothing."""
-    if not job.kernels or job.gpus_per_learner or job.backend == "eager":
+    if not job.kernels or job.gpus_per_learner or job.backend == "eager" or is_fitted(job):
         return False
     return bool(job.learners and job.address) or has_kernels()
 

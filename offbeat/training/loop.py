@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from offbeat.errors import OffbeatError
 from offbeat.learners.backend import one_call
 from offbeat.learners.learner import TorchLearner
 from offbeat.learners.stack import LearnerStack, structure_of
 from offbeat.training.engine import Asked, Engine, Outcome, do_stretch
+from offbeat.training.fitted import is_fitted
 from offbeat.training.signals import SignalGuard
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,8 @@ class Loop:
         with one_call():
             while count := min(member.next_stretch(asked, until) for member in members):
                 self._check()
-                with self._signals.deferred():
+                # A fit has no half-way state to save, so a signal need not wait for it.
+                with nullcontext() if is_fitted(members[0].job) else self._signals.deferred():
                     do_stretch(members, count, self._update)
 
     def _update(self, members: Sequence[Engine], count: int) -> list[Outcome]:
@@ -37,7 +40,7 @@ class Loop:
 
     def _stacked(self, members: Sequence[Engine], count: int) -> list[Outcome]:
         """Nothing, if the members turn out not to run as one batched model."""
-        learners = [member.group.local for member in members if member.group.local]
+        learners = [m.group.local for m in members if isinstance(m.group.local, TorchLearner)]
         for learner in learners:
             described = repr(vars(learner.algorithm)) + structure_of(learner)
             if self._first_seen.setdefault(learner, described) != described:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from offbeat.errors import SettingError, suggestion
 from offbeat.learners.state import Report
 from offbeat.training.config.job import Job
+from offbeat.training.fitted import is_fitted
 
 DEFAULT_UPDATES = 10_000
 
@@ -94,6 +95,8 @@ class StopRules:
         if stop.passes:
             left = round((stop.passes - progress.passes) * updates_per_pass, 3)
             limits["passes"] = progress.updates + ceil(left)
+        if is_fitted(job):
+            limits = {"fitted": 1}
         self._first_limit = min(limits, key=limits.__getitem__, default="")
         self.last_update = limits.get(self._first_limit)  # None if only the clock limits the job
 

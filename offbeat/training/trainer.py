@@ -19,6 +19,7 @@ from offbeat.training.callbacks import Callback
 from offbeat.training.config.job import Job
 from offbeat.training.config.remembered import has_first_rules
 from offbeat.training.engine import Asked, Engine
+from offbeat.training.fitted import check_options
 from offbeat.training.hooks.measuring import AssessHeldOut, MeasureSystem, WatchValueRange
 from offbeat.training.hooks.profiling import Profile
 from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress, summary
@@ -46,6 +47,7 @@ class Trainer:
     def __init__(
         self, job: Job, callbacks: Sequence[Callback] = (), *, progress: bool = False
     ) -> None:
+        check_options(job)
         self.job = job
         self.folder = RunFolder(job.out or fresh_run_path(job.algo.name))
         self.folder.refuse_if_used(job.resume)

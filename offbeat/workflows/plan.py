@@ -19,6 +19,7 @@ from offbeat.learners.stack import shape_of
 from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import with_overrides
 from offbeat.training.config.secrets import resolved, without_secrets
+from offbeat.training.fitted import check_options, is_fitted
 from offbeat.workflows.selection import SelectSettings
 
 DEFAULT_HOLDOUT = 0.2
@@ -172,7 +173,7 @@ class Plan:
         for member in self.members:
             job = member.job
             shared = _identity(job, but=("algo", "seed", "out"))
-            alone = member.name if job.learners or job.profile else None
+            alone = member.name if job.learners or job.profile or is_fitted(job) else None
             groups.setdefault((shape_of(job.algo), shared, alone), []).append(member)
         most = self.stages.sweep.stack
         cut = [each[at : at + most] for each in groups.values() for at in range(0, len(each), most)]
@@ -200,6 +201,7 @@ def _members(base: dict[str, Any], sweep: SweepSettings) -> list[Member]:
         }
         try:
             job = Job(**settings)
+            check_options(job)
         except InputError as error:
             shown = json.dumps(without_secrets(varied))
             raise InputError(f"In the member with {shown}: {error}") from None

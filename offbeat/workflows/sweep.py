@@ -25,6 +25,7 @@ from offbeat.training.config.job import Job
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
 from offbeat.training.config.remembered import has_first_rules
 from offbeat.training.config.secrets import without_secrets
+from offbeat.training.fitted import check_log
 from offbeat.training.hooks import reporting
 from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data, session_of
 from offbeat.training.saving.checkpoints import CheckpointFolder
@@ -118,6 +119,7 @@ class Sweep:
         data = open_data(self._first)
         self._uses_ray = self._is_side_by_side
         for job in (cohort[0].job for cohort in self.plan.cohorts()):
+            check_log(job, data)
             size = data.accounting.transitions * data.row_bytes(make_prelearner(job, data, None))
             self._uses_ray |= Placement(job.data_engine, job.memory_budget).streams_on_ray(size)
         announce(data)

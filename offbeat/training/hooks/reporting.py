@@ -16,6 +16,7 @@ import torch
 
 from offbeat import __version__
 from offbeat.algos.acting import decide
+from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.algos.nets.observation import with_observations
 from offbeat.core.spaces import Continuous, choices_of, entry_names
 from offbeat.datasets.inspection import describe_data
@@ -35,6 +36,7 @@ from offbeat.tracking.tracker import Tracker
 from offbeat.tracking.ui import mlflow_ui, tensorboard_ui
 from offbeat.training.callbacks import Callback, TrainerView
 from offbeat.training.engine import Engine
+from offbeat.training.fitted import is_fitted
 from offbeat.training.lineage import Lineage, overlap_warnings, record_of
 from offbeat.training.progress import Progress
 from offbeat.training.signals import Stopped
@@ -68,11 +70,17 @@ class WriteProgress(Callback):
 
 class ShowProgress(Callback):
     def after_setup(self, trainer: TrainerView) -> None:
+        if is_fitted(job := trainer.job):
+            if not trainer.updates:
+                unused = ", so --updates has no effect" * bool(job.updates)
+                logger.info("Fitting %s in one go%s.", job.algo.name, unused)
+            return
         self._display = ProgressDisplay(trainer.engine.rules.last_update, trainer.updates)
         trainer.resources.callback(self._display.close)
 
     def after_result(self, trainer: TrainerView, result: dict[str, float]) -> None:
-        self._display.show(result)
+        if not is_fitted(trainer.job):
+            self._display.show(result)
 
 
 class Track(Callback):
@@ -165,7 +173,16 @@ def summary(trainer: TrainerView, error: BaseException | None) -> dict[str, Any]
         "first_update_at": engine.first_update_at or None,
         "seconds": progress.seconds,
         "metrics": progress.last_result,
+        **_as_text(engine),
     }
+
+
+def _as_text(engine: Engine) -> dict[str, str]:
+    policy = engine.saved.policy
+    if not (isinstance(policy.algorithm, FittedAlgorithm) and engine.saved.state.progress.updates):
+        return {}
+    text = policy.algorithm.describe(policy.networks, policy.spec)
+    return {"policy_text": text} if text else {}
 
 
 def gather_facts(data: OfflineData, lineage: Lineage | None = None) -> Facts:

@@ -1,0 +1,1 @@
+"""Algorithms for logs in which a decision has no bearing on the next."""
