@@ -43,6 +43,12 @@ _QUESTIONS = {
         metavar="L",
         help="Allow for a hidden cause that changes an action's odds L-fold.  [default: 1]",
     ),
+    "explore": option(
+        "--explore",
+        type=click.FloatRange(0, 1),
+        metavar="SHARE",
+        help="Judge the policy with this share of random decisions.",
+    ),
     "report": option(
         "--report",
         type=click.Path(dir_okay=False, writable=True),

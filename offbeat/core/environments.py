@@ -55,6 +55,8 @@ class EnvFacts:
                 f"--env {self.id} gives observations of {self.observation_size} numbers, "
                 f"but {owner} has {size}."
             )
+        if isinstance(actions, spaces.CandidateSet):
+            raise InputError(f"--env {self.id} lists no candidates, which {owner} chooses among.")
         given, taken = spaces.choices_of(actions), spaces.choices_of(self.actions)
         if given and len(given) == len(taken):
             for choice, possible in zip(given, taken, strict=True):

@@ -4,8 +4,9 @@ A candidate is a row of float32: its features, and then two numbers that stand f
 of episodes holds them as an array of objects, with one matrix for each of its rows.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import blake2b
 from typing import Self
 
@@ -31,6 +32,11 @@ class Offers:
         return cls(np.concatenate(list(cells)), counts)
 
     @classmethod
+    def blank(cls, features: int) -> Self:
+        """One row with one candidate."""
+        return cls(np.zeros((1, features + KEY_SIZE), np.float32), np.ones(1, np.int64))
+
+    @classmethod
     def joined(cls, parts: Iterable["Offers"]) -> Self:
         values, counts, ids = zip(*((p.values, p.counts, p.answers) for p in parts), strict=True)
         return cls(*map(np.concatenate, (values, counts, ids)))
@@ -38,7 +44,7 @@ class Offers:
     def __len__(self) -> int:
         return len(self.counts)
 
-    @property
+    @cached_property
     def firsts(self) -> np.ndarray:
         return np.cumsum(self.counts) - self.counts
 
@@ -69,6 +75,14 @@ class Offers:
         index += np.arange(len(index))
         return Offers(self.values[index], counts, None if self.ids is None else self.ids[index])
 
+    def parts(self, places: int) -> Iterator[slice]:
+        """Runs of rows that fill at most so many places once padded, or else are one row."""
+        first = 0
+        while first < len(self):
+            widths = np.maximum.accumulate(self.counts[first : first + places])
+            count = np.searchsorted(widths * np.arange(1, len(widths) + 1), places, "right")
+            yield slice(first, first := first + max(int(count), 1))
+
     def order(self, ties: np.ndarray | None = None) -> np.ndarray:
         """An order within each row that does not depend on the list's: by id, then by features."""
         keys = joined_keys(self.values)
@@ -80,14 +94,19 @@ class Offers:
         order = self.order()
         return Offers(self.values[order], self.counts, self.answers[order])
 
-    def padded(self, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The features as (rows, width, features), and which of those places are filled."""
+    def padded(self, width: int | None = None, ids: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The features as (rows, width, features), perhaps with the ids, and the filled places."""
+        values = self.values if ids else self.features
         filled = np.arange(width or self.counts.max(initial=1)) < self.counts[:, None]
         if filled.all():
-            return self.features.reshape(*filled.shape, self.features.shape[1]).copy(), filled
-        features = np.zeros((*filled.shape, self.features.shape[1]), np.float32)
-        features[filled] = self.features
-        return features, filled
+            return values.reshape(*filled.shape, values.shape[1]).copy(), filled
+        padded = np.zeros((*filled.shape, values.shape[1]), np.float32)
+        padded[filled] = values
+        return padded, filled
+
+    def best(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's position of the highest score, or of the first of several."""
+        return self.positions[np.lexsort([-scores, self.rows])[self.firsts]]
 
     def thinned(self, width: int, kept: np.ndarray) -> tuple["Offers", np.ndarray]:
         """At most `width` a row, with the one at `kept`, and that one's new position.

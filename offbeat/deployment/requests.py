@@ -11,15 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.core.spaces import MASK_KEY, Field, ObservationSpace, field_offsets
+from offbeat.core.offers import Offers
+from offbeat.core.spaces import (
+    MASK_KEY,
+    CandidateSet,
+    Discrete,
+    Field,
+    ObservationSpace,
+    field_offsets,
+)
+from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing, suggestion
-from offbeat.policy.entries import checked_entries
+from offbeat.policy.limiting import PREVIOUS
+from offbeat.policy.naming import each_row, paths_of
 from offbeat.policy.observations import Rows, mask_in, observation_rows, uncarried, windows
 from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy, Seed
 
-MOST_ROWS = 10_000
+MOST_ROWS, MOST_OFFERED = 10_000, 1_000_000  # in one request; the latter counts candidates
 _LABELS = ("episode_id", "step")
-_KEYS = ("obs", "mask", "state", *_LABELS)
+_KEYS = ("obs", "mask", "state", "candidates", *_LABELS)
 _ROWS = f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}."
 _STATE = (
     'needs "state": {} at an episode\'s first step, and after that the state of the last answer.'
@@ -38,11 +48,13 @@ class Query:
     labels: dict[str, Any]  # the caller's, for the log
     state: Any = None  # of a policy that has one: its entries, for each row
     inputs: tuple[dict[str, Any], ...] = ()  # each row's raw cells, if columns were derived
+    offers: Offers | None = None
+    listed: Sequence[Any] = ()  # each row's candidates, as the caller gave them
 
 
 class Responder:
     def __init__(self, policy: Policy, sample: bool, log: Path | None, seed: Seed = None) -> None:
-        self._policy, self._sample, self._log = policy, sample, log
+        self._policy, self._sample, self._log = policy, sample or policy.explores > 0, log
         self._random = None if seed is None else np.random.default_rng(seed)
         if sample and not policy.has_density:
             raise InputError(
@@ -81,10 +93,15 @@ class Responder:
             name: np.concatenate([query.state[name] for query in queries])
             for name in self._policy.first_state
         }
-        actions, later = self._policy.step(rows, mask, not self._sample, self._random, state=state)
-        columns: _Lists = {"action": actions.tolist()}
+        offers = [query.offers for query in queries if query.offers is not None]
+        given: dict[str, Any] = {
+            "state": state,
+            "candidates": Offers.joined(offers) if offers else None,
+        }
+        actions, later = self._policy.step(rows, mask, not self._sample, self._random, **given)
+        columns: _Lists = {"action": each_row(actions)}
         if self._sample:
-            chances = self._policy.log_propensity(rows, actions, mask, state=state)
+            chances = self._policy.log_propensity(rows, actions, mask, **given)
             columns["log_propensity"] = chances.tolist()
         if self._log:
             columns["decision_id"] = [uuid.uuid4().hex for _ in numbers]
@@ -127,6 +144,10 @@ class Responder:
             windows(each, frames, space.history).reshape(prod(axes), space.history, each.shape[1])
             for each in (rows.numbers, rows.pixels)
         )
+        offers, listed = self._offers(request, axes)
+        if offers is not None and len(offers) > len(numbers):  # with no context, the lists count
+            numbers, pixels = (each.repeat(len(offers), axis=0) for each in (numbers, pixels))
+            axes = (len(offers),)
         mask = request.get("mask")
         if mask is None and spec.has_masks:
             if (mask := mask_in(spec, request["obs"])) is None:
@@ -148,10 +169,32 @@ class Responder:
                     f"A value of {listing(names, 3)} is missing, and takes the last known one of "
                     f"its episode. So the request {_STATE}"
                 )
-        entries = checked_entries("state", request.get("state"), self._policy.first_state, axes)
+        entries = self._policy.state_at(obs, request.get("state"), axes)
         state = {name: each.numpy() for name, each in entries.items()}
+        if request.get("state") is None and PREVIOUS in state:
+            told = self._policy.limiter.previous_fields
+            if any(np.isnan(state[PREVIOUS][:, at]).any() for at, _ in told.values()):
+                raise InputError(
+                    f"The policy has a max_change. Unless the observation has {listing(told)}, "
+                    f"the request {_STATE}"
+                )
+        if spec.limits and isinstance(spec.actions, Discrete):
+            self._policy.limiter.allowed(mask, None, prod(axes))  # it refuses a mask with no room
         inputs = rows.inputs[frames[-1] - 1 :: frames[-1]]
-        return Query(numbers, pixels, mask, not axes, labels, state, inputs)
+        return Query(numbers, pixels, mask, not axes, labels, state, inputs, offers, listed)
+
+    def _offers(self, request: dict[str, Any], axes: tuple[int, ...]) -> tuple[Offers | None, Any]:
+        spec, listed = self._policy.spec, request.get("candidates")
+        if listed is None and not isinstance(spec.actions, CandidateSet):
+            return None, ()
+        if request.get("mask") is not None:
+            raise InputError('A policy among candidates takes no "mask". List just those on offer.')
+        reader, is_open = self._policy.offer_reader, spec.observations.is_empty and not axes
+        listed = reader.listed(request["obs"], listed)
+        offers = reader.read(listed, None if is_open else prod(axes), MOST_OFFERED)
+        if len(offers) > MOST_ROWS:
+            raise InputError(_ROWS)
+        return offers, reader.lists_in(listed, len(offers))
 
     def _append(self, file: Path, query: Query, part: _Lists) -> None:
         """Written before the answer is sent, so that no decision is missing from the log."""
@@ -164,11 +207,23 @@ class Responder:
             _place(row, space, space.fields, query.numbers[index, -1])
             _place(row, space, space.images, query.pixels[index, -1])
             row |= query.inputs[index] if query.inputs else {}
+            _place_action(row, self._policy.spec, query.listed[index] if query.listed else None)
             if query.mask is not None:
                 row[MASK_KEY] = query.mask[index].astype(int).tolist()
             lines.append(json.dumps(row) + "\n")
         with file.open("a", encoding="utf-8") as log:
             log.write("".join(lines))
+
+
+def _place_action(row: dict[str, Any], spec: DataSpec, listed: Any) -> None:
+    """A candidate's id goes under its own name, by which a reader finds it in the list."""
+    if isinstance(space := spec.actions, CandidateSet):
+        row[space.id_name or "action"] = row.pop("action")
+        if listed is not None:
+            row[space.column or "candidates"] = listed
+    elif spec.names_actions:
+        fields, action = spec.action_fields, row.pop("action")
+        row |= action if paths_of(fields)[0] != fields[0].keys else {fields[0].column: action}
 
 
 def _with_nulls(values: np.ndarray) -> np.ndarray:

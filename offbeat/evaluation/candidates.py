@@ -3,29 +3,34 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from offbeat._moved import formerly_here
-from offbeat.core.preprocessing import roots
+from offbeat.core.offers import Offers
 from offbeat.core.scalers import unit_actions
 from offbeat.core.spaces import (
     ActionSpace,
+    CandidateSet,
     Continuous,
-    Discrete,
-    ObservationSpace,
+    Mixed,
     choices_of,
     field_offsets,
 )
 from offbeat.core.spec import DataSpec
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, listing, printable
+from offbeat.evaluation.matching import MatchingFeatures, check_same_actions, matching_columns
+from offbeat.policy.limiting import PREVIOUS, Limiter
+from offbeat.policy.naming import with_codes
 from offbeat.policy.observations import Rows, in_parts, positions
 from offbeat.policy.policy import Policy, codes_of, labels_at, load_policy
 from offbeat.policy.written.actions import codes_for, numbers_for, shown
 from offbeat.policy.written.columns import column_name, columns_of
 from offbeat.policy.written.kinds import Rule, WrittenPolicy, load_written
 from offbeat.policy.written.names import UNIFORM, is_written
+from offbeat.policy.written.picking import Picker
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import History
 from offbeat.prelearners.refilling import Refilling
@@ -62,10 +67,20 @@ class Candidate(ABC):
 class Uniform(Candidate):
     """Each of the log's allowed actions alike, or each continuous one within its bounds."""
 
+    def __init__(self, spec: DataSpec) -> None:
+        super().__init__(spec)
+        self.has_density = not isinstance(spec.actions, Mixed)
+
     def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
         shape, choices = episodes["action"].shape, choices_of(self.spec.actions)
+        if isinstance(space := self.spec.actions, Mixed):
+            codes = random.integers(np.array(space.high).clip(0, 1e6).astype(int) + 1, size=shape)
+            low, high = Limiter(self.spec).bounds(codes, None)
+            return unit_actions(space).apply(low + (high - low) * random.random(shape, np.float32))
         if not choices:
             return random.uniform(-1, 1, shape).astype(np.float32)
+        if isinstance(space, CandidateSet):
+            return random.integers(Offers.of(episodes[f"{prefix}candidates"]).counts)
         if self.spec.has_masks:
             allowed = episodes[f"{prefix}mask"]
             return np.argmax(allowed + random.random(allowed.shape), axis=1)
@@ -73,6 +88,8 @@ class Uniform(Candidate):
 
     def log_propensity(self, episodes: Episodes) -> np.ndarray:
         space = self.spec.actions
+        if isinstance(space, CandidateSet):
+            return -np.log(Offers.of(episodes["candidates"]).counts)
         if self.spec.has_masks:
             return -np.log(episodes["mask"].sum(axis=1))
         if isinstance(space, Continuous):
@@ -81,23 +98,29 @@ class Uniform(Candidate):
 
 
 class Trained(Candidate):
-    """A policy as it will be deployed: greedy, unless it is to `sample`."""
+    """A policy as it will be deployed: greedy, unless it is to `sample`, and within its limits.
 
-    def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
+    Its `max_change` is measured from the log's previous action.
+    """
+
+    def __init__(
+        self, policy: Policy, spec: DataSpec, sample: bool, name: str, limited: bool = True
+    ) -> None:
         super().__init__(spec)
         if policy.initial_state:
             raise InputError(
                 f"{name}: it carries a state from step to step, which the estimators do not "
                 "follow. Score it in an environment, with --env and without --data."
             )
+        self._told = policy.limiter
+        policy = policy.unnamed if limited else policy.with_spec(limits=(), action_fields=())
         self._policy, self.is_random = policy, sample
-        self.has_density = policy.has_density
         self.history = policy.spec.observations.history
         mine, logged = policy.spec.actions, spec.actions
-        if mine.kind != logged.kind or (
-            mine.size != logged.size and not isinstance(mine, Discrete)
-        ):
-            raise InputError(f"{name}: its actions are {mine}, but the log's are {logged}.")
+        self.has_density = policy.has_density and not isinstance(mine, Mixed)
+        check_same_actions(mine, logged, name)
+        if isinstance(mine, CandidateSet) and isinstance(logged, CandidateSet):
+            self._features = MatchingFeatures(mine, logged, name)
         if isinstance(mine, Continuous) and isinstance(logged, Continuous):
             self._to_unit = unit_actions(mine if logged.logged_normalized else logged)
             lacks_flag = mine.logged_normalized and not logged.logged_normalized
@@ -106,7 +129,7 @@ class Trained(Candidate):
                     f"{name} was trained with --normalized-actions, and this log's actions lie "
                     "in [-1, 1] too. Pass that flag, or --env to show that they are raw."
                 )
-        columns, self._vocabularies = _matching_columns(policy.spec, spec, name)
+        columns, self._vocabularies = matching_columns(policy.spec, spec, name)
         own, wanted = spec.observations.filling, policy.spec.observations.filling
         self._refilling = Refilling(own, wanted, columns)
         if own and not wanted and set(own.marked) & set(columns):
@@ -118,26 +141,45 @@ class Trained(Candidate):
 
     def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
         parts, greedy = self._seen(episodes, prefix), not self.is_random
-        found = [self._policy.act(rows, mask, greedy, random) for _, rows, mask in parts]
+        found = [
+            self._policy.act(rows, mask, greedy, random, **more) for _, rows, mask, more in parts
+        ]
         actions = np.concatenate(found).reshape(len(episodes), -1)
-        if isinstance(self.spec.actions, Continuous):
-            return self._to_unit.apply(actions)
-        return codes_of(self.spec.actions, actions).reshape(episodes["action"].shape)
+        if isinstance(space := self.spec.actions, Continuous):
+            return self._to_unit.apply(with_codes(space, actions))
+        if isinstance(space, CandidateSet):
+            return actions[:, 0]
+        return codes_of(space, actions).reshape(episodes["action"].shape)
 
     def log_propensity(self, episodes: Episodes) -> np.ndarray:
-        space, actions, shift = self.spec.actions, episodes["action"], 0.0
-        if not isinstance(space, Continuous):
-            actions = labels_at(space, actions)
-        elif space.logged_normalized:
-            shift = (np.abs(actions) < 1) @ np.log(self._to_unit.scale)
-            actions = self._to_unit.invert(actions)
+        space, actions, shift = self.spec.actions, self._as_own(episodes["action"]), 0.0
+        if isinstance(space, Continuous) and space.logged_normalized:
+            shift = (np.abs(episodes["action"]) < 1) @ np.log(self._to_unit.scale)
         found = [
-            self._policy.log_propensity(rows, actions[part], mask)
-            for part, rows, mask in self._seen(episodes, "")
+            self._policy.log_propensity(rows, actions[part], mask, **more)
+            for part, rows, mask, more in self._seen(episodes, "")
         ]
         return np.concatenate(found) + shift
 
-    def _seen(self, episodes: Episodes, prefix: str) -> Iterator[tuple[slice, Rows, Any]]:
+    def _as_own(self, actions: np.ndarray) -> np.ndarray:
+        """Logged actions as the policy gives them."""
+        if isinstance(space := self.spec.actions, Continuous):
+            return self._to_unit.invert(actions) if space.logged_normalized else actions
+        return actions if isinstance(space, CandidateSet) else labels_at(space, actions)
+
+    def _previous(self, episodes: Episodes, prefix: str) -> np.ndarray:
+        """The action before, or what the observation says of that."""
+        previous = self._as_own(episodes["action"]).astype(np.float32).reshape(len(episodes), -1)
+        if not prefix:
+            previous = np.where(episodes.starts[:, None], np.nan, np.roll(previous, 1, axis=0))
+        space = replace(self.spec.observations, images=())
+        columns = columns_of(space, episodes[f"{prefix}obs"], None, self._told.previous_fields)
+        told = self._told.previous_in(columns, 1, len(episodes))
+        return np.where(np.isnan(told), previous, told)
+
+    def _seen(self, episodes: Episodes, prefix: str) -> Iterator[tuple[slice, Rows, Any, Any]]:
+        """Parts of the rows, with their masks and whatever else the policy takes."""
+        previous = self._previous(episodes, prefix) if self._policy.limiter.has_memory else None
         episodes = self._refilling.apply(episodes)
         for values in (episodes["obs"], episodes["next_obs"]):
             for position, lookup in self._vocabularies.items():
@@ -153,7 +195,11 @@ class Trained(Candidate):
             each.reshape(len(seen), self.history, each.shape[1] // self.history)
             for each in (numbers, pixels)
         )
-        return in_parts(numbers, pixels, mask, is_filled=True)
+        for part, rows, allowed in in_parts(numbers, pixels, mask, is_filled=True):
+            more: dict[str, Any] = {} if previous is None else {"state": {PREVIOUS: previous[part]}}
+            if "candidates" in episodes:
+                more["candidates"] = self._features(episodes[f"{prefix}candidates"][part])
+            yield part, rows, allowed, more
 
 
 class Written(Candidate):
@@ -250,15 +296,52 @@ class Written(Candidate):
         return numbers if space.logged_normalized else unit_actions(space).apply(numbers)
 
 
+class Scoring(Candidate):
+    """A written policy among candidates: the best by its score, or else the id that it gives."""
+
+    is_random = False
+
+    def __init__(self, policy: WrittenPolicy, spec: DataSpec, blocks: Iterable[Episodes]) -> None:
+        super().__init__(spec)
+        assert isinstance(spec.actions, CandidateSet)
+        self._picker = Picker(policy, spec.observations, spec.actions)
+        is_unoffered = False
+        for each in (each for each in blocks if each.has_action.any()):
+            own = self.choose(each, "", np.random.default_rng(0))[each.has_action]
+            if not (is_unoffered := own.max() < 0):
+                break
+        if is_unoffered:
+            raise InputError(f"{policy.name}: it never gives the id of a candidate on offer.")
+
+    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
+        asked = episodes.transition & ~episodes["terminated"] if prefix else episodes.has_action
+        positions = np.zeros(len(episodes), np.int64)
+        if asked.any():
+            pixels = episodes[f"{prefix}pixels"][asked] if self.spec.observations.images else None
+            offers = Offers.of(episodes[f"{prefix}candidates"][asked])
+            positions[asked] = self._picker(episodes[f"{prefix}obs"][asked], pixels, offers)
+        return positions
+
+    def log_propensity(self, episodes: Episodes) -> np.ndarray:
+        own = self.choose(episodes, "", np.random.default_rng(0))
+        return np.where(own == episodes["action"], 0, -np.inf)
+
+
 def candidate_for(
-    name: str, spec: DataSpec, sample: bool, blocks: Iterable[Episodes] = ()
+    name: str, spec: DataSpec, sample: bool, blocks: Iterable[Episodes] = (), explore: float = 0
 ) -> Candidate:
     """For any POLICY. A written one is tried on as many of the log's `blocks` as it takes."""
     if not is_written(name):
-        return Trained(load_policy(name), spec, sample, name)
+        return Trained(load_policy(name).exploring(explore), spec, sample or explore > 0, name)
+    if explore:
+        raise InputError(f"{printable(name)}: --explore is for a trained policy.")
     if name == UNIFORM:
         return Uniform(spec)
-    candidate = Written(load_written(name, spec.actions), spec)
+    if isinstance(spec.actions, CandidateSet):
+        return Scoring(load_written(name), spec, blocks)
+    policy = load_written(name, spec.actions)
+    policy.action_fields = spec.action_fields
+    candidate = Written(policy, spec)
     candidate.try_on(blocks)
     return candidate
 
@@ -272,54 +355,3 @@ def log_unit_size(space: ActionSpace) -> float:
 
 def _is_unit(space: Continuous) -> bool:
     return max(map(abs, space.low + space.high)) <= 1 + 1e-6
-
-
-def _matching_columns(
-    policy: DataSpec, log: DataSpec, name: str
-) -> tuple[tuple[int, ...], dict[int, np.ndarray]]:
-    """Where the log has each of the policy's numbers, and its codes as the policy's."""
-    mine, theirs = policy.observations, log.observations
-    offsets = zip(theirs.fields, field_offsets(theirs.fields), strict=True)
-    places = {field.name: range(at, at + field.size) for field, at in offsets}
-    columns = list(range(theirs.raw_size))
-    if all(field.name in places for field in mine.fields):
-        columns = [at for field in mine.fields for at in places[field.name]]
-    words = {
-        n: theirs.vocabularies[at] for n, at in enumerate(columns) if at in theirs.vocabularies
-    }
-    shapes = [[image.shape for image in space.images] for space in (mine, theirs)]
-    if mine.is_empty:
-        return (), {}
-    _check_meanings(mine, theirs, name)
-    if (len(columns), words.keys(), shapes[1]) != (
-        mine.raw_size,
-        mine.vocabularies.keys(),
-        shapes[0],
-    ):
-        raise InputError(
-            f"{name}: it observes {listing(field.name for field in mine.fields + mine.images)} "
-            f"({mine}), but the log has {listing(places)} ({theirs}). "
-            "Give the data options that it was trained with."
-        )
-    lookups = {n: positions(words[n], own) for n, own in mine.vocabularies.items()}
-    return tuple(columns), lookups
-
-
-def _check_meanings(mine: ObservationSpace, theirs: ObservationSpace, name: str) -> None:
-    """Columns that are named alike may have been negated or derived otherwise."""
-    own, logged = (dict(s.derivation.columns if s.derivation else ()) for s in (mine, theirs))
-    names = {field.name for field in theirs.fields}
-    raw = dict(mine.derivation.inputs if mine.derivation else ())
-    for field in mine.fields:
-        opposite = field.name[1:] if field.name.startswith("-") else f"-{field.name}"
-        is_raw = any(root in own.keys() & raw.keys() - logged.keys() for root in roots(field.name))
-        if is_raw or (opposite in names and field.name not in names):
-            raise InputError(
-                f"{name}: it observes {listing([field.name])} as derived or negated in its "
-                "training log, and this log is read otherwise. "
-                "Give the data options that it was trained with."
-            )
-    replaced = logged.keys() & dict(theirs.derivation.inputs if theirs.derivation else ()).keys()
-    read = own.keys() | (replaced & set(mine.raw_names))
-    if other := [each for each, sql in logged.items() if each in read and own.get(each) != sql]:
-        logger.warning("%s: this log derives %s otherwise than it does.", name, listing(other))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from offbeat.core.spaces import choices_of
+from offbeat.core.spaces import CandidateSet, choices_of
 from offbeat.datasets.columns.keeping import ROW
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.streaming.blocks import Block, blocks_of
@@ -21,7 +21,7 @@ from offbeat.evaluation.design.survey import Survey
 from offbeat.evaluation.design.units import find_grouping
 from offbeat.learners.backend import BackendName
 from offbeat.prelearners.episodes import Episodes
-from offbeat.runtime.pipelines import map_blocks, map_items
+from offbeat.runtime.pipelines import map_items
 
 Yardstick = ReturnDefinition
 
@@ -121,6 +121,8 @@ class Evidence:
         """The rows of as many episodes as the checks hold in memory. They are always the same."""
         space, counts = self.data.spec.observations, self.data.accounting
         row_bytes = 300 + 16 * space.size + 2 * space.pixels + 24 * len(self.data.manifests[0].kept)
+        if isinstance(offered := self.data.spec.actions, CandidateSet):
+            row_bytes += round(200 + 4 * (offered.features.size + 2) * (2 * offered.mean_count + 4))
         rows = sum(block.transitions for block in self.scored)
         length = self.scored[0].segment or counts.transitions / counts.episodes
         scored = rows * min(self.yardstick.horizon / length, 1)
@@ -140,7 +142,7 @@ class Evidence:
         """
         for blocks in (self.scored, self.extra if with_extra else ()):
             carried: Columns = {}
-            for rows in map_blocks(partial(_rows, make_rows), blocks, on_ray=self.on_ray):
+            for rows in map_items(partial(_rows, make_rows), blocks, on_ray=self.on_ray):
                 if not len(rows["key"]):
                     continue
                 if carried:

@@ -13,20 +13,33 @@ from offbeat.algos.base import Algorithm
 from offbeat.algos.estimators.behaviour import Behaviour
 from offbeat.algos.nets.distributions import Distribution
 from offbeat.algos.nets.observation import with_observations
-from offbeat.core.spaces import Continuous, choices_of, parts_of
+from offbeat.core.offers import Offers
+from offbeat.core.scalers import unit_actions
+from offbeat.core.spaces import (
+    CandidateSet,
+    Continuous,
+    Mixed,
+    ObservationSpace,
+    choices_of,
+    parts_of,
+)
+from offbeat.core.spec import DataSpec
 from offbeat.datasets.streaming.stream import Stream
 from offbeat.evaluation.candidates import Candidate, Uniform, log_unit_size
 from offbeat.evaluation.design.blocks import decisions, lacks_next
+from offbeat.evaluation.design.offered import compacted, for_actors, for_critics, with_items
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.learners.learner import TorchLearner
+from offbeat.policy.limiting import Limiter
 from offbeat.policy.policy import torch_generator
 from offbeat.prelearners import History, OfflinePreLearner, ScaleActions, ScaleObservations
 from offbeat.prelearners.episodes import Episodes
 
 BATCH_SIZE = 256
-_ROWS_AT_ONCE, _SEEDING_ROWS = 4096, 1000
+_ROWS_AT_ONCE, _PLACES_AT_ONCE, _SEEDING_ROWS = 4096, 1 << 15, 1000
 # For the model of the logging policy:
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
+_NEAR_RANGE = 0.05  # of the range of a choice's amounts
 _RARE = 0.03  # of a discrete action's chance under a uniform policy
 _RAREST_LOGGED = 0.01  # a continuous action is unsupported if rarer than all but this share
 
@@ -80,12 +93,18 @@ class ModelRows(OfflinePreLearner):
         return rows | {"log_target": candidate.log_propensity(raw)}
 
     def __call__(self, episodes: Episodes) -> Columns:
-        return super().__call__(episodes) if len(episodes) else {"key": np.zeros(0)}
+        if len(episodes) and "candidates" not in episodes:
+            return super().__call__(episodes)
+        if not len(episodes) or not len((rows := self.scored(episodes))["key"]):
+            return {"key": np.zeros(0)}
+        rows = for_critics(rows) if self.candidate else for_actors(rows, self.spec.actions.size)
+        return {name: self._typed(name, values) for name, values in rows.items()}
 
     def scored(self, episodes: Episodes) -> Columns:
         """As a call, but in full precision."""
         done = self.process(episodes)
-        return {name: values[done.keep] for name, values in done.columns.items()}
+        rows = with_items(dict(done.columns))
+        return compacted({name: values[done.keep] for name, values in rows.items()})
 
 
 def random_for(episodes: Episodes) -> np.random.Generator:
@@ -113,8 +132,15 @@ def learner_and_stream(
 def batches(rows: Columns, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """The columns as networks take them, a bounded number of rows at a time."""
     parts = [part for name in names for part in parts_of(name) if part in rows]
-    for first in range(0, len(rows["obs"]), _ROWS_AT_ONCE):
-        tensors = {name: torch.tensor(rows[name][first : first + _ROWS_AT_ONCE]) for name in parts}
+    count, lists = len(rows["obs"]), [name for name in parts if rows[name].dtype == object]
+    offers = {name: Offers.of(rows[name]) for name in lists}
+    spans = [slice(first, first + _ROWS_AT_ONCE) for first in range(0, count, _ROWS_AT_ONCE)]
+    for span in offers[lists[0]].parts(_PLACES_AT_ONCE) if lists else spans:
+        arrays = {name: rows[name][span] for name in parts}
+        for name, own in offers.items():
+            mask = name.replace("candidates", "mask")
+            arrays[name], arrays[mask] = own.take(span).padded(ids=True)
+        tensors = {name: torch.tensor(values) for name, values in arrays.items()}
         yield with_observations(
             {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
         )
@@ -127,6 +153,7 @@ class BehaviourModel:
         self.history, self._space = history, evidence.data.spec.actions
         seen = evidence.data.spec.observations
         self.is_cross_fitted = not (seen.images or seen.vocabularies)  # the copies share an encoder
+        self.is_cross_fitted &= not isinstance(self._space, CandidateSet)
         rows = ModelRows(evidence, None, history)
         algorithm = Behaviour(gamma=evidence.yardstick.gamma)
         learner, stream = learner_and_stream(algorithm, evidence, rows, _UPDATES, seed)
@@ -148,6 +175,8 @@ class BehaviourModel:
     @property
     def log_rare(self) -> float:
         """Of the chance below which a discrete action is hardly ever taken."""
+        if isinstance(self._space, CandidateSet):
+            return float(np.log(_RARE / self._space.mean_count))
         return float(np.log(_RARE) - np.log([each.size for each in choices_of(self._space)]).sum())
 
     def log_propensity(self, rows: Columns) -> np.ndarray:
@@ -156,7 +185,9 @@ class BehaviourModel:
     def log_chances(self, rows: Columns, *names: str) -> list[np.ndarray]:
         """Of the actions in each of these columns, in the log's units."""
         if isinstance(self._space, Continuous):
-            return list(self._log_probs(rows, names) - log_unit_size(self._space))
+            found = self._log_probs(rows, names) - log_unit_size(self._space)
+            is_new = [self._is_never_logged(rows[name]) & (name != "action") for name in names]
+            return list(np.where(is_new, -np.inf, found))
         found = self._log_probs(rows | {name: rows[name].clip(0) for name in names}, names)
         unknown = [(rows[name].reshape(found.shape[1], -1) < 0).any(axis=1) for name in names]
         return list(np.where(unknown, -np.inf, found))
@@ -172,6 +203,15 @@ class BehaviourModel:
     def sample(self, rows: Columns, prefix: str, generator: torch.Generator) -> np.ndarray:
         drawn = torch.cat([each.sample(generator) for each, _ in self._policies(rows, prefix)])
         return (drawn.clamp(-1, 1) if isinstance(self._space, Continuous) else drawn).numpy()
+
+    def _is_never_logged(self, actions: np.ndarray) -> np.ndarray:
+        """A mixed action with an unknown label, or an amount that never went with its choices."""
+        if not isinstance(space := self._space, Mixed):
+            return np.zeros(len(actions), bool)
+        raw = unit_actions(space).invert(actions)
+        low, high = Limiter(DataSpec(ObservationSpace(()), space)).bounds(raw, None)
+        slack = _NEAR_RANGE * (high - low) + 1e-5 * np.subtract(space.high, space.low)
+        return np.asarray(((raw < low - slack) | (raw > high + slack)).any(axis=1))
 
     def _log_prob(self, rows: Columns, name: str) -> np.ndarray:
         return np.asarray(self._log_probs(rows, [name])[0])

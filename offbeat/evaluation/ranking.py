@@ -20,6 +20,7 @@ from offbeat.algos.estimators.folds import FOLDS, mean_over_other_folds
 from offbeat.algos.estimators.fqe import FQE
 from offbeat.errors import TrainingError, WorkerLost
 from offbeat.evaluation.candidates import Candidate
+from offbeat.evaluation.design.offered import for_critics
 from offbeat.evaluation.evidence import Evidence, count_episodes
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
 from offbeat.evaluation.importance import Interval
@@ -82,7 +83,8 @@ def _fit(evidence: Evidence, rows: ModelRows, updates: int, seed: int) -> nn.Mod
 def _sums(evidence: Evidence, rows: ModelRows, critics: nn.Module) -> np.ndarray:
     """Over the scored episodes: the start values, and the discounted steps and variances."""
     sums, names = np.zeros(3), ("obs", "action", "own_action", "clock", "starts", "step")
-    for batch in (each for part in evidence.episodes(rows.scored) for each in batches(part, names)):
+    parts = map(for_critics, evidence.episodes(rows.scored))
+    for batch in (each for part in parts for each in batches(part, names)):
         own, logged = (
             critics(batch["obs"], batch[action], batch["clock"])[0].double()
             for action in ("own_action", "action")

@@ -69,7 +69,7 @@ def controller_for(
 
 def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int) -> Controller:
     env.check_fits(policy.spec.observations, policy.spec.actions, "the policy")
-    random = np.random.default_rng(seed)
+    policy, random = policy.unnamed, np.random.default_rng(seed)
 
     space, choices = policy.spec.observations, policy.spec.actions
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from offbeat.algos.estimators.folds import FOLDS, is_other_fold, of_own_fold
 from offbeat.algos.estimators.fqe import FQE
+from offbeat.evaluation.design.offered import for_critics
 from offbeat.evaluation.evidence import Columns, Evidence, ReturnDefinition
 from offbeat.evaluation.fitting import ModelRows, batches, learner_and_stream
 
@@ -68,7 +69,7 @@ class FittedValues:
 
     def __call__(self, rows: Columns) -> RowValues:
         pieces = []
-        for batch in batches(rows, _COLUMNS):
+        for batch in batches(for_critics(rows), _COLUMNS):
             terms = self._terms(batch)
             weights = (terms.features @ self._influence).squeeze(-1)
             own = [of_own_fold(each, batch["fold"]) for each in (*terms[:3], weights)]
@@ -82,7 +83,7 @@ class FittedValues:
     def _find_influence(self, episodes: Iterator[Columns]) -> Tensor:
         """For each copy, the vector whose product with a row's features is that row's weight."""
         sums: list[Tensor] = []
-        for batch in (each for rows in episodes for each in batches(rows, _COLUMNS)):
+        for batch in (each for rows in episodes for each in batches(for_critics(rows), _COLUMNS)):
             terms = self._terms(batch)
             is_other = is_other_fold(batch["fold"]).float().unsqueeze(-1)
             seen, starts = (terms.features * is_other).mT, is_other * batch["starts"].unsqueeze(-1)

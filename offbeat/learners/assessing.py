@@ -10,7 +10,7 @@ from offbeat.algos.acting import decide
 from offbeat.algos.base import Algorithm
 from offbeat.algos.nets.observation import with_observations
 from offbeat.algos.sampling import Window
-from offbeat.core.spaces import Continuous
+from offbeat.core.spaces import Continuous, Mixed
 from offbeat.core.spec import DataSpec
 from offbeat.learners.feeding.batches import sampled
 from offbeat.learners.phase import Tensors, evaluate, requiring_gradients
@@ -36,7 +36,10 @@ def assess(
             policy, _ = decide(algorithm, spec, update.networks, with_observations(batch)["obs"])
     chosen, logged = policy.mode(), batch["action"]
     if isinstance(spec.actions, Continuous):
-        agrees = (chosen - logged).abs() <= _NEAR
+        near = torch.full_like(logged, _NEAR)
+        for choice in spec.actions.choices if isinstance(spec.actions, Mixed) else ():
+            near[:, choice.entry] = 0.5 / len(choice.labels)
+        agrees = (chosen - logged).abs() <= near
     else:
         agrees = chosen == logged
     return losses | {"action_agreement": float(agrees.float().mean())}

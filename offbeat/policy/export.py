@@ -14,11 +14,14 @@ import torch
 
 from offbeat import __version__
 from offbeat.algos.acting import CENTRES, drawn
-from offbeat.core.spaces import choices_of
+from offbeat.core.offers import KEY_SIZE, Offers
+from offbeat.core.spaces import CandidateSet, Continuous, choices_of
 from offbeat.errors import InputError, TrainingError, listing, printable, require_extra
 from offbeat.policy.graph import PolicyGraph
+from offbeat.policy.limiting import PREVIOUS
+from offbeat.policy.naming import with_codes
 from offbeat.policy.observations import Rows
-from offbeat.policy.policy import LAST_KNOWN, Policy, codes_of, log_prob_of_mode, torch_generator
+from offbeat.policy.policy import LAST_KNOWN, Policy, torch_generator
 from offbeat.policy.storage import drafting
 
 Format = Literal["onnx", "pt2"]
@@ -28,6 +31,7 @@ _Run = Callable[[Inputs], list[np.ndarray]]  # gives the action, and then the ne
 METADATA_KEY = "offbeat"
 TOLERANCE = 1e-5
 _CHECKED_BATCHES = (1, 7, 64)
+_LISTS = ("mask", "candidates")
 
 
 def check_exportable(kind: str) -> None:
@@ -70,6 +74,19 @@ def expectations(metadata: dict[str, Any]) -> list[str]:
             f"state.{LAST_KNOWN} is NaN at an episode's first step, and after that the last "
             f"step's next_state.{LAST_KNOWN}."
         )
+    if PREVIOUS in metadata.get("initial_state", ()):
+        lines.append(
+            f"state.{PREVIOUS} is what max_change is measured from: the last step's "
+            f"next_state.{PREVIOUS}, or NaN if there is none."
+        )
+    if "candidates" in metadata["inputs"]:
+        features = listing((field["column"] for field in metadata["actions"]["fields"]), most=30)
+        lines.append(
+            f"Each candidate holds {features}, in that order, and mask marks the places that are "
+            "filled. The action is a position in the list. Of equal scores the first wins."
+        )
+    if len(parts := [n for n in metadata.get("outputs", ()) if n.startswith("action.")]):
+        lines.append(f"It gives {listing(parts, most=30)}.")
     return lines
 
 
@@ -97,6 +114,10 @@ def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
     if spec.has_masks:
         draws = random.random((rows, spec.actions.size))
         inputs["mask"] = (draws > 0.5) | (draws == draws.max(1, keepdims=True))
+        if graph.actions.steps is not None:
+            inputs["mask"][:, graph.actions.steps.within[0].numpy().argmax()] = True
+    if graph.takes_lists and isinstance(spec.actions, CandidateSet):
+        inputs |= _random_candidates(spec.actions, rows, random)
     for name, each in drawn(graph.policy.noise, rows, torch_generator(random)).items():
         inputs[f"noise.{name}"] = each.numpy()
     for name, each in graph.policy.initial_state.items():
@@ -107,7 +128,25 @@ def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
     if space.filling and space.filling.carried:
         seen = inputs["obs"].reshape(rows, space.history, -1)[::-1, -1]
         inputs[f"state.{LAST_KNOWN}"] = seen[:, list(space.filling.carried)].copy()
+    if PREVIOUS in graph.policy.first_state:
+        if isinstance(actions := spec.actions, Continuous):
+            previous = random.uniform(actions.low, actions.high, (rows, actions.size))
+        else:
+            previous = random.choice(np.array(choices_of(actions)[0].labels, float), (rows, 1))
+        is_first = random.random((rows, 1)) < 0.2
+        inputs[f"state.{PREVIOUS}"] = np.where(is_first, np.nan, previous).astype(np.float32)
     return inputs
+
+
+def _random_candidates(space: CandidateSet, rows: int, random: np.random.Generator) -> Inputs:
+    axes = (rows, rows % 9 + 1)
+    features = random.normal(space.shift or 0, space.scale or 1, (*axes, space.features.size))
+    for position in space.gaps:
+        features[random.random(axes) < 0.2, position] = np.nan
+    for position, words in space.features.vocabularies.items():
+        features[..., position] = random.integers(-1, len(words), axes)
+    mask = np.arange(axes[1]) <= random.integers(axes[1], size=(rows, 1))
+    return {"mask": mask, "candidates": features.astype(np.float32)}
 
 
 def as_rows(policy: Policy, inputs: Inputs) -> Rows:
@@ -122,8 +161,10 @@ def as_rows(policy: Policy, inputs: Inputs) -> Rows:
 def _traced(graph: PolicyGraph, example: Inputs) -> torch.export.ExportedProgram:
     batch = torch.export.Dim("batch")
     tensors = tuple(map(torch.tensor, example.values()))
+    lists = {0: batch, 1: torch.export.Dim("places")} if graph.takes_lists else {0: batch}
+    shapes = tuple(lists if name in _LISTS else {0: batch} for name in example)
     try:
-        return torch.export.export(graph, tensors, dynamic_shapes=(({0: batch},) * len(tensors),))
+        return torch.export.export(graph, tensors, dynamic_shapes=(shapes,))
     except Exception as error:  # a user's own network can fail in any way
         cause = str(error).strip().partition("\n")[0]
         raise TrainingError(f"torch cannot export this policy: {cause}") from error
@@ -158,25 +199,33 @@ def _write_onnx(program: Any, metadata: dict[str, Any], file: Path) -> _Run:
 
 
 def _check(graph: PolicyGraph, run: _Run) -> None:
-    policy = graph.policy
-    for rows in _CHECKED_BATCHES:
+    policy, space, parts = graph.policy.unnamed, graph.policy.spec.actions, len(graph.actions.names)
+    for rows in (*_CHECKED_BATCHES, *([9] if graph.takes_lists else [])):
         inputs = random_inputs(graph, rows)
-        seen, mask, (found, *found_state) = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
+        seen, mask, outputs = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
+        found, found_state = graph.actions.meant_by(outputs[:parts]), outputs[parts:]
         noise = {name: inputs[f"noise.{name}"] for name in policy.noise}
         state = {name: inputs[f"state.{name}"] for name in policy.first_state}
-        expected, later = policy.step(seen, mask, noise=noise, state=state)
-        if choices_of(policy.spec.actions):
-            distribution = policy.distribution(seen, mask, noise=noise, state=state)[0]
-            codes = torch.tensor(codes_of(policy.spec.actions, graph.labels_of(found))).squeeze(1)
-            agrees = (codes == distribution.mode()).numpy()
-            if (best := log_prob_of_mode(distribution)) is not None:
-                # Of two actions that tie, either may be chosen.
-                agrees = (distribution.log_prob(codes) >= best - TOLERANCE).numpy()
-        else:
+        offers = None
+        if graph.takes_lists:
+            filled, mask = inputs["mask"], None
+            values = np.pad(inputs["candidates"][filled], ((0, 0), (0, KEY_SIZE)))
+            offers = Offers(values, filled.sum(axis=1))
+        expected, later = policy.step(seen, mask, noise=noise, state=state, candidates=offers)
+        if isinstance(space, Continuous):
             # Scaled by the range, since float32 has no more digits for an action near 0 in it.
-            scaler = policy.scalers.action
-            span = np.reshape(scaler.scale, found.shape[1:]) if scaler else 1
-            agrees = np.isclose(found, expected, TOLERANCE, TOLERANCE * np.maximum(span, 1))
+            span = np.maximum(policy.scalers.action.scale if policy.scalers.action else 1, 1)
+            both = with_codes(space, found), with_codes(space, expected)
+            agrees = np.isclose(*both, TOLERANCE, TOLERANCE * span)
+        else:
+            found = graph.labels_of(found) if graph.holds_items else found
+            agrees = found == expected
+            if policy.has_density:  # of two actions that tie, either may be chosen
+                own, best = (
+                    policy.log_prob(seen, each, mask, state=state, candidates=offers)
+                    for each in (found, expected)
+                )
+                agrees = own >= best - TOLERANCE
         carries = all(map(_is_same_state, found_state, (later[name] for name in state)))
         if found.shape != expected.shape or not agrees.all() or not carries:
             raise TrainingError(
@@ -197,7 +246,7 @@ def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
         "written_by": __version__,
         "algorithm": graph.policy.algorithm.name,
         "inputs": {
-            name: {"dtype": str(each.dtype), "shape": [None, *each.shape[1:]]}
+            name: {"dtype": str(each.dtype), "shape": _shape(graph, name, each)}
             for name, each in example.items()
         },
         "obs": [
@@ -208,22 +257,30 @@ def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
         "actions": asdict(spec.actions),
         "actions_are_positions": graph.gives_positions,
     }
-    if noise or state:
+    is_new = spec.action_fields or spec.limits or spec.actions.kind in ("mixed", "candidates")
+    if noise or state or is_new:
         metadata |= {
-            "format_version": 2,
-            "outputs": ["action", *(f"next_state.{name}" for name in state)],
+            "format_version": 3 if is_new else 2,
+            "outputs": [*graph.actions.names, *(f"next_state.{name}" for name in state)],
             "noise": {
                 name: {"kind": each.kind, "centre": CENTRES[each.kind]}
                 for name, each in noise.items()
             },
-            "initial_state": {
-                name: [None] * len(each) if name == LAST_KNOWN else each.tolist()  # JSON has no NaN
+            "initial_state": {  # JSON has no NaN
+                name: [None] * len(each) if name in (LAST_KNOWN, PREVIOUS) else each.tolist()
                 for name, each in state.items()
             },
         }
+    if spec.limits:
+        metadata["limits"] = list(map(asdict, spec.limits))
     if derivation := spec.observations.derivation:
         metadata["derived"] = [{"name": name, "sql": sql} for name, sql in derivation.columns]
         metadata["derived_from"] = dict(derivation.inputs)
     if filling := spec.observations.filling:
         metadata["filling"] = asdict(filling)
     return metadata
+
+
+def _shape(graph: PolicyGraph, name: str, example: np.ndarray) -> list[int | None]:
+    free = 1 + (graph.takes_lists and name in _LISTS)
+    return [*[None] * free, *example.shape[free:]]

@@ -7,46 +7,45 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.algos.acting import decide
-from offbeat.algos.nets.observation import Observation
+from offbeat.algos.nets.observation import observation
 from offbeat.core.preprocessing import Filling
 from offbeat.core.scalers import Affine
-from offbeat.core.spaces import Continuous, choices_of
+from offbeat.core.spaces import CandidateSet
+from offbeat.policy.graph_actions import Actions
+from offbeat.policy.limiting import PREVIOUS
 from offbeat.policy.policy import LAST_KNOWN, Policy, labels_at
 
 
 class PolicyGraph(nn.Module):
-    """Takes the numbers if there are any, each image, and the mask if the log had masks.
+    """Takes the numbers if there are any, each image, the mask if any, and any candidates.
 
     A missing number is NaN. With no context, the numbers are none a row, and give the rows.
-
-    Each entry of the noise follows, and then each of the state. With a state, it gives a tuple of
-    the action and the next state's entries.
+    Each entry of the noise follows, and then each of the state. It gives the action, or a tuple of
+    a named action's parts and the next state's entries.
 
     Categories are positions in their vocabulary. So are discrete actions, unless all their labels
-    are integers.
+    are integers. Among candidates the action is a position in the list.
     """
 
-    low: Tensor
-    high: Tensor
-    labels: Tensor
-    first_labels: Tensor
+    items: Tensor
+    answers: Tensor
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy, self.networks = policy, nn.ModuleDict(policy.networks)
         self.embedder = policy.embedder.module if policy.embedder else None
-        self.obs, self.action = _Scaler(policy.scalers.obs), _Scaler(policy.scalers.action)
+        self.obs, self.actions = _Scaler(policy.scalers.obs), Actions(policy)
         filling, space = policy.spec.observations.filling, policy.spec.actions
         self.filler = _Filler(filling) if filling else None
-        labels = [label for choice in choices_of(space) for label in choice.labels]
-        self.gives_positions = any(type(label) is not int for label in labels)
-        if isinstance(space, Continuous):
-            self.register_buffer("low", torch.tensor(space.low))
-            self.register_buffer("high", torch.tensor(space.high))
-        elif not self.gives_positions:
-            sizes = torch.tensor([choice.size for choice in choices_of(space)])
-            self.register_buffer("labels", torch.tensor(labels))
-            self.register_buffer("first_labels", sizes.cumsum(0) - sizes)
+        self.gives_positions = self.actions.gives_positions
+        self.takes_lists = isinstance(space, CandidateSet) and bool(space.column)
+        self.holds_items = isinstance(space, CandidateSet) and not space.column
+        if self.holds_items:
+            table = policy.offer_reader.whole_table
+            order = table.order()
+            answers = order if self.gives_positions else table.answers[order].astype(np.int64)
+            self.register_buffer("items", torch.tensor(table.features[order]))
+            self.register_buffer("answers", torch.tensor(answers))
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
@@ -54,8 +53,14 @@ class PolicyGraph(nn.Module):
         state = {name: seen.pop() for name in reversed([*policy.first_state])}
         noise = {name: seen.pop() for name in reversed([*policy.noise])}
         space, rows = policy.spec.observations, inputs[0].shape[0]
-        mask = seen.pop() if policy.spec.has_masks else None
-        known = state.pop(LAST_KNOWN, None)
+        candidates = seen.pop() if self.takes_lists else None
+        mask = seen.pop() if policy.spec.has_masks or self.takes_lists else None
+        known, previous = state.pop(LAST_KNOWN, None), state.pop(PREVIOUS, None)
+        if self.holds_items:
+            candidates = self.items.expand(rows, -1, -1)
+            mask = torch.ones(candidates.shape[:2], dtype=torch.bool)
+        if self.actions.steps is not None:
+            mask = self.actions.steps(mask, previous)
         if self.filler is not None:
             filled, known = self.filler(seen[0].reshape(rows, space.history, -1), known)
             seen[0] = filled if space.history > 1 else filled[:, 0]
@@ -68,26 +73,22 @@ class PolicyGraph(nn.Module):
             numbers, images = torch.zeros(rows, space.history), seen[space.is_empty :]
         pixels = [image.reshape(rows, space.history, -1) for image in images]
         flat_pixels = torch.cat(pixels, -1).flatten(1) if pixels else None
-        observation = Observation(numbers.reshape(rows, -1), flat_pixels, mask)
+        obs = observation(numbers.reshape(rows, -1), flat_pixels, mask, candidates)
         nets = dict(self.networks.items())
-        distribution, later = decide(policy.algorithm, policy.spec, nets, observation, noise, state)
-        action = self._raw(distribution.mode())
+        distribution, later = decide(policy.algorithm, policy.spec, nets, obs, noise, state)
+        chosen = self.answers[distribution.mode()] if self.holds_items else distribution.mode()
+        outputs, previous = self.actions(chosen, previous)
         # Copies, since ONNX cannot give one tensor the names of both an input and an output.
-        outputs = [later[name].clone() for name in policy.initial_state]
-        outputs += [] if known is None else [known]
-        return (action, *outputs) if outputs else action
-
-    def _raw(self, chosen: Tensor) -> Tensor:
-        actions = self.policy.spec.actions
-        if isinstance(actions, Continuous):
-            raw = chosen * self.action.scale + self.action.shift
-            return raw.maximum(self.low).minimum(self.high).reshape(chosen.shape[0], *actions.shape)
-        return chosen if self.gives_positions else self.labels[chosen + self.first_labels]
+        outputs += [later[name].clone() for name in policy.initial_state]
+        outputs += [each for each in (known, previous) if each is not None]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def labels_of(self, output: np.ndarray) -> np.ndarray:
         """The discrete actions that an output stands for."""
-        if not self.gives_positions:
+        if not self.gives_positions or self.takes_lists:
             return output
+        if self.holds_items:
+            return self.policy.offer_reader.whole_table.answers[output]
         return labels_at(self.policy.spec.actions, output.reshape(len(output), -1))
 
 

@@ -50,6 +50,20 @@ def inside(holder: Any, path: str) -> Any:
     return ABSENT
 
 
+def in_latest(obs: Any, path: str, history: int) -> Any:
+    """As `inside`, for each observation of a batch, or the latest one of each window."""
+    if is_named(obs):
+        return inside(obs, path)
+    if not isinstance(obs, list) or not obs or not (is_named(obs[0]) or isinstance(obs[0], list)):
+        return ABSENT
+    if history > 1 and is_named(obs[-1]):
+        return inside(obs[-1], path)
+    found = [in_latest(each, path, history) for each in obs]
+    if all(each is ABSENT for each in found):
+        return ABSENT
+    return [None if each is ABSENT else each for each in found]
+
+
 def is_reset_pair(space: ObservationSpace, obs: Any) -> bool:
     """Two observations in a tuple, and a Tuple space's that ends in a Dict, look much the same."""
     if not isinstance(obs, tuple) or len(obs) != 2 or not isinstance(obs[1], Mapping):

@@ -6,8 +6,10 @@ import re
 import warnings
 from collections import deque
 from collections.abc import Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
+from dataclasses import replace
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,26 +19,33 @@ from torch import Tensor, nn
 
 from offbeat.algos.acting import centred, decide, drawn
 from offbeat.algos.base import Algorithm, State
-from offbeat.algos.nets.distributions import Distribution, Gaussian
-from offbeat.algos.nets.observation import Observation
+from offbeat.algos.nets.distributions import Categorical, Distribution
+from offbeat.algos.nets.observation import Observation, observation
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.core import plugins
 from offbeat.core.frozen import FrozenModule, widened
+from offbeat.core.offers import Offers
 from offbeat.core.scalers import Scalers
-from offbeat.core.spaces import ActionSpace, Continuous, Discrete, choices_of
+from offbeat.core.spaces import CandidateSet, Continuous, Discrete, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
 from offbeat.policy import storage
+from offbeat.policy.decision import Decision
 from offbeat.policy.entries import Entries, checked_entries
+from offbeat.policy.exploring import Exploring
+from offbeat.policy.limiting import PREVIOUS, Limiter
+from offbeat.policy.naming import by_name, in_a_row, with_codes
+from offbeat.policy.naming import codes_of as codes_of
+from offbeat.policy.naming import labels_at as labels_at
 from offbeat.policy.observations import (
     Rows,
     joined,
     mask_in,
     observation_rows,
-    positions,
     uncarried,
     windows,
 )
+from offbeat.policy.offering import OfferReader
 from offbeat.policy.written.names import refuse_written
 
 logger = logging.getLogger(__name__)
@@ -45,12 +54,16 @@ Seed = int | np.random.Generator | None
 
 _EMBEDDER = "(embedder)."  # before its weights' names
 LAST_KNOWN = "last_known"  # the entry of the state that holds the numbers which are carried on
-_ON_BOUND = 1e-6  # of the range
+_PLACES_AT_ONCE = 1 << 16  # rows times candidates
 _NO_MASK = "This policy was trained with action masks. Given none, it may choose any action."
 _NO_EPISODE = (
     "A value of {} is missing. In training it took its episode's last known value, but here each "
     "observation stands alone, so it is filled as at an episode's first step. "
     "policy.episode(), offbeat serve and offbeat export carry values from step to step."
+)
+_NO_PREVIOUS = (
+    "The policy has a max_change, but here it is told no previous action, so only its min and max "
+    "hold. Use policy.episode(), or give {} in the observation."
 )
 NO_DENSITY = (
     "the policy acts on noise, or its distribution has no log_prob, so the chance of an action "
@@ -74,6 +87,9 @@ class Policy:
         self.first_state = dict(self.initial_state)  # the algorithm's, and the filling's
         if (filling := spec.observations.filling) and filling.carried:
             self.first_state[LAST_KNOWN] = torch.full((len(filling.carried),), torch.nan)
+        self.limiter, self.explores = Limiter(spec), 0.0
+        if self.limiter.has_memory:
+            self.first_state[PREVIOUS] = torch.full((self.limiter.size,), torch.nan)
         self.networks = {
             name: deepcopy(network).cpu().requires_grad_(False).eval()
             for name, network in networks.items()
@@ -107,6 +123,7 @@ class Policy:
         *,
         noise: Entries = None,
         state: Entries = None,
+        candidates: Any = None,
     ) -> Any:
         """The action for one observation, or an array of them for a batch.
 
@@ -114,8 +131,11 @@ class Policy:
         a window of them, oldest first, in place of each. `mask` marks the discrete actions that
         are allowed. `seed` makes sampling repeatable. What `noise` leaves out is at its centre, or
         drawn when sampling. What `state` leaves out is as at an episode's first step.
+        `candidates` is a list of ids or mappings, or one for each row, and the action is an id.
+        A mixed or Dict action is a mapping from the log's names.
         """
-        return self.step(obs, mask, deterministic, seed, noise=noise, state=state)[0]
+        given = {"noise": noise, "state": state, "candidates": candidates}
+        return self.step(obs, mask, deterministic, seed, **given)[0]
 
     def step(
         self,
@@ -126,64 +146,116 @@ class Policy:
         *,
         noise: Entries = None,
         state: Entries = None,
+        candidates: Any = None,
     ) -> tuple[Any, dict[str, np.ndarray]]:
         """As `act`, but with the `state` for the next step too."""
         generator = None if deterministic else torch_generator(np.random.default_rng(seed))
-        distribution, later, single = self._decide(obs, mask, noise, state, generator)
-        if generator and not hasattr(distribution, "sample"):
+        decision = self._decide(obs, mask, noise, state, generator, candidates)
+        options = decision.distribution
+        if generator and not hasattr(options, "sample"):
             raise InputError("The policy's distribution has no sample(), so it can only be greedy.")
-        chosen = (distribution.sample(generator) if generator else distribution.mode()).numpy()
-        space = self.spec.actions
-        if isinstance(space, Continuous):
-            raw = self.scalers.action.invert(chosen) if self.scalers.action else chosen
-            actions = raw.clip(space.low, space.high).astype(np.float32).reshape(-1, *space.shape)
-        else:
-            actions = labels_at(space, chosen)
-        rows = 0 if single else slice(None)
-        return actions[rows], {name: np.array(each.numpy()[rows]) for name, each in later.items()}
+        actions, later = decision.actions(
+            options.sample(generator) if generator else options.mode()
+        )
+        rows = 0 if decision.is_single else slice(None)
+        fields = self.spec.action_fields
+        action = by_name(fields, actions, rows) if self.spec.names_actions else actions[rows]
+        return action, {name: np.array(each.numpy()[rows]) for name, each in later.items()}
 
-    def log_prob(self, obs: Any, action: Any, mask: Any = None, *, state: Entries = None) -> Any:
+    def rank(
+        self,
+        obs: Any,
+        mask: Any = None,
+        top: int | None = None,
+        *,
+        state: Entries = None,
+        candidates: Any = None,
+    ) -> tuple[list[Any], list[Any]]:
+        """The allowed actions from the best down, and their scores. A batch has lists of those.
+
+        A score is the chance of sampling the action or, from a model of the reward, that reward.
+        """
+        decision = self.exploring(0)._decide(obs, mask, None, state, None, candidates)
+        as_chances = not getattr(self.algorithm, "scores_are_rewards", False)
+        actions, scores = decision.ranking(top, as_chances)
+        return (actions[0], scores[0]) if decision.is_single else (actions, scores)
+
+    def log_prob(
+        self,
+        obs: Any,
+        action: Any,
+        mask: Any = None,
+        *,
+        state: Entries = None,
+        candidates: Any = None,
+    ) -> Any:
         """The log-probability of sampling each raw action; for continuous ones, the log-density.
 
         The density is that of the sample before it is clipped to the bounds.
         """
-        return self._log_chance(obs, action, mask, state, clipped=False)
+        return self._log_chance(obs, action, mask, state, candidates, clipped=False)
 
     def log_propensity(
-        self, obs: Any, action: Any, mask: Any = None, *, state: Entries = None
+        self,
+        obs: Any,
+        action: Any,
+        mask: Any = None,
+        *,
+        state: Entries = None,
+        candidates: Any = None,
     ) -> Any:
         """As `log_prob`, but an action on its bound has the chance of all samples clipped to it."""
-        return self._log_chance(obs, action, mask, state, clipped=True)
+        return self._log_chance(obs, action, mask, state, candidates, clipped=True)
 
-    def _log_chance(self, obs: Any, action: Any, mask: Any, state: Entries, clipped: bool) -> Any:
+    def _log_chance(
+        self, obs: Any, action: Any, mask: Any, state: Entries, candidates: Any, clipped: bool
+    ) -> Any:
         if not self.has_density:
             raise InputError(f"There is no log-probability: {NO_DENSITY}.")
-        distribution, _, single = self._decide(obs, mask, None, state, None)
-        space, rows = self.spec.actions, len(distribution.mode())
-        if np.size(action) != rows * (len(choices_of(space)) or space.size):
-            raise InputError(f"Actions of shape {np.shape(action)} do not fit {rows} observations.")
-        if not isinstance(space, Continuous):
-            codes = codes_of(space, action)
-            scores = distribution.log_prob(torch.tensor(codes.clip(0)).squeeze(1))
-            result = np.where((codes < 0).any(axis=1), -np.inf, scores.numpy())
-            return result[0] if single else result
-        raw, scaler = np.asarray(action, np.float32).reshape(rows, space.size), self.scalers.action
-        scaled = torch.tensor(scaler.apply(raw) if scaler else raw)
-        log_scale = np.log(scaler.scale) if scaler else 0
-        if clipped and isinstance(distribution, Gaussian):
-            margin = _ON_BOUND * np.subtract(space.high, space.low)
-            ends = raw <= np.float32(space.low + margin), raw >= np.float32(space.high - margin)
-            parts = distribution.clipped_log_probs(scaled, *map(torch.tensor, ends)).numpy()
-            result = (parts - ~(ends[0] | ends[1]) * log_scale).sum(1)
-        else:
-            result = distribution.log_prob(scaled).numpy() - np.sum(log_scale)
-        return result[0] if single else result
+        decision = self._decide(obs, mask, None, state, None, candidates)
+        result = decision.log_chance(in_a_row(self.spec.action_fields, action), clipped)
+        return result[0] if decision.is_single else result
+
+    def exploring(self, share: float) -> Self:
+        """A policy that, when it samples, is greedy but for this share of random decisions."""
+        if not 0 <= share <= 1:
+            raise InputError(f"The share of random decisions is from 0 to 1, not {share}.")
+        if share and isinstance(self.spec.actions, Continuous):
+            raise InputError(
+                f"--explore is for choices, and these actions are {self.spec.actions}. "
+                "Use --sample, which draws them around the policy's own."
+            )
+        other = copy(self)
+        other.explores = share
+        for name in ("has_density", "unnamed"):
+            vars(other).pop(name, None)
+        return other
+
+    def with_spec(self, **changes: Any) -> Self:
+        """The same networks, with other limits, names or items."""
+        spec = replace(self.spec, **changes)
+        other = type(self)(self.algorithm, spec, self.networks, self.scalers, self.embedder)
+        return other.exploring(self.explores)
+
+    @cached_property
+    def unnamed(self) -> Self:
+        """A policy whose actions are arrays, with a mixed or Dict action's entries in a row."""
+        return self.with_spec(action_fields=()) if self.spec.names_actions else self
+
+    @cached_property
+    def offer_reader(self) -> OfferReader:
+        if not isinstance(self.spec.actions, CandidateSet):
+            raise InputError(
+                f"The policy takes no candidates: its actions are {self.spec.actions}."
+            )
+        space = self.spec.observations
+        return OfferReader(self.spec.actions, space.filling is not None, space.history)
 
     @cached_property
     def has_density(self) -> bool:
         """Whether `log_prob` can tell the chance of an action."""
-        if self.noise:
-            return False
+        if self.noise or self.explores:
+            return bool(self.explores)
         space = self.spec.observations
         numbers, pixels = (
             np.zeros((1, space.history, width)) for width in (space.size or 1, space.pixels)
@@ -191,7 +263,10 @@ class Policy:
         if self.scalers.obs and space.size and not self.embedder:
             numbers += self.scalers.obs.shift  # a usual observation, where 0 may be an absurd one
         mask = np.ones(self.spec.actions.size, bool) if self.spec.has_masks else None
-        distribution, _ = self.distribution(Rows.of_windows(numbers, pixels, is_filled=True), mask)
+        rows, offers = Rows.of_windows(numbers, pixels, is_filled=True), None
+        if isinstance(actions := self.spec.actions, CandidateSet):
+            offers = Offers.blank(actions.features.size)
+        distribution, _ = self.distribution(rows, mask, state={}, candidates=offers)
         return log_prob_of_mode(distribution) is not None
 
     @property
@@ -199,8 +274,15 @@ class Policy:
         """Whatever in it may be the user's own code."""
         return type(self.algorithm), self.algorithm.encoder, self.embedder and self.embedder.spec
 
-    def episode(self, state: Entries = None) -> "Episode":
-        """Keeps the history and the state for one episode. `state` overrides initial entries."""
+    def episode(self, state: Entries = None, *, previous_action: Any = None) -> "Episode":
+        """Keeps the history and the state for one episode. `state` overrides initial entries.
+
+        `previous_action` is what the first action's `max_change` is measured from.
+        """
+        if previous_action is not None and self.limiter.has_memory:
+            flat, space = in_a_row(self.spec.action_fields, previous_action), self.spec.actions
+            flat = with_codes(space, flat) if isinstance(space, Continuous) else flat
+            state = {**(state or {}), PREVIOUS: np.ravel(flat)}
         return Episode(self, state)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -208,15 +290,37 @@ class Policy:
         save_policy(self, folder)
 
     def distribution(
-        self, obs: Any, mask: Any = None, *, noise: Entries = None, state: Entries = None
+        self,
+        obs: Any,
+        mask: Any = None,
+        *,
+        noise: Entries = None,
+        state: Entries = None,
+        candidates: Any = None,
     ) -> tuple[Distribution, bool]:
         """Over scaled actions or label positions, and whether `obs` was a single observation."""
-        distribution, _, single = self._decide(obs, mask, noise, state, None)
-        return distribution, single
+        decision = self._decide(obs, mask, noise, state, None, candidates)
+        return decision.distribution, decision.is_single
+
+    def state_at(self, obs: Any, state: Entries, axes: tuple[int, ...]) -> dict[str, Tensor]:
+        """Every entry for each row. An observation's word on the previous action counts first."""
+        entries = checked_entries("state", state, self.first_state, axes)
+        if PREVIOUS in entries:
+            told = self.limiter.previous_in(obs, self.spec.observations.history, prod(axes))
+            entries[PREVIOUS] = torch.tensor(
+                np.where(np.isnan(told), entries[PREVIOUS].numpy(), told)
+            )
+        return entries
 
     def _decide(
-        self, obs: Any, mask: Any, noise: Entries, state: Entries, generator: torch.Generator | None
-    ) -> tuple[Distribution, State, bool]:
+        self,
+        obs: Any,
+        mask: Any,
+        noise: Entries,
+        state: Entries,
+        generator: torch.Generator | None,
+        candidates: Any = None,
+    ) -> Decision:
         space = self.spec.observations
         rows = obs if isinstance(obs, Rows) else observation_rows(space, obs)
         numbers, pixels, axes = rows.numbers, rows.pixels if space.images else None, rows.axes
@@ -225,7 +329,18 @@ class Policy:
             axes = axes[:-1]
         elif len(axes) > 1:
             raise InputError(f"The policy takes one observation or a batch, not {axes} of them.")
-        before = checked_entries("state", state, self.first_state, axes)
+        offers = None
+        if candidates is not None or isinstance(self.spec.actions, CandidateSet):
+            reader, is_open = self.offer_reader, space.is_empty and not axes
+            offers = reader.read(reader.listed(obs, candidates), None if is_open else prod(axes))
+            if mask is not None:
+                raise InputError("A policy among candidates takes no mask. List those on offer.")
+            if len(offers := offers.ordered()) > prod(axes):  # with no context, the lists count
+                numbers, axes = np.zeros((len(offers), 1), np.float32), (len(offers),)
+        before = self.state_at(obs, state, axes)
+        previous = before[PREVIOUS].numpy() if PREVIOUS in before else None
+        if previous is not None and state is None and np.isnan(previous).all():
+            warnings.warn(_NO_PREVIOUS.format(listing(self.limiter.previous_fields)), stacklevel=4)
         carried: State = {}
         if space.filling and not rows.is_filled:
             numbers, carried = self._filled(rows, before, state is None)
@@ -242,18 +357,46 @@ class Policy:
                 warnings.warn(_NO_MASK, stacklevel=4)
             elif space.history > 1:
                 mask = mask[..., -1, :]
-        observation = Observation(
-            torch.tensor(numbers),
-            None if pixels is None else torch.tensor(pixels),
-            None if mask is None else self.allowed(mask, axes),
+        allowed = None if mask is None else self.allowed(mask, axes)
+        if self.spec.limits and isinstance(self.spec.actions, Discrete):
+            given_mask = None if allowed is None else allowed.numpy()
+            allowed = torch.tensor(self.limiter.allowed(given_mask, previous, len(numbers)))
+        seen = Observation(
+            torch.tensor(numbers), None if pixels is None else torch.tensor(pixels), allowed
         )
         draws = checked_entries("noise", noise, centred(self.noise), axes)
         if generator:
             given = {name: draws[name] for name in noise or ()}
             draws = drawn(self.noise, len(numbers), generator) | given
         own = {name: before[name] for name in self.initial_state}
-        choice, later = decide(self.algorithm, self.spec, self.networks, observation, draws, own)
-        return choice, {**later, **carried}, not axes
+        if offers is None:
+            choice, later = decide(self.algorithm, self.spec, self.networks, seen, draws, own)
+        else:
+            choice, later, allowed = self._among(offers, seen, draws, own)
+        if self.explores:
+            sizes = [each.size for each in choices_of(self.spec.actions)]
+            sizes = sizes if allowed is None else [allowed.shape[-1]]
+            choice = Exploring.of(choice.mode(), sizes, allowed, self.explores)
+        parts = choice, {**later, **carried}, not axes, allowed, offers, previous
+        return Decision(self.spec, self.scalers.action, self.limiter, *parts)
+
+    def _among(
+        self, offers: Offers, seen: Observation, noise: State, state: State
+    ) -> tuple[Categorical, State, Tensor]:
+        """A bounded number of candidates at a time."""
+        filled = np.arange(offers.counts.max()) < offers.counts[:, None]
+        logits, states = torch.full(filled.shape, -torch.inf), []
+        for rows in offers.parts(_PLACES_AT_ONCE):
+            features, mask = map(torch.tensor, offers.take(rows).padded())
+            pixels = None if seen.pixels is None else seen.pixels[rows]
+            part = observation(seen.numbers[rows], pixels, mask, features)
+            own = ({name: each[rows] for name, each in given.items()} for given in (noise, state))
+            choice: Any
+            choice, later = decide(self.algorithm, self.spec, self.networks, part, *own)
+            logits[rows, : mask.shape[1]] = choice.logits.float()
+            states.append(later)
+        later = {name: torch.cat([each[name] for each in states]) for name in state}
+        return Categorical(logits), later, torch.tensor(filled)
 
     def _filled(self, rows: Rows, before: State, is_alone: bool) -> tuple[np.ndarray, State]:
         """The numbers with their marks, and what the state carries on."""
@@ -288,15 +431,28 @@ class Episode:
         self._policy, self._space = policy, policy.spec.observations
         self._window: deque[Rows] = deque(maxlen=self._space.history)
 
-    def act(self, obs: Any, mask: Any = None, deterministic: bool = True, seed: Seed = None) -> Any:
-        rows = observation_rows(self._space, obs)
+    def act(
+        self,
+        obs: Any,
+        mask: Any = None,
+        deterministic: bool = True,
+        seed: Seed = None,
+        *,
+        candidates: Any = None,
+    ) -> Any:
+        policy, rows = self._policy, observation_rows(self._space, obs)
         if rows.axes:
             raise InputError("An episode takes one observation at a time.")
         self._window.append(rows)
-        if mask is None and self._policy.spec.has_masks:
-            mask = mask_in(self._policy.spec, obs)
+        if mask is None and policy.spec.has_masks:
+            mask = mask_in(policy.spec, obs)
+        if isinstance(policy.spec.actions, CandidateSet):
+            candidates = policy.offer_reader.listed(obs, candidates)
+        state = {name: each[0] for name, each in policy.state_at(obs, self.state, ()).items()}
         seen = joined(list(self._window)) if self._space.history > 1 else rows
-        action, self.state = self._policy.step(seen, mask, deterministic, seed, state=self.state)
+        action, self.state = policy.step(
+            seen, mask, deterministic, seed, state=state, candidates=candidates
+        )
         return action
 
 
@@ -308,21 +464,6 @@ def log_prob_of_mode(distribution: Distribution) -> Tensor | None:
         return None if found.isnan().any() and not mode.isnan().any() else found
     except Exception:  # a user's own may decline in any way
         return None
-
-
-def codes_of(space: ActionSpace, actions: Any) -> np.ndarray:
-    """Discrete actions as (rows, parts) of positions among the labels, or -1."""
-    labels = [choice.labels for choice in choices_of(space)]
-    columns = np.array(actions, object).reshape(-1, len(labels)).T
-    return np.stack(list(map(positions, columns, labels)), axis=1)
-
-
-def labels_at(space: ActionSpace, codes: np.ndarray) -> np.ndarray:
-    """The discrete actions that these positions stand for, in the same shape."""
-    is_mixed = len({type(choice.labels[0]) for choice in choices_of(space)}) > 1
-    labels = [np.array(choice.labels, object if is_mixed else None) for choice in choices_of(space)]
-    columns = codes.reshape(-1, len(labels)).T
-    return np.stack(list(map(np.take, labels, columns)), axis=1).reshape(codes.shape)
 
 
 def torch_generator(random: np.random.Generator) -> torch.Generator:

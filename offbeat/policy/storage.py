@@ -35,9 +35,14 @@ class Description:
     embedder: str | None = None
 
 
-FORMAT = DocumentFormat("offbeat policy", 2, Description, oldest=1)
+FORMAT = DocumentFormat("offbeat policy", 3, Description, oldest=1)
+_SINCE_VERSION_3 = {"action_fields": True, "limits": True}
 _SINCE_VERSION_2 = {
-    "spec": {"observations": {"filling", "derivation"}, "statistics": {"fences"}},
+    "spec": {
+        "observations": {"filling", "derivation"},
+        "statistics": {"fences"},
+        **_SINCE_VERSION_3,
+    },
     "scalers": {name: {"fences"} for name in ("obs", "action", "reward")},
 }
 
@@ -53,12 +58,14 @@ def to_files(
 
 
 def _in_oldest_version(description: Description) -> bytes:
-    """A release that reads only version 1 has to refuse what it would act on wrongly."""
+    """A release that reads only earlier versions has to refuse what it would act on wrongly."""
     spec, scaler = description.spec, description.scalers.obs
     space, fences = spec.observations, spec.statistics.fences or (scaler and scaler.fences)
     is_negated = any(field.column.startswith("-") for field in space.fields)
-    if space.filling or space.derivation or space.is_empty or fences or is_negated:
+    if spec.action_fields or spec.limits or spec.actions.kind in ("mixed", "candidates"):
         return FORMAT.dumps(description)
+    if space.filling or space.derivation or space.is_empty or fences or is_negated:
+        return replace(FORMAT, version=2).dumps(description, {"spec": _SINCE_VERSION_3})
     return replace(FORMAT, version=1).dumps(description, _SINCE_VERSION_2)
 
 

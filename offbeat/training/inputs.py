@@ -10,7 +10,15 @@ import safetensors.torch
 from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
 from offbeat.core.frozen import widened
-from offbeat.core.spaces import Continuous, ObservationSpace, choices_of
+from offbeat.core.spaces import (
+    ActionSpace,
+    CandidateSet,
+    Continuous,
+    Field,
+    Mixed,
+    ObservationSpace,
+    choices_of,
+)
 from offbeat.core.spec import DataSpec
 from offbeat.datasets.inspection import labelled
 from offbeat.datasets.logs import Log
@@ -21,10 +29,12 @@ from offbeat.datasets.roles import missing_column
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.streaming.stream import Stream
 from offbeat.errors import InputError, SettingError, listing
+from offbeat.policy.observations import positions
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.runtime.startup import ray_session
 from offbeat.training.config.job import Job
+from offbeat.training.config.limits import resolved
 from offbeat.training.saving.checkpoints import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -90,8 +100,19 @@ def make_prelearner(job: Job, data: OfflineData, earlier: Policy | None) -> Offl
             statistics = replace(statistics, reward=data.spec.statistics.reward)
         settings["scale_observations"] = earlier.scalers.obs is not None
         spec = replace(data.spec, statistics=statistics)
+    if job.actions:
+        fields = data.manifests[0].action_fields
+        spec = replace(spec, limits=resolved(job.actions, fields, spec.actions))
+        spec = replace(spec, action_fields=spec.action_fields or tuple(map(_unnested, fields)))
+    elif earlier and earlier.spec.limits:
+        logger.warning("--init-from: that run's policy has limits, and this job sets none.")
     prelearner: OfflinePreLearner = kind.for_algorithm(job.algo, spec, **settings)
     return prelearner
+
+
+def _unnested(field: Field) -> Field:
+    """Limits do not change whether the policy answers by name."""
+    return replace(field, column=field.name, keys=())
 
 
 def _check_rewards(job: Job, data: OfflineData) -> None:
@@ -130,7 +151,11 @@ def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
             raise refuse("the categories", listing(known[position]), listing(words))
 
     adopted = earlier.actions
-    if choices_of(actions) and len(choices_of(actions)) == len(choices_of(adopted)):
+    if "candidates" in (actions.kind, adopted.kind):
+        adopted = _adopted_candidates(actions, adopted)
+    elif _choices_in(actions) != _choices_in(adopted):
+        raise refuse("beside its amounts", _choices_in(adopted), _choices_in(actions))
+    elif choices_of(actions) and len(choices_of(actions)) == len(choices_of(adopted)):
         for now, was in zip(choices_of(actions), choices_of(adopted), strict=True):
             if not set(now.labels) <= set(was.labels) or (data.spec.has_masks and now != was):
                 raise refuse("the actions", listing(was.labels), listing(now.labels))
@@ -149,6 +174,34 @@ def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
         moments = replace(earlier.statistics.obs, count=statistics.transitions)
         statistics = replace(statistics, obs=moments, fences=earlier.statistics.fences)
     data.spec = replace(data.spec, observations=logged, actions=adopted, statistics=statistics)
+
+
+def _choices_in(space: ActionSpace) -> str:
+    choices = space.choices if isinstance(space, Mixed) else ()
+    return "; ".join(f"{listing(c.labels, 1000)} at {c.entry}" for c in choices) or "no choice"
+
+
+def _adopted_candidates(own: ActionSpace, earlier: ActionSpace) -> CandidateSet:
+    """The earlier networks fix the features. The lists and the items are the new data's."""
+    now, was = (
+        [(f.name, f.shape, f.categories is None) for f in getattr(space, "fields", ())]
+        for space in (own, earlier)
+    )
+    if not (isinstance(own, CandidateSet) and isinstance(earlier, CandidateSet) and now == was):
+        names = [listing(each[0] for each in form) or "none" for form in (was, now)]
+        raise InputError(
+            f"--init-from: that run's candidates have the features {names[0]}, "
+            f"but this data's have {names[1]}."
+        )
+    table = own.table
+    if table:
+        values = np.array(table.values, float).reshape(len(table.ids), -1)
+        for at, words in own.features.vocabularies.items():
+            codes = np.append(positions(words, earlier.features.vocabularies[at]), -1)
+            values[:, at] = codes[np.nan_to_num(values[:, at], nan=-1).astype(int)]
+        table = replace(table, values=tuple(v if v == v else None for v in values.ravel().tolist()))
+    learned = {name: getattr(earlier, name) for name in ("fields", "shift", "scale", "gaps")}
+    return replace(own, **learned, table=table)
 
 
 def _adopted(own: ObservationSpace, earlier: ObservationSpace) -> ObservationSpace:

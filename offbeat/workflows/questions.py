@@ -1,6 +1,5 @@
 """What can be asked of a verdict, and its answers as `--json` prints them."""
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -24,8 +23,6 @@ from offbeat.evaluation.judging.results import DIRECTIONS, Estimates, as_dict
 from offbeat.evaluation.judging.study import Study, without_models
 from offbeat.policy.written.names import policy_name
 
-logger = logging.getLogger(__name__)
-
 Several = Annotated[
     tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v or ())
 ]
@@ -36,6 +33,7 @@ class SelectSettings(Settings):
     gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
     horizon: PositiveInt | None = None
     sample: bool = False
+    explore: Annotated[float, Field(ge=0, le=1)] = 0.0
     checkpoints: bool = False  # rank each run's checkpoints too
     fqe_updates: PositiveInt | None = None
     seed: NonNegativeInt = 0
@@ -122,6 +120,7 @@ class Questions:
             "measured": self._data.manifests[0].columns["reward"][0],
             "against": rival if settings.against else None,
             "sample": settings.sample,
+            **({"explore": settings.explore} if settings.explore else {}),
             "guards": guards,
             "outcomes": [_outcome(*each) for each in others.items()],
             **found.to_dict(),

@@ -52,10 +52,10 @@ class Entry:
         run = run_holding(folder)
         return cls(os.fspath(path), RunFiles(run) if run and folder.exists() else None)
 
-    def candidate(self, data: OfflineData, sample: bool) -> Candidate:
+    def candidate(self, data: OfflineData, sample: bool, explore: float = 0) -> Candidate:
         sides = (blocks_of(data.members, data.spec, held_out) for held_out in (False, True))
         blocks = (block.load() for side in sides for block in side if block.transitions)
-        return candidate_for(self.path, data.spec, sample, blocks)
+        return candidate_for(self.path, data.spec, sample, blocks, explore)
 
     def split_of(self, data: OfflineData) -> tuple[float, int] | None:
         """The holdout and seed that it was trained with, if it was trained on this log."""
@@ -95,7 +95,9 @@ def select(
         log, warnings = open_held_out(data, trained, env, options)
         announce(log)
         questions = Questions(settings, log)
-        candidates = {each.path: each.candidate(log, settings.sample) for each in entries + rivals}
+        candidates = {each.path: each.candidate(log, settings.sample) for each in rivals} | {
+            each.path: each.candidate(log, settings.sample, settings.explore) for each in entries
+        }
         evidence = Evidence.of(log, settings.gamma, settings.horizon, questions.no_units)
         evidence = replace(evidence, backend=backend)
         scores: dict[str, float | None] = {entries[0].path: None}

@@ -93,7 +93,9 @@ def test_a_saved_policy_acts_as_the_trained_one(tmp_path, name, space):
     loaded = load_policy(tmp_path)
     np.testing.assert_array_equal(loaded.act(obs), actions)
     np.testing.assert_array_equal(loaded.log_prob(obs, actions), policy.log_prob(obs, actions))
-    np.testing.assert_allclose(loaded.act(obs[3]), actions[3], atol=1e-6)
+    assert np.ravel(loaded.act(obs[3])).tolist() == pytest.approx(
+        np.ravel(actions[3]).tolist(), abs=1e-6
+    )
     sampled = loaded.act(obs, deterministic=False, seed=0)
     assert np.isfinite(loaded.log_prob(obs, sampled)).all()
 

@@ -10,10 +10,31 @@ from offbeat.algos import ALGORITHMS, IQL
 from offbeat.algos.base import Adam, Algorithm, Loss, Noise, Phase, Target
 from offbeat.algos.nets.encoders import Features
 from offbeat.algos.nets.networks import Actor, Critics
-from offbeat.core.spaces import Continuous, Discrete, Field, MultiDiscrete, ObservationSpace
+from offbeat.core.spaces import (
+    CandidateSet,
+    Choice,
+    Continuous,
+    Discrete,
+    Field,
+    Mixed,
+    MultiDiscrete,
+    ObservationSpace,
+)
 from offbeat.core.spec import DataSpec
 
 WATCHED = ObservationSpace((Field("at", (2,)),), (Field("view", (8, 9, 3)),), history=2)
+ITEM = (
+    Field("price"),
+    Field("genre", categories=("a", "b")),
+    Field("brand", categories=tuple("cdefghijklmnopqrstuv")),
+)
+# A choice of "off", "pill" or "drip" in the middle. Nothing is dosed with "off".
+DOSE = Choice(
+    1,
+    ("off", "pill", "drip"),
+    ((-1, 0, 0), (-1, 1, 1), (0, 2, 4)),
+    ((1, 0, 0), (1, 1, 3), (1, 2, 10)),
+)
 SPECS = {
     "discrete": DataSpec(ObservationSpace.vector(4), Discrete((0, 1, 2))),
     "continuous": DataSpec(ObservationSpace.vector(4), Continuous.unit(2)),
@@ -23,6 +44,13 @@ SPECS = {
     "masked": DataSpec(ObservationSpace.vector(4), Discrete((0, 1, 2)), has_masks=True),
     "images": DataSpec(WATCHED, Discrete((0, 1, 2))),
     "images, continuous": DataSpec(WATCHED, Continuous.unit(2)),
+    "candidates": DataSpec(
+        ObservationSpace.vector(4),
+        CandidateSet(ITEM, "items", "sku", 3, 2.5, (5.0, 0.0, 0.0), (2.0, 1.0, 1.0), gaps=(0,)),
+    ),
+    "mixed": DataSpec(
+        ObservationSpace.vector(4), Mixed((3,), (-1, 0, 0), (1, 2, 10), choices=(DOSE,))
+    ),
 }
 PLAIN_SPACES = ("discrete", "continuous")
 
@@ -107,6 +135,10 @@ def random_batches(space, count, rows=8, seed=0):
     spec = SPECS[space]
 
     def action():
+        if spec.actions.kind == "mixed":
+            codes = random.integers(3, size=rows)
+            raw = random.uniform(np.take(DOSE.low, codes, 0), np.take(DOSE.high, codes, 0))
+            return raw / (1, 1, 5) - (0, 1, 1)
         if spec.actions.kind == "continuous":
             return random.uniform(-1.2, 1.2, (rows, 2)).clip(-1, 1)  # some lie on their bounds
         return (
@@ -126,7 +158,10 @@ def random_batches(space, count, rows=8, seed=0):
         for prefix in ("", "next_", "final_"):
             if spec.observations.images:
                 columns[f"{prefix}pixels"] = random.integers(256, size=(rows, 432), dtype=np.uint8)
-            if spec.has_masks:
+            if spec.actions.kind == "candidates":
+                items = random.integers((0, -1, -1), (10, 2, 20), (rows, 3, 3)).astype(float)
+                columns[f"{prefix}candidates"] = np.where(items == (0, 9, 99), np.nan, items)
+            if spec.has_masks or spec.actions.kind == "candidates":
                 sure = np.eye(3, dtype=bool)[action() if prefix else columns["action"]]
                 columns[f"{prefix}mask"] = sure | (random.random((rows, 3)) < 0.4)
         return columns
@@ -137,11 +172,28 @@ def random_batches(space, count, rows=8, seed=0):
 def raw_observations(space, count):
     """As a policy's caller has them."""
     random = np.random.default_rng(0)
+    if space == "candidates":
+        return [
+            {"obs": random.normal(size=4).tolist(), "items": raw_items(random, 1 + row % 5)}
+            for row in range(count)
+        ]
     if not SPECS[space].observations.images:
         return random.normal(size=(count, 4)).tolist()
     return [
         [{"at": random.normal(size=2), "view": random.integers(256, size=(8, 9, 3))} for _ in "ab"]
         for _ in range(count)
+    ]
+
+
+def raw_items(random, count):
+    return [
+        {
+            "sku": f"s{sku}",
+            "price": 10 * random.random(),
+            "genre": "ab"[sku % 2],
+            "brand": "cv"[sku > 9],
+        }
+        for sku in random.permutation(20)[:count].tolist()
     ]
 
 

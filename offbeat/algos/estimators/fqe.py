@@ -11,17 +11,19 @@ from torch import Tensor, nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, Target, setting
 from offbeat.algos.estimators.folds import CLOCK_SIZE, FOLDS, mean_over_other_folds
+from offbeat.algos.nets.candidates import CandidateFeatures, picked
 from offbeat.algos.nets.layers import MLP
+from offbeat.algos.nets.mixed import MixedCoder
 from offbeat.algos.nets.networks import make_encoder, one_hot
 from offbeat.algos.nets.observation import Observation
-from offbeat.core.spaces import choices_of
+from offbeat.core.spaces import ActionSpace, CandidateSet, Mixed, choices_of
 from offbeat.core.spec import DataSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class FQE(Algorithm):
     name = "fqe"
-    handles = ("discrete", "multi-discrete", "continuous")
+    handles = ("discrete", "multi-discrete", "continuous", "mixed", "candidates")
 
     hidden: tuple[int, ...] = setting((128, 64), low=1)
     lr: float = setting(2e-3)
@@ -57,13 +59,26 @@ class TimedCritics(nn.Module):
     def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
         super().__init__()
         self.features = make_encoder(spec, algorithm)
-        self.choices = [choice.size for choice in choices_of(spec.actions)]
-        inputs = self.features.size + (sum(self.choices) or spec.actions.size) + CLOCK_SIZE
+        space, self.coder = spec.actions, _coder(spec.actions)
+        self.choices = [choice.size for choice in choices_of(space)]
+        size = sum(self.choices) or space.size if self.coder is None else self.coder.size
+        inputs = self.features.size + size + CLOCK_SIZE
         *earlier, last = algorithm.hidden
         self.body, self.head = MLP(inputs, earlier, last, FOLDS), MLP(last, (), 1, FOLDS)
 
     def forward(self, obs: Observation, action: Tensor, clock: Tensor) -> tuple[Tensor, Tensor]:
         """(folds, rows) values, and the last hidden layer."""
-        action = one_hot(action, self.choices) if self.choices else action
+        if isinstance(self.coder, CandidateFeatures):
+            action = picked(obs, action)[:, 0]
+        if self.coder is not None:
+            action = self.coder(action)
+        elif self.choices:
+            action = one_hot(action, self.choices)
         hidden = self.body(torch.cat([self.features(obs), action, clock], -1)).relu()
         return self.head(hidden).squeeze(-1) * clock[:, 0], hidden
+
+
+def _coder(space: ActionSpace) -> CandidateFeatures | MixedCoder | None:
+    if isinstance(space, CandidateSet):
+        return CandidateFeatures(space)
+    return MixedCoder(space) if isinstance(space, Mixed) else None

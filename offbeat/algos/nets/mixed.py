@@ -85,6 +85,7 @@ class ChoicesThenAmounts:
     coder: MixedCoder
     logits: Tensor
     amounts: Callable[[Tensor, Tensor], Any]
+    is_relative: bool = False  # densities are over each choice's own range, and so compare
 
     @property
     def choices(self) -> MultiCategorical:
@@ -96,7 +97,7 @@ class ChoicesThenAmounts:
 
     def sample(self, generator: torch.Generator) -> Tensor:
         codes = self.choices.sample(generator)
-        return self.coder.joined(codes, self._given(codes).sample(generator))
+        return self.coder.joined(codes, self._given(codes).sample(generator).clamp(-1, 1))
 
     def draw(self, uniform: Tensor, normal: Tensor) -> Tensor:
         """The action that this noise gives: a uniform number for each label, and normal ones."""
@@ -110,7 +111,7 @@ class ChoicesThenAmounts:
         reach = self.coder.ranges(codes)[1]
         stretch = torch.where(reach > _NO_RANGE, reach, 1).log().sum(-1)
         log_prob: Tensor = self._given(codes).log_prob(amounts)
-        return self.choices.log_prob(codes) + log_prob - stretch
+        return self.choices.log_prob(codes) + log_prob - (0 if self.is_relative else stretch)
 
     def _given(self, codes: Tensor) -> Any:
         return self.amounts(self.coder.one_hot(codes), self.coder.ranges(codes)[1] > _NO_RANGE)

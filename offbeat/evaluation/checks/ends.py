@@ -62,7 +62,7 @@ def cut_offs(arm: Arm) -> Check | None:
         return Check("cut_offs", "passed", f"{cut}, where the log ends. {allowed_for}")
     going = ~rows["terminated"] & (rows["step"] < evidence.yardstick.horizon - 1)
     step, spec = rows["step"][going], evidence.data.spec
-    parts = acted(rows["action"], spec), Table.of("the reward", rows["raw_reward"])
+    parts = acted(rows, "action", spec), Table.of("the reward", rows["raw_reward"])
     table = Table.joined([*parts, observed(rows, spec)]).take(going)
     design = Design(table)
     hazard = (np.bincount(step, rows["is_cut"][going]) / np.maximum(np.bincount(step), 1))[step]

@@ -26,7 +26,7 @@ def history(arm: Arm) -> Check | None:
         "Add what is missing to the observations, or train with a longer history, as in "
         f"--set prelearner.history={max(4, 2 * arm.candidate.history)}."
     )
-    actions = _earlier_actions(rows, acted(rows["action"], spec))
+    actions = _earlier_actions(rows, acted(rows, "action", spec))
     seen = np.column_stack([rows["obs"][:, -spec.observations.size :], rows["raw_reward"]])
     past = [
         Table.of("earlier steps", each) for each in (earlier(rows, seen, 1), _so_far(rows, seen))
@@ -105,8 +105,8 @@ def earlier(rows: Columns, values: np.ndarray, steps: int) -> np.ndarray:
 
 def _earlier_actions(rows: Columns, actions: Table) -> Table:
     values = actions.values
-    if actions.categories:
-        commonest = np.argsort(-np.bincount(values[:, 0].astype(int)))[:8]
+    if 0 in actions.categories:
+        commonest = np.argsort(-np.bincount(values[:, 0].astype(int).clip(0)))[:8]
         values = np.column_stack([values[:, :1] == commonest, values[:, 1:]])
     parts = [*(earlier(rows, values, steps) for steps in (1, 2, 3)), _so_far(rows, values)]
     return Table.of("earlier actions", np.hstack(parts))

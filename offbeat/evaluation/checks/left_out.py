@@ -18,6 +18,7 @@ from offbeat.evaluation.checks.base import UNSEEN_BIAS, Check
 from offbeat.evaluation.checks.predicting import Omitted, Shift
 from offbeat.evaluation.design.blocks import KEPT
 from offbeat.evaluation.design.clustered import mean_and_variance, numbered
+from offbeat.evaluation.design.offered import labels
 from offbeat.evaluation.design.units import action_as_number
 from offbeat.evaluation.trees.boosting import Table
 
@@ -79,7 +80,7 @@ def _tables(arm: Arm, names: list[str]) -> Iterator[tuple[str, Table]]:
     evidence, side = arm.evidence, arm.evidence.side
     group, action = (
         evidence.group_column,
-        numbered(arm.rows["action"].reshape(len(arm.episode), -1)[:, 0]),
+        numbered(labels(arm.rows, "action").reshape(len(arm.episode), -1)[:, 0]),
     )
     for name in names:
         codes = pd.factorize(side[KEPT + name])[0]
@@ -141,7 +142,7 @@ def _advice(name: str) -> str:
 
 def _habit_of_unit(arm: Arm) -> np.ndarray:
     """For each row, the mean action in its unit's other episodes."""
-    action, unit = action_as_number(arm.rows["action"]), numbered(arm.units)
+    action, unit = action_as_number(labels(arm.rows, "action")), numbered(arm.units)
     own = np.array([arm.totals(action), arm.totals(np.ones(len(action)))])
     sums, counts = (np.bincount(unit, each)[unit] - each for each in own)
     return np.asarray((sums / np.where(counts, counts, np.nan))[arm.episode])

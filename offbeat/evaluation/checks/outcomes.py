@@ -8,6 +8,7 @@ from offbeat.errors import printable
 from offbeat.evaluation.arms import EVERY_ESTIMATOR, Arm
 from offbeat.evaluation.checks.base import FALSE_ALARMS, Check
 from offbeat.evaluation.design.clustered import numbered
+from offbeat.evaluation.design.offered import labels
 from offbeat.evaluation.trees.boosting import Design
 from offbeat.evaluation.trees.models import observed
 
@@ -61,7 +62,7 @@ def leak(arm: Arm) -> Check | None:
     rows = {name: values[:_MOST_ROWS] for name, values in arm.rows.items()}
     table = observed(rows, spec)
     design, reward = Design(table), rows["raw_reward"][:, None]
-    features, given = design(table), _Given(rows["action"], bool(choices_of(spec.actions)))
+    features, given = design(table), _Given(labels(rows, "action"), bool(choices_of(spec.actions)))
     left, unexplained = given.rest(features), given.rest(reward)
     products, squares = given.sums(left * unexplained), given.sums(left**2)
     explained = (products**2 / np.maximum(squares, 1e-12)).sum(0) / max(
@@ -83,7 +84,7 @@ def leak(arm: Arm) -> Check | None:
     )
     goes_with_logged = chdtrc(given.freedom, len(feature) * given.share(feature)) < FALSE_ALARMS
     is_leaned_on = (
-        given.is_choice and _Given(rows["wanted_action"], True).share(feature) > _LEANED_ON
+        given.is_choice and _Given(labels(rows, "wanted_action"), True).share(feature) > _LEANED_ON
     )
     if is_leaned_on or (goes_with_logged and arm.support.propensities.source != "logged"):
         return Check("leak", "failed", message, advice, EVERY_ESTIMATOR)

@@ -69,8 +69,8 @@ class Omitted:
         # The networks' outputs carry what they read from images.
         known = np.column_stack([rows["step"], rows["v"]])
         self._state = Table.joined([observed(rows, self._spec), Table.of("", known)])
-        self._own = acted(rows["own_action"], self._spec, "")
-        self._taken = Table.joined([acted(rows["action"], self._spec, ""), self._state])
+        self._own = acted(rows, "own_action", self._spec, "")
+        self._taken = Table.joined([acted(rows, "action", self._spec, ""), self._state])
         self.is_testable = len(self.rows) >= _FEWEST_ROWS and len(np.unique(self._fold)) > 1
 
     def action(self, extra: Table) -> Predicted | None:

@@ -114,7 +114,7 @@ def _what_the_column_knows(arm: Arm) -> Check | None:
 
 def _problem(arm: Arm) -> str | None:
     rows, spec, known = arm.rows, arm.evidence.data.spec, arm.support.propensities
-    parts = [acted(rows["own_action"], spec, "the policy's action"), observed(rows, spec)]
+    parts = [acted(rows, "own_action", spec, "the policy's action"), observed(rows, spec)]
     if known.source == "logged" and arm.evidence.yardstick.horizon > 1:
         parts.insert(1, Table.of("the previous reward", earlier(rows, rows["raw_reward"], 1)))
     table = Table.joined(parts)

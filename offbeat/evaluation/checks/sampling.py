@@ -10,6 +10,7 @@ from offbeat.evaluation.arms import Weighing
 from offbeat.evaluation.checks.base import Check
 from offbeat.evaluation.design.blocks import KEPT
 from offbeat.evaluation.design.clustered import mean_and_variance, shared_within
+from offbeat.evaluation.design.offered import labels
 from offbeat.evaluation.design.units import action_as_number
 from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.importance import Interval, interval_of_mean
@@ -39,7 +40,7 @@ def independence(weighing: Weighing, is_trained_here: bool) -> Check | None:
         return Check("independence", "warning" if found else "passed", message)
     message += f" The same values of {name} are on both sides of the holdout."
     advice = f"Train with --column group={name}, which keeps each on one side."
-    action = action_as_number(rows["wanted_action"][rows["starts"]])
+    action = action_as_number(labels(rows, "wanted_action")[rows["starts"]])
     surprises = arm.totals(
         (weighing.weights - rows["discounted"]) * rows["error"] * weighing.matters
     )

@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.algos.estimators.folds import FOLDS
+from offbeat.core.offers import chosen
 from offbeat.datasets.columns.keeping import KEPT
 from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.storage.store import read_shard, to_episodes
 from offbeat.datasets.streaming.blocks import Block
 from offbeat.errors import InputError, printable
+from offbeat.evaluation.design.offered import item_labels
 from offbeat.evaluation.design.rewards import Rewards
 from offbeat.evaluation.design.units import Grouping
 from offbeat.prelearners.episodes import Episodes
@@ -94,6 +96,8 @@ def plain_rows(horizon: int, episodes: Episodes) -> Columns:
     names = ("key", "unit", "log", "weight", "action", "reward", "terminated", "log_propensity")
     columns = {n: v for n, v in episodes.columns.items() if n in names or n.startswith(KEPT)}
     columns |= {"step": episodes.step, "lacks_next": lacks_next(episodes, horizon)}
+    if "candidates" in episodes:
+        columns["action"] = item_labels(chosen(episodes["candidates"], episodes["action"]))
     scored = decisions(episodes, horizon)
     return {name: values[scored] for name, values in columns.items()}
 

@@ -8,7 +8,8 @@ import torch
 
 from offbeat.algos.estimators.folds import FOLDS
 from offbeat.algos.nets.distributions import Categorical, Distribution
-from offbeat.core.spaces import Discrete, choices_of, entry_names
+from offbeat.core.scalers import unit_actions
+from offbeat.core.spaces import CandidateSet, Discrete, Mixed, choices_of, entry_names
 from offbeat.core.spec import DataSpec
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.fitting import BehaviourModel, ModelRows
@@ -29,8 +30,16 @@ def observed(rows: Columns, spec: DataSpec, prefix: str = "") -> Table:
     return Table(values.astype(np.float64), tuple(names * frames), tuple(categories))
 
 
-def acted(actions: np.ndarray, spec: DataSpec, name: str = "the action") -> Table:
-    return Table.of(name, actions, is_category=bool(choices_of(spec.actions)))
+def acted(rows: Columns, column: str, spec: DataSpec, name: str = "the action") -> Table:
+    """A column of actions. A candidate is its features."""
+    if isinstance(space := spec.actions, CandidateSet):
+        values = rows[f"{column}.item"][:, : space.features.size].astype(np.float64)
+        return Table(values, (name,) * space.features.size, tuple(space.features.vocabularies))
+    if isinstance(space, Mixed):
+        values, entries = unit_actions(space).invert(rows[column]), [c.entry for c in space.choices]
+        values[:, entries] = values[:, entries].round()
+        return Table(values, (name,) * space.size, tuple(entries))
+    return Table.of(name, rows[column], is_category=bool(choices_of(space)))
 
 
 def folds(rows: Columns, count: int = _TREE_FOLDS) -> np.ndarray:
@@ -74,7 +83,8 @@ class TreeValues:
         rows = evidence.sample(ModelRows(evidence, None, history).scored)
         # A few huge rewards would bend the fit. What it leaves is in the errors all the same.
         reward = rows["raw_reward"].clip(*np.quantile(rows["raw_reward"], [0.002, 0.998]))
-        self._model = Boosted(self._table(rows, "action"), reward, folds(rows), by=0)
+        by = None if isinstance(self._spec.actions, CandidateSet) else 0
+        self._model = Boosted(self._table(rows, "action"), reward, folds(rows), by=by)
 
     @staticmethod
     def suit(evidence: Evidence) -> bool:
@@ -88,4 +98,4 @@ class TreeValues:
         return RowValues(q, v, weight * error, np.tile(v[:, None], FOLDS), error, weight)
 
     def _table(self, rows: Columns, action: str) -> Table:
-        return Table.joined([acted(rows[action], self._spec), observed(rows, self._spec)])
+        return Table.joined([acted(rows, action, self._spec), observed(rows, self._spec)])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.core.spaces import ActionSpace, Continuous, Label, choices_of
+from offbeat.core.spaces import ActionSpace, Continuous, Discrete, Label, Mixed, choices_of
 from offbeat.errors import InputError, listing, printable
 from offbeat.policy.observations import category_text
 
@@ -52,6 +52,11 @@ def codes_for(name: str, actions: np.ndarray, space: ActionSpace) -> np.ndarray:
 def numbers_for(name: str, actions: np.ndarray, space: Continuous) -> np.ndarray:
     """(rows, size) of finite numbers, which may lie outside the bounds."""
     check_width(name, actions.shape[1], space)
+    if isinstance(space, Mixed):
+        actions = actions.astype(object)
+        for choice in space.choices:
+            given = actions[:, [choice.entry]]
+            actions[:, [choice.entry]] = codes_for(name, given, Discrete(choice.labels))
     for value in actions.flat if actions.dtype.kind not in "fiu" else ():
         if isinstance(value, bool) or not isinstance(value, Real):
             raise InputError(f"{name}: it gives {shown(value)}, but the actions are {space}.")

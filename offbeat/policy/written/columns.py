@@ -4,7 +4,8 @@ from collections.abc import Container
 
 import numpy as np
 
-from offbeat.core.spaces import Field, ObservationSpace, field_offsets
+from offbeat.core.offers import Offers
+from offbeat.core.spaces import CandidateSet, Field, ObservationSpace, field_offsets
 
 # Numbers are float64, with NaN where they are missing. Text is objects, with None. Truths are
 # bool, and masked where they are missing.
@@ -32,6 +33,22 @@ def columns_of(
         if column_name(image) in wanted:
             columns[column_name(image)] = values.copy()
     return columns
+
+
+def feature_names(space: CandidateSet, observed: Container[str]) -> dict[str, Field]:
+    """A candidate's feature is candidate.NAME, and also NAME unless the observation has that."""
+    bare = {field.name: field for field in space.fields if field.name not in observed}
+    return bare | {f"candidate.{field.name}": field for field in space.fields}
+
+
+def pair_columns(
+    space: CandidateSet, columns: Columns, offers: Offers, observed: Container[str] | None = None
+) -> Columns:
+    """A row for each candidate: its own row's `columns`, and its features."""
+    own = columns_of(space.features, offers.features, None, [f.name for f in space.fields])
+    names = feature_names(space, columns if observed is None else observed)
+    repeated = {name: values[offers.rows] for name, values in columns.items()}
+    return repeated | {name: own[field.name] for name, field in names.items()}
 
 
 def shortest_decimals(values: np.ndarray) -> np.ndarray:

@@ -14,8 +14,9 @@ import numpy as np
 
 from offbeat.core import plugins
 from offbeat.core.preprocessing import is_missing
-from offbeat.core.spaces import ActionSpace, Discrete, Label, choices_of
+from offbeat.core.spaces import ActionSpace, Discrete, Field, Label, Mixed, choices_of
 from offbeat.errors import InputError, listing, printable, suggestion
+from offbeat.policy.naming import in_a_row
 from offbeat.policy.written.actions import check_width, literal, position_of, shown
 from offbeat.policy.written.columns import Columns, shortest_decimals
 from offbeat.policy.written.names import given_functions
@@ -29,6 +30,8 @@ _functions: dict[str, Callable[..., Any]] = {}  # by token
 
 class WrittenPolicy(ABC):
     """It holds no weights and no state, and knows nothing of masks."""
+
+    action_fields: tuple[Field, ...] = ()  # by which a function may name the parts of an action
 
     def __init__(self, name: str) -> None:
         self.name = printable(name)
@@ -77,6 +80,8 @@ class Constant(WrittenPolicy):
             check_width(self.name, len(words), space)
             for part, choice in enumerate(choices_of(space)):
                 self._action[part] = self._label(words[part], choice.labels)
+            for entry in space.choices if isinstance(space, Mixed) else ():
+                self._action[entry.entry] = self._label(words[entry.entry], entry.labels)
 
     def reads(self, names: Sequence[str]) -> list[str]:
         return []
@@ -202,7 +207,7 @@ class Function(WrittenPolicy):
                 f"{self.name}: it raised {_described(error)}. It is given a batch: a dict from "
                 "each column's name to an array with an entry for every row."
             ) from error
-        actions = self._shaped(result, rows)
+        actions = self._shaped(in_a_row(self.action_fields, result), rows)
         self._complete(actions, columns, "None, NaN or empty text", "Every row needs an action.")
         return actions
 

@@ -16,9 +16,11 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array
 
-from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, field_offsets
+from offbeat.core.spaces import MASK_KEY, CandidateSet, Continuous, Discrete, field_offsets
 from offbeat.core.spec import DataSpec
+from offbeat.policy.limiting import Limiter
 from offbeat.policy.lookup import may_be_missing
+from offbeat.policy.naming import paths_of
 from offbeat.policy.storage import DESCRIPTION_FILE, FORMAT
 
 _PACKAGE = Path(__file__).parents[2]
@@ -81,9 +83,15 @@ def _interface(spec: DataSpec) -> tuple[ModelSignature, Any]:
     if spec.has_masks:
         cells[MASK_KEY] = np.ones((*window, spec.actions.size), bool)
     types = {name: _column_type(cell) for name, cell in cells.items()}
-    if space.derivation:  # the policy checks these itself, and no made-up row need suit the SQL
-        raw = dict.fromkeys(dict(space.derivation.inputs), AnyType())
-        optional |= raw.keys() if space.filling else set()
+    # The policy checks these itself, and no made-up row need suit the SQL or the items.
+    raw = dict.fromkeys(dict(space.derivation.inputs if space.derivation else ()), AnyType())
+    optional |= raw.keys() if space.filling else set()
+    if isinstance(spec.actions, CandidateSet) and spec.actions.column:
+        raw[spec.actions.column] = AnyType()
+    for name in Limiter(spec).previous_fields.keys() - types.keys() - raw.keys():
+        raw[name] = AnyType()
+        optional.add(name)
+    if raw:
         return _frame_signature(types | raw, optional, spec), None
     if not cells:
         return ModelSignature(outputs=_outputs(spec)), None
@@ -111,7 +119,12 @@ def _column_type(cell: np.ndarray) -> Any:
 
 
 def _outputs(spec: DataSpec) -> Schema:
-    space = spec.actions
+    space, fields = spec.actions, spec.action_fields
+    if spec.names_actions:
+        return Schema([ColSpec(AnyType(), ".".join(path)) for path in paths_of(fields)])
+    if isinstance(space, CandidateSet):
+        is_text = space.id_name and not space.has_whole_ids
+        return Schema([TensorSpec(np.dtype(str if is_text else np.int64), (-1,))])
     if isinstance(space, Continuous):
         return Schema([TensorSpec(np.dtype(np.float32), (-1, *space.shape))])
     parts = [space] if isinstance(space, Discrete) else space.parts

@@ -1,9 +1,11 @@
 """The code of a logged model. MLflow copies this file, and runs it on loading."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
@@ -28,7 +30,16 @@ class PolicyModel(PythonModel):
             # Only the frame itself can tell how many rows there are, if no column is observed.
             has_context = self._policy.spec.observations.shape != (0,)
             model_input = columns if columns and has_context else model_input
-        return self._policy.act(model_input)
+        actions = self._policy.act(model_input)
+        return pd.DataFrame(dict(_leaves(actions))) if isinstance(actions, dict) else actions
+
+
+def _leaves(named: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, values in named.items():
+        if isinstance(values, dict):
+            yield from _leaves(values, f"{prefix}{key}.")
+        else:
+            yield prefix + key, values.tolist()
 
 
 def _nested(cells: Any) -> Any:

@@ -22,6 +22,7 @@ from offbeat.runtime.engines import DEFAULT_MEMORY_BUDGET, EngineName
 from offbeat.tracking.tracker import MlflowSettings, TensorBoardSettings
 from offbeat.training.config.extensions import Buildable, Named
 from offbeat.training.config.job_files import dump_yaml, read_yaml, with_overrides
+from offbeat.training.config.limits import LimitsByName
 from offbeat.training.config.secrets import resolved, without_secrets
 
 
@@ -185,6 +186,7 @@ class Job(Settings):
     compile: pydantic.StrictBool | NonNegativeInt | Literal["auto"] = "auto"
     address: str | None = None
     runtime_env: RuntimeEnv | None = None
+    actions: LimitsByName = Field(default_factory=dict)
     stop: StopSettings = StopSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     faults: FaultSettings = FaultSettings()

@@ -203,6 +203,8 @@ def compare_actions(engine: Engine) -> tuple[ActionShares, ...]:
     policy, sample = engine.saved.policy, engine.streams[0].peek(_SAMPLE_ROWS)
     if "action" not in sample or policy.algorithm.initial_state(policy.spec):
         return ()
+    if "candidates" in sample:  # their positions mean nothing
+        return ()
     batch = with_observations(ToTensors(policy.algorithm, policy.spec, torch.device("cpu"))(sample))
     chosen = decide(policy.algorithm, policy.spec, policy.networks, batch["obs"])[0].mode()
     both = np.stack([each.numpy().reshape(len(each), -1) for each in (batch["action"], chosen)])
@@ -211,7 +213,10 @@ def compare_actions(engine: Engine) -> tuple[ActionShares, ...]:
         both = policy.scalers.action.invert(both)
     for index, name in enumerate(entry_names(engine.data.manifests[0].action_fields)[:_MOST_PARTS]):
         codes = both[..., index]
-        if isinstance(space, Continuous):
+        choices = {each.entry: each.labels for each in getattr(space, "choices", ())}
+        if index in choices:
+            labels, codes = list(map(str, choices[index])), codes.round().astype(int)
+        elif isinstance(space, Continuous):
             edges = np.linspace(space.low[index], space.high[index], _BINS + 1)
             labels = [f"{edges[n]:.3g} to {edges[n + 1]:.3g}" for n in range(_BINS)]
             codes = np.digitize(codes, edges[1:-1])

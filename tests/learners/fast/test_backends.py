@@ -61,7 +61,9 @@ def test_training_gives_the_eager_result(backend, name, space, caplog):
     assert not caplog.messages  # or it has fallen back
     assert losses == pytest.approx(eager, rel=tolerance, abs=tolerance / 10)
     # Adam turns the rounding in a gradient that should be 0 into a step of its whole rate.
-    assert_states_close(state, expected, tolerance * (50 if "images" in space else 1))
+    assert_states_close(
+        state, expected, tolerance * (50 if space.startswith(("images", "cand")) else 1)
+    )
 
 
 @pytest.mark.parametrize("backend", EACH)
