@@ -52,12 +52,27 @@ _DATA_OPTIONS = {
         metavar="ROLE=NAME[,NAME...]",
         help="Say which columns play a role; names may be globs. Roles: obs action reward next_obs "
         "terminated truncated done start episode step time propensity log_propensity mask "
-        "next_mask weight group. a.b is a field of the column a; -a is a with its sign changed.",
+        "next_mask weight candidates group. a.b is a field of the column a; -a is a with its sign "
+        "changed.",
     ),
     "categorical": option(
         "--categorical",
         metavar="NAME[,NAME...]",
-        help="Observation columns whose numbers are labels.",
+        help="Columns whose numbers are labels: of the observation, the action or candidates.",
+    ),
+    "action_features": option(
+        "--action-features",
+        metavar="FILE",
+        help="A table of the items' features, with their ids in a column named like the action.",
+    ),
+    "ignore_features": option(
+        "--ignore-features",
+        multiple=True,
+        metavar="NAME[,NAME...]",
+        help="Features of candidates to leave out; names may be globs.",
+    ),
+    "first_position": _choice(
+        "--first-position", "0 1", "Where an action is a place in its list: what the first is."
     ),
     "time_limit": option(
         "--time-limit", type=COUNT, metavar="N", help="The step at which episodes were cut off."
@@ -154,7 +169,8 @@ def take_data_options(flags: dict[str, Any]) -> dict[str, Any]:
     if len(options["derive"]) < len(derived):
         raise InputError("--derive is given twice for one name. Give each column its own.")
     options["shift"] = dict(_pairs(options["shift"], "--shift takes NAME=ROWS"))
-    options["keep"] = ",".join(options["keep"]) or None
+    for name in ("keep", "ignore_features"):
+        options[name] = ",".join(options[name]) or None
     words = options["on_missing"]
     rules = [word for word in words if word not in ("error", "fill")]
     rule_of = dict(_pairs(rules, "--on-missing takes error, fill or NAME=RULE"))

@@ -12,6 +12,7 @@ from filelock import FileLock
 from offbeat import __version__
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.preparation import Preparation
+from offbeat.datasets.readers.filesystems import files_at
 from offbeat.datasets.storage.places import Place, absolute_name
 from offbeat.datasets.storage.sources import Listing, list_files
 from offbeat.datasets.storage.store import MANIFEST_FILE, MANIFEST_FORMAT, PreparedStore, is_store
@@ -48,6 +49,8 @@ def prepare_files(
         # It changes no row. Only a store that the user keeps has to remember it.
         options = options.model_copy(update={"normalized_actions": False, "raw_actions": False})
     settings = options.model_dump(exclude={"on_bad_rows"})
+    if options.action_features:
+        identity = identity, Listing(files_at(options.action_features)[1]).identity()
     key = (MANIFEST_FORMAT.version, __version__, identity, files.partitions, settings)
     fingerprint = hashlib.sha256(repr(key).encode()).hexdigest()
     target = out or cache_root() / fingerprint[:32]

@@ -3,6 +3,9 @@
 ROW_WIDTH = 1_000_000  # numbers in one observation or action
 CATEGORIES = 10_000  # distinct texts in one column, or distinct discrete actions
 CHOICES = 100  # in one multi-discrete action
+CANDIDATE_WIDTH = 10_000  # numbers in one candidate's features
+ITEMS = 200_000  # in the table of --action-features, which the manifest and the policy carry...
+ITEM_NUMBERS = 5_000_000  # ...and the numbers of all their features
 NESTING = 16  # lists or maps within each other
 PACKED_BYTES = 1 << 30  # one of RLlib's packed cells, once decompressed
 LINE_LENGTH = 128 << 20  # characters in one line of text, quoted CSV cell or JSON row

@@ -93,8 +93,9 @@ def _with_env(options: DataOptions, env: EnvFacts | None) -> DataOptions:
     return options.model_copy(update={"time_limit": time_limit, "action_space": action_space})
 
 
-def _option(space: ActionSpace) -> str:
-    return space.kind.removeprefix("multi-")
+def _option(space: ActionSpace) -> str | None:
+    kind = space.kind.removeprefix("multi-")
+    return kind if kind in ("discrete", "continuous") else None
 
 
 def _reopened(store: PreparedStore, options: DataOptions) -> PreparedStore:

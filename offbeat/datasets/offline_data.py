@@ -13,10 +13,11 @@ from typing import Any, get_args
 from offbeat.core import plugins
 from offbeat.core.environments import EnvFacts
 from offbeat.core.provenance import Holdout
-from offbeat.core.spaces import ActionSpace, Continuous, choices_of, parts_of
+from offbeat.core.spaces import ActionSpace, CandidateSet, Continuous, Mixed, choices_of, parts_of
 from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.datasets.logs import Log, open_log
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.prepare.action_figures import within_bounds
 from offbeat.datasets.prepare.checks import bounds_warnings
 from offbeat.datasets.storage.store import Accounting, Manifest, PreparedStore
 from offbeat.datasets.streaming import blocks
@@ -96,6 +97,7 @@ class OfflineData:
             raise InputError("Logs can be mixed only if all or none have normalized actions.")
         self._check_split()
         self._is_normalized = normalized.pop()
+        self._rules = own.rules
         self._settle_spec()
 
     def _settle_spec(self) -> None:
@@ -106,7 +108,12 @@ class OfflineData:
             self.env.check_fits(observations, actions, "the log")
         has_rewards = all(manifest.has_rewards for manifest in self.manifests)
         masks = self.manifests[0].mask_fields
-        self.spec = DataSpec(observations, actions, statistics, has_rewards, bool(masks), masks)
+        fields = self.manifests[0].action_fields
+        is_named = isinstance(actions, Mixed) or any(field.keys for field in fields)
+        named = fields if is_named and min(self._rules, self.manifests[0].options.rules) > 1 else ()
+        self.spec = DataSpec(
+            observations, actions, statistics, has_rewards, bool(masks), masks, named
+        )
 
     @property
     def placement(self) -> Placement:
@@ -224,8 +231,11 @@ class OfflineData:
     def standard_row_bytes(self, prelearner: OfflinePreLearner) -> int:
         space, actions = prelearner.spec.observations, self.spec.actions
         frame = 4 * space.embedding if space.embedding else 4 * space.size + space.pixels
+        allowed = self.spec.has_masks * actions.size
+        if isinstance(actions, CandidateSet):
+            allowed = actions.size * (4 * actions.features.raw_size + 1)
         widths = {
-            "obs": space.history * frame + self.spec.has_masks * actions.size,
+            "obs": space.history * frame + allowed,
             "action": 8 * len(choices_of(actions)) or 4 * actions.size,
         }
         names = _STANDARD_COLUMNS.intersection(prelearner.columns or _USUAL_COLUMNS)
@@ -249,11 +259,12 @@ class OfflineData:
 
     def _bounded(self, space: ActionSpace, logged: Moments, normalized: bool) -> ActionSpace:
         """Bounds come from the environment, else the file, else the training rows' range."""
+        if normalized and space.kind != "continuous":
+            way = " Pass --action-space continuous too." * isinstance(space, Mixed)
+            raise InputError(
+                f"--normalized-actions needs continuous actions; these are {space}.{way}"
+            )
         if not isinstance(space, Continuous):
-            if normalized:
-                raise InputError(
-                    f"--normalized-actions needs continuous actions; these are {space}."
-                )
             return space
         owner = "--normalized-actions"
         if normalized:
@@ -266,7 +277,8 @@ class OfflineData:
             space = replace(space.with_bounds(stated.low, stated.high), shape=stated.shape)
             owner = owner if normalized else f"--env {self.env.id}"
         elif not normalized:
-            return space
+            return within_bounds(space) if isinstance(space, Mixed) else space
+        space = within_bounds(space) if isinstance(space, Mixed) else space
         self.warnings += bounds_warnings(logged, space, owner)
         return space
 

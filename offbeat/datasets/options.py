@@ -1,10 +1,12 @@
 """How a log is to be understood."""
 
 import codecs
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -62,6 +64,9 @@ class DataOptions(Settings):
     raw_actions: bool = False  # the user has said that actions are not normalized
     keep: tuple[str, ...] = ()  # side columns for the shards, which training ignores
     holdout_after: float | str | None = None  # in the time column's units, or ISO 8601
+    action_features: str | None = None  # a table of features, keyed by the action column
+    ignore_features: tuple[str, ...] = ()  # of candidates: names or globs
+    first_position: Literal[0, 1] | None = None  # where the action is a place among candidates
     rules: Literal[1, 2] = 2  # 1 reads as release 0.1.0 did, so that its runs resume
 
     @field_validator("columns", mode="before")
@@ -74,10 +79,23 @@ class DataOptions(Settings):
                 raise ValueError(f"{role!r} is not a column role. {suggestion(str(role), ROLES)}")
         return {role: _names(names) for role, names in columns.items()}
 
-    @field_validator("categorical", "names", "keep", mode="before")
+    @field_validator("categorical", "names", "keep", "ignore_features", mode="before")
     @classmethod
     def _listed_names(cls, names: Any) -> Any:
         return _names(names)
+
+    @field_validator("action_features", mode="before")
+    @classmethod
+    def _absolute_path(cls, path: Any) -> Any:
+        """So that a run remembers the same file from any folder. An empty one switches it off."""
+        if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+            return path
+        return os.path.abspath(Path(path).expanduser()) if path else None  # noqa: PTH100
+
+    @field_validator("first_position", mode="before")
+    @classmethod
+    def _digit(cls, first: Any) -> Any:
+        return int(first) if first in ("0", "1") else first
 
     @field_validator("where", mode="before")
     @classmethod

@@ -34,6 +34,7 @@ _NAMES = {
     "mask": "action_mask action_masks legal_action_mask legal_actions_mask avail_actions",
     "next_mask": "next_action_mask next_action_masks",
     "weight": "weight sample_weight",
+    "candidates": "",  # by its name only if its lists hold the actions
     "group": "",  # only ever declared
 }
 ROLES = tuple(_NAMES)
@@ -87,6 +88,8 @@ def assign_roles(
             raise InputError(f"--column {role} takes one column, not {listing(names)}.")
     if roles.get("time"):
         roles.setdefault("step", ())
+    if roles.get("candidates") and roles.get("obs"):  # a glob may match it
+        roles["obs"] = tuple(name for name in roles["obs"] if name not in roles["candidates"])
     for role in ROLES:
         if role in roles:
             continue

@@ -1,5 +1,6 @@
 """Turning a reader's tables into uniform rows, and checking every cell on the way."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,11 @@ import pyarrow.compute as pc
 
 from offbeat.core.spaces import Field
 from offbeat.datasets import limits
-from offbeat.datasets.columns import cells, rows
+from offbeat.datasets.columns import cells, ragged, rows
 from offbeat.datasets.columns.keeping import KEPT, kept_values
 from offbeat.datasets.columns.layout import ColumnLayout
+from offbeat.datasets.columns.mixing import ChoiceWatch
+from offbeat.datasets.columns.offering import OfferDecoder, listed_for_chosen
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, Flags, has, to_arrow
 from offbeat.datasets.columns.shifts import shifted_roles
 from offbeat.datasets.columns.watching import Watch
@@ -39,7 +42,8 @@ class Decoder:
         # One set for each number of the action. Each stops growing once too large to be labels.
         self.action_values: list[set[float]] = [set() for _ in range(_labelled_entries(layout))]
         self.actions_written_whole = True
-        self.watch = Watch()
+        self.watch, self.choices = Watch(), ChoiceWatch()
+        self.offers = OfferDecoder(layout.candidates) if layout.candidates else None
 
     def decode(self, table: pa.Table, file: str, kept: np.ndarray | None = None) -> pa.Table:
         """`kept` marks the rows that --where keeps."""
@@ -47,6 +51,10 @@ class Decoder:
         layout.refuse_late_roles(table, file)
         source.take_verdicts(table, kept)
         action, flags = self._actions_and_flags(source)
+        offers, of_action = None, partial(_of_action, action=action)
+        if self.offers:
+            offers, places = self.offers.decode(source, layout.action[0].column)
+            action, of_action = places, partial(listed_for_chosen, offers=offers, places=places)
         columns = {"obs": self._fields(source, "obs", layout.obs)[0], "action": action}
         if layout.pixels:
             columns["pixels"] = self._pixels(source, layout.pixels)[0]
@@ -57,7 +65,7 @@ class Decoder:
                 lacking = blank | (lacking & bool(layout.obs))
             flags |= lacking * Flags(rows.NO_NEXT_OBS)
         words = self.vocabularies.get(("action", 0))
-        columns |= _masks(source, layout, action, words) | _measures(source, layout, action)
+        columns |= _masks(source, layout, action, words) | _measures(source, layout, of_action)
         if "reward" in shifted_roles(layout):
             flags |= cells.absent(source.column(layout.roles["reward"][0])) * Flags(
                 rows.BLANK_REWARD
@@ -73,7 +81,10 @@ class Decoder:
 
         sound = ~has(flags, rows.BAD | rows.LEFT_OUT)
         source.acted &= sound
-        self._note_actions(source, action)
+        if self.offers and offers is not None:
+            self.offers.note_sound(offers, sound)
+        else:
+            self._note_actions(source, action)
         flags |= source.bad * Flags(rows.BAD)
         for key, codes in source.codes:
             counted = source.acted if key[0] == "action" else sound
@@ -85,6 +96,8 @@ class Decoder:
         self.bad_rows += int(source.bad.sum())
         self.rows += len(table)
         arrays = {name: to_arrow(values) for name, values in columns.items()}
+        if offers is not None:
+            arrays[ragged.COLUMN] = ragged.offers_to_arrow(offers)
         return pa.table(arrays | ids | {"flags": pa.array(flags)} | kept_values(table, layout.side))
 
     def _zero_obs(self) -> np.ndarray:
@@ -103,7 +116,11 @@ class Decoder:
                 _flags(source, layout), rows.DONE if "done" in layout.roles else rows.ENDED
             )
             source.unread = unread | is_final
-        action, no_action = self._fields(source, "action", layout.action, optional=True)
+        if layout.candidates:  # what the cell stands for is known once the lists are read
+            no_action = cells.absent(cells.texts(source.column(layout.action[0].column)))
+            action = np.zeros(len(unread))
+        else:
+            action, no_action = self._fields(source, "action", layout.action, optional=True)
         source.unread, no_action = unread, no_action | is_final
         source.acted = ~no_action
         shift = shifted_roles(layout).get("action", 0)
@@ -145,7 +162,8 @@ class Decoder:
         if optional and all(array.null_count for array in arrays):
             lacking = np.logical_and.reduce([cells.absent(array) for array in arrays])
         # An action may turn out to be a label, which float32 could round.
-        dtype = np.float64 if role == "action" and self.action_values else np.float32
+        may_be_label = role == "action" and (self.action_values or self.layout.possible_choices)
+        dtype = np.float64 if may_be_label else np.float32
         parts = []
         for index, (field, array) in enumerate(zip(fields, arrays, strict=True)):
             if field.categories is None:
@@ -184,6 +202,8 @@ class Decoder:
 
     def _note_actions(self, source: CheckedTable, action: np.ndarray) -> None:
         fields = self.layout.action
+        if self.layout.possible_choices:
+            self.choices.see(source, fields, self.layout.possible_choices, action)
         numeric = tuple(field for field in fields if field.categories is None)
         if not numeric or not source.acted.any():
             return
@@ -260,7 +280,7 @@ def _forbids(action: np.ndarray, words: list[str], row: int) -> str:
 
 
 def _measures(
-    source: CheckedTable, layout: ColumnLayout, action: np.ndarray
+    source: CheckedTable, layout: ColumnLayout, of_action: Callable[[pa.Array], np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The columns that hold one number a row."""
     names = {role: columns[0] for role, columns in layout.roles.items()}
@@ -287,10 +307,10 @@ def _measures(
             found[column] = parsed[name]
     # Training does not need propensities, so an unreadable one is kept as NaN and warned of.
     if "log_propensity" in names:
-        found["log_propensity"] = _of_action(source.column(names["log_propensity"]), action)
+        found["log_propensity"] = of_action(source.column(names["log_propensity"]))
     elif "propensity" in names:
         with np.errstate(divide="ignore", invalid="ignore"):
-            found["log_propensity"] = np.log(_of_action(source.column(names["propensity"]), action))
+            found["log_propensity"] = np.log(of_action(source.column(names["propensity"])))
     return found
 
 

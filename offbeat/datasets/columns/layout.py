@@ -9,11 +9,17 @@ import pyarrow as pa
 
 from offbeat.core.spaces import MASK_KEY, Field, Label, image_axes
 from offbeat.datasets.columns import cells, paths
+from offbeat.datasets.columns.candidate_layout import (
+    CandidateLayout,
+    candidate_layout,
+    recognised_candidates,
+)
 from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.fields import fields_of
 from offbeat.datasets.columns.fields import refuse_unusable as refuse_unusable
 from offbeat.datasets.columns.fields import tensor_shape as tensor_shape
 from offbeat.datasets.columns.keeping import SideColumns, side_columns
+from offbeat.datasets.columns.mixing import possible_choices
 from offbeat.datasets.columns.paths import find_column as find_column
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import FAULT_COLUMN, Declared
@@ -61,6 +67,9 @@ class ColumnLayout:
     has_dates: bool = False  # in its time column, which may hold plain numbers instead
     mask_labels: tuple[Label, ...] = ()  # if the mask has a key for each action, not a position
     side: SideColumns = _NO_SIDE_COLUMNS  # apart from the roles, so that they change no row
+    candidates: CandidateLayout | None = None
+    named_choices: tuple[Field, ...] = ()  # the action's fields that --categorical names
+    possible_choices: tuple[Field, ...] = ()  # those that may be choices beside amounts
 
     def __contains__(self, name: object) -> bool:
         """Whether to read a column: one that the first rows lack has yet to be judged."""
@@ -160,19 +169,29 @@ def infer_layout(
     roles = _roles(names, chosen, dict(declared.columns), file)
     if options.episode_per_file and not options.one_step:
         roles["episode"] = tuple(dict.fromkeys((FILE_COLUMN, *roles.get("episode", ()))))
+    kind = options.action_space or declared.action_space
+    is_open = not (kind or {"candidates", "mask"} & roles.keys() or "candidates" in chosen)
+    if is_open and options.rules > 1 and (found := recognised_candidates(tables, roles)):
+        roles["candidates"] = found
+    action = fields_of(tables, roles["action"], (), file)
+    candidates = candidate_layout(tables, roles, tuple(action), options, file)
     nested = paths.nested_names(tables[0]) if "." in "".join(options.categorical) else []
+    for name in candidates.names if candidates else ():
+        nested += [name, *(f"{column}.{name}" for column in roles.get("candidates", ()))]
     categorical = set(matching(options.categorical, names + nested, "--categorical", file))
     observed = fields_of(tables, roles["obs"], categorical, file, options) if "obs" in roles else {}
-    action = fields_of(tables, roles["action"], (), file)
     mask = tuple(fields_of(tables, roles["mask"], (), file)) if "mask" in roles else ()
     next_mask = _partners(mask, roles, "mask", "mask", file)
-    if not mask and "mask" not in chosen:
+    if not (mask or candidates or "mask" in chosen):
         mask = tuple(field for field in observed if field.keys[-1:] == (MASK_KEY,))
         next_mask = _partners(mask, roles, "obs", "observation", file)
     pixels = tuple(f for f, cell in observed.items() if cells.holds_bytes(cell) and image_axes(f))
     others = {*pixels, *mask}
     obs = tuple(field for field in observed if field not in others)
-    kind = options.action_space or declared.action_space
+    may_mix = options.rules > 1 and not (mask or candidates or kind == "discrete")
+    named_choices = tuple(f for f in action if may_mix and {f.column, f.name} & categorical)
+    possible = possible_choices(action, named_choices, kind) if may_mix else ()
+    are_whole = not kind and all(map(cells.holds_whole_numbers, action.values()))
     used = {name for columns in roles.values() for name in columns}
     direct = set(stored)
     indirect = tuple(name for name in names if name in used and name not in direct)
@@ -193,7 +212,7 @@ def infer_layout(
         _partners(pixels, roles, "obs", "observation", file),
         mask,
         next_mask,
-        kind == "discrete" or (not kind and all(map(cells.holds_whole_numbers, action.values()))),
+        kind == "discrete" or are_whole or len(possible) == len(action),
         options,
         deriver,
         tuple(sources),
@@ -202,6 +221,9 @@ def infer_layout(
         any(cells.holds_times(cells.unwrapped(tables[0][name])) for name in roles.get("time", ())),
         _mask_labels(mask, action) if options.rules > 1 else (),
         side_columns(tables, options, roles, ignored, file),
+        candidates,
+        named_choices,
+        possible if len(action) > 1 or named_choices else (),
     )
     _check_actions(layout, file)
     _check_derived(layout, file)
@@ -212,6 +234,8 @@ def _chosen(table: pa.Table, options: DataOptions, declared: Declared, file: str
     """The roles that the options settle, one way or the other."""
     chosen = paths.spelled_out(options.columns, table, file)
     chosen.pop("group", None)
+    if chosen.get("candidates") or options.action_features:
+        chosen.setdefault("mask", ())
     if options.one_step:
         chosen |= dict.fromkeys(_EPISODE_ROLES, ())
         if not (declared.columns.get("obs") or named_columns("obs", table.column_names)):
@@ -281,7 +305,7 @@ def _mask_labels(mask: tuple[Field, ...], action: dict[Field, pa.Array]) -> tupl
 
 def _check_actions(layout: ColumnLayout, file: str) -> None:
     text = [field for field in layout.action if field.categories is not None]
-    if text and layout.action_size > 1 and not layout.may_be_choices:
+    if text and layout.action_size > 1 and not (layout.may_be_choices or layout.options.rules > 1):
         raise InputError(
             f"{file}: the action has several columns, and {printable(text[0].name)} holds text "
             "where others are continuous. Name those to use with --column action=NAME."

@@ -48,6 +48,13 @@ def shifted_observations(layout: ColumnLayout) -> dict[tuple[str, int], list[int
 
 def check_shifts(layout: ColumnLayout) -> None:
     shifts, moved = shifted_columns(layout), shifted_roles(layout)
+    if layout.candidates and (
+        "action" in moved or {*layout.roles.get("candidates", ())} & {*shifts}
+    ):
+        raise InputError(
+            "--shift: a choice stays on the row that lists its candidates, so neither can be "
+            "shifted. Shift the observation and the reward the other way instead."
+        )
     # An end flag on a final observation already counts for the step before it.
     ends_early = 1 in (moved.get("action"), moved.get("reward"))
     for role in (*FLAG_ROLES, "episode", "step", "time", "next_obs", "next_mask"):

@@ -3,17 +3,26 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from dataclasses import field as with_default
 
 import numpy as np
 import pyarrow as pa
 
-from offbeat.core.spaces import Discrete, Field, Label, ObservationSpace, field_offsets
+from offbeat.core.spaces import (
+    CandidateSet,
+    Discrete,
+    Field,
+    Label,
+    ObservationSpace,
+    field_offsets,
+)
 from offbeat.datasets import limits
+from offbeat.datasets.columns import mixing, offering, ragged
 from offbeat.datasets.columns.decoder import Decoder, too_many_categories
 from offbeat.datasets.columns.layout import ColumnLayout
+from offbeat.datasets.columns.offering import in_natural_order as in_natural_order
 from offbeat.datasets.columns.rows import to_arrow, to_numpy
 from offbeat.datasets.columns.shifts import shifted_columns
-from offbeat.datasets.roles import natural
 from offbeat.errors import InputError, listing
 
 
@@ -23,15 +32,21 @@ class Vocabulary:
 
     observations: ObservationSpace
     choices: tuple[Discrete, ...]
+    mixed: dict[int, Discrete] = with_default(default_factory=dict)  # beside amounts, by entry
+    candidates: CandidateSet | None = None
 
     def identity(self) -> bytes:
         """What gives stored rows their meaning, in a form that no later release changes."""
         space = self.observations
         fields = [(f.name, f.shape, f.categories) for f in space.fields + space.images]
         marked = [space.filling.marked] if space.filling else []
-        return json.dumps([fields, [choice.labels for choice in self.choices], *marked]).encode()
+        added: list[object] = [(entry, choice.labels) for entry, choice in self.mixed.items()]
+        if self.candidates:
+            added += [(f.name, f.shape, f.categories) for f in self.candidates.fields]
+        labels = [choice.labels for choice in self.choices]
+        return json.dumps([fields, labels, *marked, *added]).encode()
 
-    def encode(self, table: pa.Table, run: Decoder) -> pa.Table:
+    def encode(self, table: pa.Table, run: Decoder, first_row: int = 0) -> pa.Table:
         """Replace a run's own codes with the log's, and give actions their stored type."""
         columns = dict(zip(table.column_names, table.columns, strict=True))
         fields = self.observations.fields
@@ -46,19 +61,29 @@ class Vocabulary:
             for name in {"obs", "next_obs"} & columns.keys():
                 columns[name] = to_arrow(filling.apply(to_numpy(columns[name])))
         action = to_numpy(columns["action"])
-        if not self.choices:
-            return pa.table(columns | {"action": to_arrow(action.astype(np.float32, copy=False))})
-        codes = []
-        for entry, (index, _) in enumerate(_entries(run.layout.action)):
-            labels, own = self.choices[entry].labels, run.vocabularies.get(("action", index))
-            if own is not None:
-                codes.append(recode(action[:, entry], list(own), labels))
-            else:
-                # Rows without a usable action hold a placeholder, which need not be a label.
-                last = max(len(labels) - 1, 0)
-                codes.append(np.searchsorted(labels, action[:, entry]).clip(0, last))
-        stored = codes[0] if len(codes) == 1 else np.stack(codes, axis=1)
+        if self.candidates and run.offers:
+            offers, own = ragged.offers_of(table), run.offers.vocabularies
+            values = offering.recoded(offers.values, own, self.candidates.features.vocabularies)
+            offers, stored = offering.in_stored_order(
+                replace(offers, values=values), action, first_row, bool(self.candidates.id_name)
+            )
+            columns[ragged.COLUMN] = ragged.offers_to_arrow(offers)
+        elif self.choices:
+            codes = [_codes(action, at, choice, run) for at, choice in enumerate(self.choices)]
+            stored = codes[0] if len(codes) == 1 else np.stack(codes, axis=1)
+        else:
+            stored = action.astype(np.float32, copy=bool(self.mixed))
+            for entry, choice in self.mixed.items():
+                stored[:, entry] = _codes(action, entry, choice, run)
         return pa.table(columns | {"action": to_arrow(stored)})
+
+
+def _codes(action: np.ndarray, entry: int, choice: Discrete, run: Decoder) -> np.ndarray:
+    index, _ = _entries(run.layout.action)[entry]
+    if (own := run.vocabularies.get(("action", index))) is not None:
+        return recode(action[:, entry], list(own), choice.labels)
+    # Rows without a usable action hold a placeholder, which need not be a label.
+    return np.searchsorted(choice.labels, action[:, entry]).clip(0, max(choice.size - 1, 0))
 
 
 def settle(
@@ -82,6 +107,8 @@ def settle(
     own = [name for name in observed if name not in shifted]
     derivation = layout.deriver.derivation(own) if layout.deriver else None
     observations = ObservationSpace(fields, layout.pixels, derivation=derivation)
+    if offers := [run.offers for run in runs if run.offers]:
+        return Vocabulary(observations, (), candidates=offering.settled_space(offers, source))
     names = listing(layout.roles["action"])
     has_text = any(field.categories is not None for field in layout.action)
     if kind == "continuous" and (has_text or layout.mask):
@@ -90,35 +117,47 @@ def settle(
     if layout.mask:
         masked = layout.mask_labels or tuple(range(layout.mask_size))
         return Vocabulary(observations, (Discrete(masked),))
-    are_whole = all(run.actions_written_whole for run in runs)
-    if not (has_text or kind == "discrete" or (kind is None and are_whole)):
-        return Vocabulary(observations, ())
+    watches = [run.choices for run in runs]
 
-    def labels(entry: int, index: int, field: Field) -> tuple[Label, ...]:
+    def choice(entry: int, index: int, field: Field) -> Discrete:
         if field.categories is not None:
-            return words("action", index, field)
+            return Discrete(words("action", index, field))
         seen = [run.action_values[entry] for run in runs if run.action_values]
-        values = sorted(set().union(*seen))
-        if not seen or len(values) > limits.CATEGORIES:
+        values = sorted(set().union(*seen)) if seen else mixing.values_of(entry, watches)
+        if not (seen or field in layout.possible_choices) or len(values) > limits.CATEGORIES:
             raise InputError(
                 f"{source}: a discrete action is at most {limits.CHOICES} choices among at most "
                 f"{limits.CATEGORIES:,} values, which the actions in {names} are not. "
                 "If they are continuous, pass --action-space continuous."
             )
         label_type = int if all(value.is_integer() for value in values) else float
-        return tuple(map(bool if field.boolean else label_type, values))
+        return Discrete(tuple(map(bool if field.boolean else label_type, values)))
 
+    chosen = _choice_fields(layout, runs, kind)
     entries = enumerate(_entries(layout.action))
-    return Vocabulary(observations, tuple(Discrete(labels(at, *each)) for at, each in entries))
+    choices = {at: choice(at, index, field) for at, (index, field) in entries if field in chosen}
+    if len(chosen) == len(layout.action):
+        return Vocabulary(observations, tuple(choices.values()))
+    return Vocabulary(observations, (), choices)
+
+
+def _choice_fields(
+    layout: ColumnLayout, runs: Sequence[Decoder], kind: str | None
+) -> Sequence[Field]:
+    are_whole = all(run.actions_written_whole for run in runs) and not layout.named_choices
+    if kind == "discrete" or (kind is None and are_whole):
+        return layout.action
+    if not layout.possible_choices:
+        return layout.action * any(field.categories is not None for field in layout.action)
+    watches = [run.choices for run in runs]
+    return mixing.choice_fields(
+        layout.action, layout.possible_choices, layout.named_choices, watches
+    )
 
 
 def _entries(fields: tuple[Field, ...]) -> list[tuple[int, Field]]:
     """For each number of the fields laid end to end, its field and that field's position."""
     return [(index, field) for index, field in enumerate(fields) for _ in range(field.size)]
-
-
-def in_natural_order(words: set[str]) -> tuple[str, ...]:
-    return tuple(sorted(words, key=lambda word: (natural(word), word)))
 
 
 def recode(codes: np.ndarray, old: Sequence[Label], new: Sequence[Label]) -> np.ndarray:

@@ -41,7 +41,7 @@ class Watch:
         if layout.options.fills:
             for name in {"obs", "next_obs"} & columns.keys():
                 self.gaps |= (np.isnan(columns[name]) & sound[:, None]).any(axis=0)
-        if all(field.categories is None for field in layout.action):
+        if not layout.candidates and all(field.categories is None for field in layout.action):
             idle = np.flatnonzero(columns["action"][:, 0] == 0)
             idle = idle[~columns["action"][idle].any(axis=1)]
             flags[idle] |= rows.IDLE

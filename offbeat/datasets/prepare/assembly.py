@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.core.spec import Moments
-from offbeat.datasets.columns import rows
+from offbeat.datasets.columns import ragged, rows
 from offbeat.datasets.columns.keeping import KEPT, ROW
 from offbeat.datasets.columns.rows import episode_starts, has, misplaced_gaps, to_arrow, to_numpy
 from offbeat.datasets.options import KEEP_ALL, DataOptions
@@ -123,6 +123,10 @@ class Assembler:
         masks = self._masks() if "mask" in names else {}
         if masks:
             knows_next &= masks.get("next_mask", np.roll(masks["mask"], -1, axis=0)).any(axis=1)
+        if ragged.COLUMN in names:  # only the following row can say what is offered next
+            knows_next &= np.append(
+                ~self.starts[1:] & (ragged.counts_of(self.table)[1:] > 0), False
+            )
         transition = self.acted & (knows_next | terminated)
         last_transitions = np.maximum(self.lasts - ~transition[self.lasts], self.begins)
         truncated[last_transitions] = ~terminates
@@ -175,7 +179,7 @@ class Assembler:
         for name in ("obs", "pixels"):
             if f"next_{name}" in names:
                 columns[f"next_{name}"] = self._filled_next(name)
-        for name in sorted({"log_propensity", "weight", "pixels"} & names):
+        for name in sorted({"log_propensity", "weight", "pixels", ragged.COLUMN} & names):
             columns[name] = self.table[name]
         for name, allowed in masks.items():  # an unused mask must still give a finite value
             columns[name] = to_arrow(allowed | ~allowed.any(axis=1, keepdims=True))

@@ -148,7 +148,8 @@ def scatter(buckets: Buckets, vocabulary: Vocabulary, task: tuple[Run, int, Plac
     Returns how many rows it leaves out, which are those that can have cut no episode.
     """
     (run, first_row, spill), bounds = task, buckets.bounds
-    table = buckets.reused.with_starts(_keyed(run, vocabulary.encode(run.read(), run.decoded)))
+    encoded = vocabulary.encode(run.read(), run.decoded, first_row)
+    table = buckets.reused.with_starts(_keyed(run, encoded))
     keys = _sort_keys(table, first_row, np.arange(run.rows))
     keys["order"][np.isin(keys["key"], buckets.reused.keys)] = 0
     if "episode_id" not in table.column_names:

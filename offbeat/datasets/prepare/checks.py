@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.core.spaces import Continuous, entry_names
+from offbeat.core.spaces import Continuous, Mixed, entry_names
 from offbeat.core.spec import Moments
 from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
+from offbeat.datasets.columns.mixing import FEW_CHOICES
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.spellings import MISSING, count_numbers, loosely
 from offbeat.datasets.columns.vocabulary import Vocabulary
@@ -31,7 +32,7 @@ from offbeat.errors import listing, printable
 
 _MANY_EPISODES = 3
 _MANY_NUMBERS = 3
-_FEW_VALUES, _FEW_CHOICES = 100, 10
+_FEW_VALUES = 100
 _LARGE_CELL = 1000
 _SPIKES_SHOWN = 5
 _SAYS_MISSING = re.compile(rf"NaN|not in most|'({MISSING})' is not a number", re.IGNORECASE)
@@ -101,9 +102,10 @@ def column_warnings(
             loosely_matching(name, [field.column, field.name]) for name in options.categorical
         )
     ]
-    for name, choice in zip(entry_names(layout.action), vocabulary.choices, strict=False):
+    names = entry_names(layout.action)
+    for entry, choice in (vocabulary.mixed or dict(enumerate(vocabulary.choices))).items():
         if all(isinstance(label, str) for label in choice.labels):
-            texts.append((name, tuple(map(str, choice.labels))))
+            texts.append((names[entry], tuple(map(str, choice.labels))))
     for name, words in texts:
         if twins := _spelling_twins(words or ()):
             yield (
@@ -257,12 +259,14 @@ def value_warnings(summary: Summary, layout: ColumnLayout, locator: Locator) -> 
         moments = getattr(summary.statistics, role)
         constant = np.flatnonzero(np.equal(moments.low, moments.high))
         constant = constant[constant < len(names[role])]  # not the marks of missing values
+        if role == "action" and layout.candidates:
+            continue
         if len(constant) and moments.count > 1:
             yield f"Constant {noun} columns: {listing(names[role][at] for at in constant)}."
 
 
 def shape_warnings(summary: Summary, layout: ColumnLayout) -> Iterator[str]:
-    if _is_one_hot(summary):
+    if _is_one_hot(summary) and not layout.candidates:
         column = printable(layout.action[0].name)
         yield (
             "The actions look one-hot, but each number is taken as an action of its own, so a "
@@ -278,34 +282,39 @@ def shape_warnings(summary: Summary, layout: ColumnLayout) -> Iterator[str]:
 
 
 def whole_action_warnings(
-    values: set[float], summary: Summary, layout: ColumnLayout
+    values: set[float], summary: Summary, layout: ColumnLayout, space: Continuous | None = None
 ) -> Iterator[str]:
     """For continuous actions. `values` are all that they take, if they may be choices."""
     if layout.options.action_space is not None:
         return
-    if 0 < len(values) <= _FEW_VALUES and all(map(float.is_integer, values)):
+    entries = [choice.entry for choice in space.choices] if isinstance(space, Mixed) else []
+    if not entries and 0 < len(values) <= _FEW_VALUES and all(map(float.is_integer, values)):
         yield (
             f"The actions ({listing(sorted(values), 5)}) are whole numbers written as floats, and "
             "are taken as continuous. If they are choices, pass --action-space discrete."
         )
         return
-    sample = np.concatenate(summary.action_samples)
-    taken = {
-        name: np.unique(each)
-        for name, each in zip(entry_names(layout.action), sample.T, strict=False)
+    sample, names = np.concatenate(summary.action_samples), entry_names(layout.action)
+    few = {
+        entry: seen
+        for entry, seen in enumerate(map(np.unique, sample.T))
+        if 1 < len(seen) <= min(FEW_CHOICES, len(sample) / 4) and (seen == seen.round()).all()
     }
-    choices = [
-        f"{printable(name)} ({listing(seen.astype(int), 5)})"
-        for name, seen in taken.items()
-        if 1 < len(seen) <= min(_FEW_CHOICES, len(sample) / 4) and (seen == seen.round()).all()
-    ]
-    if choices and not _is_one_hot(summary):
-        yield (
-            f"The action has only a few whole numbers in {listing(choices, 4, 200)}, but all of it "
-            "is taken as continuous, so a policy may answer with numbers between them. Round those "
-            "when acting, or choose the columns with --column action=NAME. --action-space "
-            "continuous ends this warning."
-        )
+    are_open = [entry for entry in few if entry not in entries and not layout.named_choices]
+    if not are_open or _is_one_hot(summary):
+        return
+    fields = [field for field in layout.action for _ in range(field.size)]
+    shown = [f"{printable(names[at])} ({listing(few[at].astype(int), 5)})" for at in are_open]
+    mend = "Round those when acting, or give each a column of its own with --derive and pass "
+    flag = "--categorical NAME"
+    if all(fields[entry].size == 1 for entry in are_open):
+        named = dict.fromkeys(fields[entry].name for entry in sorted(entries + are_open))
+        mend, flag = "If they are choices, pass ", as_flags({"categorical": tuple(named)})
+    yield (
+        f"The action has only a few whole numbers in {listing(shown, 4, 200)}, but they are "
+        "written as floats and taken as continuous, so a policy may answer with numbers between "
+        f"them. {mend}{printable(flag, 200)}. --action-space continuous ends this warning."
+    )
 
 
 def _is_one_hot(summary: Summary) -> bool:

@@ -12,12 +12,21 @@ import numpy as np
 from offbeat._moved import formerly_here
 from offbeat.core.preprocessing import Fences
 from offbeat.core.provenance import FileRows
-from offbeat.core.spaces import ActionSpace, Continuous, Discrete, Field, space_of_choices
+from offbeat.core.spaces import (
+    ActionSpace,
+    Continuous,
+    Discrete,
+    Field,
+    field_offsets,
+    space_of_choices,
+)
+from offbeat.datasets.columns.candidate_layout import Positions
 from offbeat.datasets.columns.layout import FILE_COLUMN
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.vocabulary import Vocabulary, settle
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.prepare import checks
+from offbeat.datasets.prepare import action_checks, checks
+from offbeat.datasets.prepare.action_figures import candidate_set, mixed_space
 from offbeat.datasets.prepare.buckets import plan_buckets, scatter
 from offbeat.datasets.prepare.dirty_values import Spikes, find_filling, find_spikes
 from offbeat.datasets.prepare.editing import AS_ZEROS, BY_WHERE, edits_for
@@ -94,6 +103,8 @@ class Preparation:
     def _attempt(self, out: Place, scratch: Place, fingerprint: str) -> Manifest:
         layout, reading = self.layout, self._reading
         self._check(of_first_rows(layout, reading.sample, reading.file))
+        if layout.candidates:
+            self._check(findings.first_position(layout, layout.candidates.positions, False))
         on_ray = self._on_ray(sum(piece.part.size for piece in self.pieces))
         tasks = list(enumerate(group_pieces(self.pieces)))
         staged = map_items(partial(stage, layout, scratch), tasks, on_ray=on_ray)
@@ -106,9 +117,13 @@ class Preparation:
         ]
         self._check(findings.late_texts(layout, watches))
         self._check(findings.unknown_rewards(layout, faults))
+        offers = [run.decoded.offers for run in runs if run.decoded.offers]
+        positions = sum((each.positions for each in offers), Positions())
+        self._check(findings.first_position(layout, positions, True))
         if faults and self.options.on_bad_rows == "error":
             bad_rows = sum(run.decoded.bad_rows for run in runs)
-            raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults))
+            hint = action_checks.hint(layout, faults, [run.decoded for run in runs])
+            raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults) + hint)
         tails = find_tails(runs, locator)
         self._check(findings.zero_rows(layout, tails, locator.rows))
         if self.options.zero_rows == "drop":
@@ -136,6 +151,7 @@ class Preparation:
             *checks.column_warnings(layout, vocabulary, self.options),
             *checks.role_warnings(layout, self.declared, summary),
             *checks.spike_warnings(spikes, layout, locator),
+            *action_checks.candidate_warnings(layout, actions, summary.offered, offers),
             *self._warnings(summary, runs, locator, faults, actions),
         )
         roles = {
@@ -164,7 +180,7 @@ class Preparation:
             ),
             statistics=summary.statistics,
             weight_sum=summary.weight_sum if "weight" in layout.roles else None,
-            profile=profile(summary, vocabulary.choices),
+            profile=profile(summary, vocabulary.choices or [*vocabulary.mixed.values()]),
             warnings=warnings,
             shards=tuple(summary.shards),
             mask_fields=layout.mask,
@@ -198,9 +214,13 @@ class Preparation:
         """A rare large action or reward may well be real, so those need more to count."""
         layout = self.layout
         rewards = tuple(map(Field, layout.roles.get("reward", ())))
+        action = tuple(  # a choice, like a category, has no spikes
+            replace(field, categories=()) if at in vocabulary.mixed else field
+            for field, at in zip(layout.action, field_offsets(layout.action), strict=True)
+        )
         columns = {
             "obs": layout.obs,
-            "action": () if vocabulary.choices else layout.action,
+            "action": () if vocabulary.choices or layout.candidates else action,
             "reward": rewards,
         }
         found = {
@@ -220,19 +240,21 @@ class Preparation:
         if self.options.normalized_actions and found.choices:
             raise InputError(f"{self.name}: --normalized-actions needs continuous actions.")
         filling = find_filling(runs, self.layout, self.name)
-        return Vocabulary(
-            replace(found.observations, filling=filling), self._choices or found.choices
-        )
+        found = replace(found, observations=replace(found.observations, filling=filling))
+        if self._choices and found.mixed:
+            return replace(found, mixed=dict(zip(found.mixed, self._choices, strict=True)))
+        return replace(found, choices=self._choices or found.choices)
 
     def _drop_placeholder_labels(self, vocabulary: Vocabulary, summary: Summary) -> None:
         """An action that only the rows which an edit removed had taken is not one to choose."""
         options, counts = self.options, summary.tally.action_counts
+        choices = vocabulary.choices or tuple(vocabulary.mixed.values())
         taken = tuple(
             Discrete(tuple(label for code, label in enumerate(choice.labels) if counts[part, code]))
-            for part, choice in enumerate(vocabulary.choices)
+            for part, choice in enumerate(choices)
         )
         is_edited = options.shift or "drop" in (options.reset_rows, options.zero_rows)
-        if is_edited and taken != vocabulary.choices and not self.layout.mask and not self._choices:
+        if is_edited and taken != choices and not self.layout.mask and not self._choices:
             self._choices = taken
             raise _ReadAgain
 
@@ -246,7 +268,11 @@ class Preparation:
         scratch: Place,
     ) -> Summary:
         layout, options = self.layout, self.options
-        on_ray = self._on_ray(locator.rows * layout.row_bytes)
+        row_bytes = layout.row_bytes
+        if layout.candidates:
+            count = sum(run.decoded.offers.count for run in runs if run.decoded.offers)
+            row_bytes += count * layout.candidates.item_bytes // locator.rows
+        on_ray = self._on_ray(locator.rows * row_bytes)
         can_rejoin = options.chain == "rejoin" and "next_obs" in layout.roles
         is_rejoined = can_rejoin and rejoin(runs, vocabulary)
         roles = tuple(
@@ -255,7 +281,7 @@ class Preparation:
         has_steps = "step" in roles
         if "episode" not in roles and not is_rejoined:
             self._came_in_order = number_episodes(runs, layout, options)
-        bucket_rows = max(1, SHARD_BYTES // layout.row_bytes)
+        bucket_rows = max(1, SHARD_BYTES // row_bytes)
         buckets = plan_buckets(runs, locator.run_first_rows, bucket_rows, steps_restart=has_steps)
         spilling = list(zip(runs, locator.run_first_rows, buckets.spills, strict=True))
         gone = sum(map_items(partial(scatter, buckets, vocabulary), spilling, on_ray=on_ray))
@@ -270,6 +296,7 @@ class Preparation:
         write = ShardWriter(buckets, options, has_steps, scratch, out, roles, edits, fences)
         firsts = np.array(locator.file_first_rows)
         write = replace(write, groups_pieces=self._groups_pieces(), file_first_rows=firsts)
+        write = replace(write, choice_entries=tuple(vocabulary.mixed))
         tasks = [(bucket, seams.get(bucket)) for bucket in range(len(buckets))]
         for summary in map_items(write, tasks, on_ray=on_ray):
             total.absorb(summary)
@@ -338,12 +365,14 @@ class Preparation:
     def _action_space(self, vocabulary: Vocabulary, summary: Summary) -> ActionSpace:
         if vocabulary.choices:
             return space_of_choices(vocabulary.choices)
+        if vocabulary.candidates and self.layout.candidates:
+            return candidate_set(vocabulary.candidates, self.layout.candidates, summary.offered)
         fields, seen = self.layout.action, summary.statistics.action
         shape = fields[0].shape if len(fields) == 1 else (self.layout.action_size,)
         space = Continuous(shape, seen.low, seen.high)
         if self.declared.action_bounds and len(self.declared.action_bounds[0]) == space.size:
-            return space.with_bounds(*self.declared.action_bounds)
-        return space
+            space = space.with_bounds(*self.declared.action_bounds)
+        return mixed_space(space, vocabulary.mixed, summary.ranges) if vocabulary.mixed else space
 
     def _warnings(
         self,
@@ -378,7 +407,7 @@ class Preparation:
         if isinstance(actions, Continuous):
             yield from checks.bounds_warnings(summary.statistics.action, actions, "the file")
             values = set().union(*(seen for run in runs for seen in run.decoded.action_values))
-            yield from checks.whole_action_warnings(values, summary, layout)
+            yield from checks.whole_action_warnings(values, summary, layout, actions)
 
     def _reads_files_as_one(self) -> bool:
         roles, options = self.layout.roles, self.options

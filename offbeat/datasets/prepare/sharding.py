@@ -11,9 +11,11 @@ import pyarrow as pa
 from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.spaces import Discrete
 from offbeat.core.spec import Moments, Statistics, floats
+from offbeat.datasets.columns import ragged
 from offbeat.datasets.columns.keeping import KEPT
 from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.prepare.action_figures import Offered, Ranges, joined_ranges, ranges_of
 from offbeat.datasets.prepare.assembly import Assembler, Tally
 from offbeat.datasets.prepare.buckets import Buckets
 from offbeat.datasets.prepare.editing import Edit, edited
@@ -76,6 +78,8 @@ class Summary:
     action_samples: list[np.ndarray] = field(default_factory=list)
     decisions: list[bytes] = field(default_factory=list)
     places: np.ndarray | int = 0  # two checksums for each file, as `FileRows` has them
+    offered: Offered = field(default_factory=Offered)
+    ranges: Ranges = field(default_factory=dict)
 
     def absorb(self, other: "Summary") -> None:
         self.tally += other.tally
@@ -85,6 +89,8 @@ class Summary:
         self.digests += other.digests
         self.decisions += other.decisions
         self.places = self.places + other.places
+        self.offered += other.offered
+        self.ranges = joined_ranges(self.ranges, other.ranges)
         for role, outlier in other.outliers.items():
             self.outliers[role] = max(outlier, self.outliers.get(role, outlier))
         # Episodes are in hash order, so the first ones are a fair sample.
@@ -104,6 +110,7 @@ class ShardWriter:
     fences: Mapping[str, Fences] = field(default_factory=dict)  # for obs and action
     groups_pieces: bool = False
     file_first_rows: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    choice_entries: tuple[int, ...] = ()  # of a mixed action
 
     def __call__(self, task: tuple[int, Seam | None]) -> Summary:
         bucket, seam = task
@@ -127,15 +134,11 @@ class ShardWriter:
 
         trained, action = trained_rows(shard), to_numpy(shard["action"])
         summary.statistics, summary.weight_sum = measure(shard, trained, self.fences)
-        decisions = action[to_numpy(shard["has_action"]) & ~to_numpy(shard["overlap"])]
-        if action.dtype.kind == "i":
-            for part, codes in enumerate(np.atleast_2d(decisions.T)):
-                counts = enumerate(np.bincount(codes).tolist())
-                summary.tally.action_counts.update({(part, code): n for code, n in counts})
+        acted = to_numpy(shard["has_action"]) & ~to_numpy(shard["overlap"])
+        if ragged.COLUMN in shard.column_names:
+            summary.offered = Offered.of(ragged.offers_of(shard), action, acted)
         else:
-            stride = 1 + len(decisions) * len(self.buckets) // SAMPLE_SIZE
-            sample = fenced(decisions[::stride], self.fences.get("action", ()))
-            summary.action_samples = [sample[:, :HISTOGRAM_DIMENSIONS].copy()]
+            self._note_decisions(summary, action[acted])
         for role in ("obs", "action", "reward"):
             values = fenced(to_numpy(shard[role]), self.fences.get(role, ()))
             if values.dtype.kind == "f" and (found := find_outlier(values, assembled.source_rows)):
@@ -151,6 +154,18 @@ class ShardWriter:
         digests = _digests(shard, has_groups)
         summary.digests, summary.decisions = [list(digests.values())[-1]], [digests["action"]]
         return summary
+
+    def _note_decisions(self, summary: Summary, decisions: np.ndarray) -> None:
+        choices = np.atleast_2d(decisions.T)
+        if decisions.dtype.kind == "f":
+            decisions = fenced(decisions, self.fences.get("action", ()))
+            stride = 1 + len(decisions) * len(self.buckets) // SAMPLE_SIZE
+            summary.action_samples = [decisions[::stride, :HISTOGRAM_DIMENSIONS].copy()]
+            summary.ranges = ranges_of(decisions, self.choice_entries)
+            choices = choices[list(self.choice_entries)].astype(np.int64)
+        for part, codes in enumerate(choices):
+            counts = enumerate(np.bincount(codes).tolist())
+            summary.tally.action_counts.update({(part, code): n for code, n in counts})
 
 
 def _places(shard: pa.Table, unit: str, rows: np.ndarray, first_rows: np.ndarray) -> np.ndarray:
@@ -170,9 +185,17 @@ def _digests(shard: pa.Table, has_groups: bool) -> dict[str, bytes]:
     digest, left_out, found = hashlib.sha256(), ("episode_id", "group" * has_groups), {}
     for name in shard.column_names:
         if name not in left_out and not name.startswith(KEPT):
-            digest.update(np.ascontiguousarray(to_numpy(shard[name])).data)
+            for values in _arrays(shard, name):
+                digest.update(np.ascontiguousarray(values).ravel().data)
             found[name] = digest.digest()
     return found
+
+
+def _arrays(shard: pa.Table, name: str) -> tuple[np.ndarray, ...]:
+    if name != ragged.COLUMN:
+        return (to_numpy(shard[name]),)
+    offers = ragged.offers_of(shard)
+    return offers.counts, offers.values
 
 
 def profile(summary: Summary, choices: Sequence[Discrete]) -> Profile:
@@ -192,6 +215,7 @@ def profile(summary: Summary, choices: Sequence[Discrete]) -> Profile:
             for code in range(choice.size)
         ),
         action_histograms=tuple(map(_histogram, actions)),
+        candidate_counts=tuple(sorted(summary.offered.lengths.items())),
     )
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pyarrow as pa
 
+from offbeat.datasets.columns import offering
 from offbeat.datasets.columns.decoder import Decoder
 from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout, find_column
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, Fault
@@ -96,19 +98,19 @@ def stage(layout: ColumnLayout, scratch: Place, task: tuple[int, list[Piece]]) -
     with ExitStack() as open_files:
         for piece in pieces:
             name = piece.part.file.name
-            for table in piece.tables(layout):
+            for table, kept, said in _shaped(layout, piece):
                 if is_new := size >= 2 * PART_BYTES:
                     open_files.close()
                     runs.append(Run(scratch / f"run-{number}-{len(runs)}", Decoder(layout), []))
                 with decoding(name, piece.reader.name):
-                    decoded = _decoded(runs[-1].decoded, table, piece.part.file)
+                    decoded = runs[-1].decoded.decode(table, name, kept)
                 if is_new:
                     file = open_files.enter_context(runs[-1].place.writer())
                     writer = open_files.enter_context(pa.ipc.new_file(file, decoded.schema))
                     size = 0
                 writer.write(decoded)
                 runs[-1].files.append((name, len(table)))
-                runs[-1].warnings.update(warnings_in(table))
+                runs[-1].warnings.update(said)
                 size += decoded.nbytes
     return runs
 
@@ -118,13 +120,22 @@ def warnings_in(table: pa.Table) -> list[str]:
     return [printable(said.decode(errors="replace"), 1000)] if said else []
 
 
-def _decoded(decoder: Decoder, table: pa.Table, file: SourceFile) -> pa.Table:
-    layout, kept = decoder.layout, None
-    if layout.deriver:
-        table, kept = layout.deriver.apply(table, file.name)
-    if layout.options.episode_per_file:
-        table = table.append_column(FILE_COLUMN, pa.repeat(file.label or "0", len(table)))
-    return decoder.decode(layout.shaped(table), file.name, kept)
+def _shaped(
+    layout: ColumnLayout, piece: Piece
+) -> Iterator[tuple[pa.Table, np.ndarray | None, list[str]]]:
+    """Tables that are ready to decode, the rows that --where keeps, and the reader's warnings."""
+    file = piece.part.file
+    for stored in piece.tables(layout):
+        with decoding(file.name, piece.reader.name):
+            table, kept = (
+                layout.deriver.apply(stored, file.name) if layout.deriver else (stored, None)
+            )
+            if layout.options.episode_per_file:
+                table = table.append_column(FILE_COLUMN, pa.repeat(file.label or "0", len(table)))
+            table = layout.shaped(table)
+            spans = offering.spans(layout.candidates, table) if layout.candidates else [slice(None)]
+        for span in spans:
+            yield table[span], None if kept is None else kept[span], warnings_in(stored)
 
 
 class Locator:

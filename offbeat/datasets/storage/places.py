@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-from urllib.parse import parse_qs, urlencode
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
 from offbeat.core.uris import public_uri
+from offbeat.datasets.readers.filesystems import located
 from offbeat.errors import InputError
 
 
@@ -24,15 +24,7 @@ class Place:
 
     @classmethod
     def parse(cls, text: str | os.PathLike[str]) -> Self:
-        text = os.fspath(text)
-        if "://" not in text:
-            return cls(pafs.LocalFileSystem(), Path(text).expanduser().resolve().as_posix(), text)
-        name = public_uri(text)
-        try:
-            filesystem, path = pafs.FileSystem.from_uri(_self_contained(text))
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{name}: {str(error).replace(text, name)}") from None
-        return cls(filesystem, path.rstrip("/"), name)
+        return cls(*located(os.fspath(text)))
 
     def __truediv__(self, child: str) -> "Place":
         return Place(self.filesystem, f"{self.path}/{child}", f"{self.name.rstrip('/')}/{child}")
@@ -103,25 +95,6 @@ class Place:
             file.write(content)
         if self.is_local:
             self.filesystem.move(draft.path, self.path)
-
-
-def _self_contained(uri: str) -> str:
-    """Keeps an S3 client whose server and keys are given from asking Amazon about either.
-
-    Without an endpoint Arrow looks the bucket's region up, and the AWS library asks EC2's metadata
-    address for defaults unless the environment, which Ray's workers inherit, forbids it.
-    """
-    address, _, query = uri.partition("?")
-    if not address.startswith("s3://"):
-        return uri
-    if "endpoint_override" not in parse_qs(query):
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        if not endpoint:
-            return uri
-        query = "&".join(filter(None, [query, urlencode({"endpoint_override": endpoint})]))
-    if os.environ.get("AWS_ACCESS_KEY_ID") or public_uri(address) != address:
-        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-    return f"{address}?{query}"
 
 
 def absolute_name(source: str) -> str:

@@ -14,6 +14,7 @@ from offbeat.core.preprocessing import Fences, fenced
 from offbeat.core.provenance import FileRows
 from offbeat.core.spaces import OBSERVATION_PARTS, ActionSpace, Field, ObservationSpace, parts_of
 from offbeat.core.spec import Moments, Statistics
+from offbeat.datasets.columns import ragged
 from offbeat.datasets.columns.keeping import KEPT, Kind
 from offbeat.datasets.columns.rows import to_numpy
 from offbeat.datasets.options import DataOptions
@@ -76,8 +77,9 @@ class Profile:
     lengths: Moments
     return_histogram: Histogram
     length_histogram: Histogram
-    action_counts: tuple[int, ...]  # one a label of each choice, if the actions are discrete
+    action_counts: tuple[int, ...]  # one a label of each choice, of a discrete or mixed action
     action_histograms: tuple[Histogram, ...]  # one a dimension, if they are continuous
+    candidate_counts: tuple[tuple[int, int], ...] = ()  # a list's length, and the rows that have it
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ def log_name(sources: tuple[str, ...]) -> str:
     return listing(sources, most=3, width=300)
 
 
-MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 3, Manifest, oldest=1)
+MANIFEST_FORMAT = DocumentFormat("offbeat prepared store", 4, Manifest, oldest=1)
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ def read_shard(place: Place, kept: Container[str] | None = None) -> pa.Table:
 
 def to_episodes(shard: pa.Table) -> Episodes:
     columns = {
-        name: to_numpy(shard[name]) for name in _TRAINING_COLUMNS if name in shard.schema.names
+        name: _values(shard, name) for name in _TRAINING_COLUMNS if name in shard.schema.names
     }
     step, transition, has_action, overlap = (
         to_numpy(shard[name]) for name in ("step", "transition", "has_action", "overlap")
@@ -211,6 +213,12 @@ def to_episodes(shard: pa.Table) -> Episodes:
         if name in columns and f"next_{name}" not in columns:
             columns[f"next_{name}"] = columns[name].take(following, axis=0)
     return Episodes(columns, starts, step, transition, has_action, overlap, transition & ~overlap)
+
+
+def _values(shard: pa.Table, name: str) -> np.ndarray:
+    if name == ragged.COLUMN:
+        return ragged.with_placeholders(ragged.offers_of(shard)).cells()
+    return to_numpy(shard[name])
 
 
 def trained_rows(shard: pa.Table) -> np.ndarray:

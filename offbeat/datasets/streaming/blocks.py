@@ -9,13 +9,24 @@ from math import ceil
 import numpy as np
 
 from offbeat.core import spaces
+from offbeat.core.offers import Offers
 from offbeat.core.provenance import Holdout
-from offbeat.core.spaces import ActionSpace, Continuous, Discrete, Field, Label, ObservationSpace
+from offbeat.core.spaces import (
+    ActionSpace,
+    CandidateSet,
+    Continuous,
+    Field,
+    Label,
+    Mixed,
+    ObservationSpace,
+)
 from offbeat.core.spec import DataSpec, floats
+from offbeat.datasets.columns.offering import recoded
 from offbeat.datasets.columns.vocabulary import in_natural_order, recode
 from offbeat.datasets.prepare.seams import OVERLAP
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import PreparedStore, read_shard, to_episodes
+from offbeat.datasets.streaming.joining import joined_candidates, joined_choice, joined_mixed
 from offbeat.datasets.streaming.split import Census, Split
 from offbeat.errors import InputError, listing
 from offbeat.prelearners.episodes import Episodes, Tail
@@ -27,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _NO_HOLDOUT = Holdout()
 Relabelling = tuple[Sequence[Label], Sequence[Label]]  # a log's labels, and the dataset's
+Vocabularies = dict[int, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,11 @@ class Conformance:
     """How one log's codes and weights become those of the dataset that it is part of."""
 
     categories: Mapping[int, Relabelling]  # by position in the observation
-    actions: Mapping[int, Relabelling]  # by choice
+    actions: Mapping[int, Relabelling]  # by entry
     weight: float | None  # a factor on its rows' weights; None when all rows count alike
     lacks_propensities: bool  # although another log of the dataset has them
     refilling: Refilling | None = None
+    candidates: tuple[Vocabularies, Vocabularies] | None = None  # the log's, and the dataset's
 
     def apply(self, episodes: Episodes) -> Episodes:
         changed = {}
@@ -50,6 +63,11 @@ class Conformance:
             choices = np.atleast_2d(changed["action"].T)
             for position, labels in self.actions.items():
                 choices[position] = recode(choices[position], *labels)
+        if self.candidates and len(episodes):
+            for name in ("candidates", "next_candidates"):
+                offers = Offers.of(episodes[name])
+                values = recoded(offers.values, *self.candidates)
+                changed[name] = Offers(values, offers.counts).cells()
         if self.weight is not None:
             own = episodes.columns.get("weight", np.ones(len(episodes), np.float32))
             changed["weight"] = own * np.float32(self.weight)
@@ -161,14 +179,16 @@ def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSp
     """The first log's spaces, widened to hold the categories and actions of all."""
     first = members[0].store.manifest
     observations, actions = first.observations, first.actions
+    seen = first.accounting.transitions
     for member in members[1:]:
-        manifest = member.store.manifest
+        manifest, rows = member.store.manifest, member.store.manifest.accounting.transitions
         try:
             masks = first.mask_fields, manifest.mask_fields
             if any(masks) and not (all(masks) and manifest.actions == actions):
                 raise ValueError("their action masks differ")
             observations = _joined_observations(observations, manifest.observations)
-            actions = _joined_actions(actions, manifest.actions)
+            actions = _joined_actions(actions, manifest.actions, seen / (seen + rows))
+            seen += rows
         except ValueError as error:
             raise InputError(f"{first.name} and {member.name} cannot be mixed: {error}.") from None
     return observations, actions
@@ -176,7 +196,7 @@ def common_spaces(members: Sequence[Member]) -> tuple[ObservationSpace, ActionSp
 
 def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list[Block]:
     blocks, any_propensities = [], any(member.has_propensities for member in members)
-    vocabularies, choices = spec.observations.vocabularies, spaces.choices_of(spec.actions)
+    vocabularies, choices = spec.observations.vocabularies, _labels(spec.actions)
     for member in members:
         manifest = member.store.manifest
         categories = {
@@ -184,8 +204,8 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
             for position, own in manifest.observations.vocabularies.items()
             if own != vocabularies[position]
         }
-        pairs = enumerate(zip(spaces.choices_of(manifest.actions), choices, strict=True))
-        labels = {at: (own.labels, all_.labels) for at, (own, all_) in pairs if own != all_}
+        own_labels = _labels(manifest.actions).items()
+        labels = {at: (own, choices[at]) for at, own in own_labels if own != choices.get(at, own)}
         weight = None
         if len(members) > 1 or manifest.weight_sum is not None:
             # Weights average 1 over the training rows, and each log's add up to its share.
@@ -193,12 +213,29 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
             weight = share * spec.statistics.transitions / member.census.weight_sum
         lacks_propensities = any_propensities and not member.has_propensities
         refilling = _refilling(manifest.observations, spec.observations)
-        conformance = Conformance(categories, labels, weight, lacks_propensities, refilling)
+        words = _candidate_words(manifest.actions, spec.actions)
+        conformance = Conformance(categories, labels, weight, lacks_propensities, refilling, words)
         shards = zip(member.store.shards, manifest.shards, member.census.transitions, strict=True)
         for place, info, training in shards:
             count = info.transitions - training if held_out else training
             blocks.append(Block(place, count, info.goes_on, member.split, held_out, conformance))
     return blocks
+
+
+def _labels(space: ActionSpace) -> dict[int, tuple[Label, ...]]:
+    if isinstance(space, Mixed):
+        return {choice.entry: choice.labels for choice in space.choices}
+    choices = () if isinstance(space, CandidateSet) else spaces.choices_of(space)
+    return {entry: choice.labels for entry, choice in enumerate(choices)}
+
+
+def _candidate_words(
+    own: ActionSpace, wanted: ActionSpace
+) -> tuple[Vocabularies, Vocabularies] | None:
+    if not (isinstance(own, CandidateSet) and isinstance(wanted, CandidateSet)):
+        return None
+    old, new = own.features.vocabularies, wanted.features.vocabularies
+    return None if old == new else (old, new)
 
 
 def _refilling(own: ObservationSpace, wanted: ObservationSpace) -> Refilling | None:
@@ -233,17 +270,21 @@ def _joined_observations(first: ObservationSpace, other: ObservationSpace) -> Ob
     return replace(first, fields=fields, filling=first.filling or other.filling)
 
 
-def _joined_choice(first: Discrete, other: Discrete) -> Discrete:
-    if isinstance(first.labels[0], str) != isinstance(other.labels[0], str):
-        raise ValueError("one's actions are text, and the other's numbers")
-    return Discrete(tuple(sorted({*first.labels, *other.labels})))
-
-
-def _joined_actions(first: ActionSpace, other: ActionSpace) -> ActionSpace:
+def _joined_actions(first: ActionSpace, other: ActionSpace, share: float) -> ActionSpace:
+    """`share` is the first's, of their rows."""
+    if isinstance(first, CandidateSet) and isinstance(other, CandidateSet):
+        return joined_candidates(first, other, share)
     own, others = spaces.choices_of(first), spaces.choices_of(other)
-    if own and len(own) == len(others):
-        return spaces.space_of_choices(list(map(_joined_choice, own, others)))
+    if own and len(own) == len(others) and first.kind == other.kind:
+        return spaces.space_of_choices(list(map(joined_choice, own, others)))
     if isinstance(first, Continuous) and isinstance(other, Continuous) and first.size == other.size:
+        if _labels(first).keys() != _labels(other).keys():
+            raise ValueError(
+                f"their actions differ ({first}, against {other}). Name the choices with "
+                "--categorical NAME, or pass --action-space continuous"
+            )
         low, high = np.minimum(first.low, other.low), np.maximum(first.high, other.high)
+        if isinstance(first, Mixed) and isinstance(other, Mixed):
+            return joined_mixed(replace(first, low=floats(low), high=floats(high)), other)
         return replace(first, low=floats(low), high=floats(high))
     raise ValueError(f"their actions differ ({first}, against {other})")

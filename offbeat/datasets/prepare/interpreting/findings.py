@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offbeat.datasets.columns import cells, rows
+from offbeat.datasets.columns.candidate_layout import Positions
 from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
 from offbeat.datasets.columns.rows import Fault
 from offbeat.datasets.columns.watching import Watch
@@ -58,6 +59,22 @@ def late_texts(layout: ColumnLayout, watches: Sequence[Watch]) -> Iterator[Findi
     if names := sorted(set().union(*(watch.late_texts for watch in watches))):
         cause = f"{listing(names)} is empty in the first rows, and later holds text"
         yield Finding(cause, {"categorical": (*layout.options.categorical, *names)}, True)
+
+
+def first_position(layout: ColumnLayout, seen: Positions, is_all: bool) -> Iterator[Finding]:
+    """Whether places among candidates count from 0 or 1. `is_all` if every row has been seen."""
+    candidates, name = layout.candidates, printable(layout.action[0].column)
+    if not candidates or candidates.space.id_name or layout.options.first_position is not None:
+        return
+    cause = f"{name} is taken as a position among the candidates, and"
+    if seen.zeros and (not seen.lengths or (is_all and seen.zeros >= seen.lengths)):
+        yield Finding(f"{cause} is 0 at times", {"first_position": 0}, is_settled=True)
+    elif seen.lengths and (not seen.zeros or is_all):
+        cause = f"{cause} reaches the length of its list"
+        yield Finding(cause, {"first_position": 1}, is_settled=True)
+    elif is_all:
+        cause = f"{cause} counted from 0, but it is never 0, so it may count from 1"
+        yield Finding(cause, {"first_position": 1})
 
 
 def unknown_rewards(layout: ColumnLayout, faults: Sequence[Fault]) -> Iterator[Finding]:
