@@ -19,6 +19,9 @@ REQUIREMENTS = {
     "torchrl": (_TORCH, "torchrl"),
     "jax": ("jax", "optax"),
     "rllib": (_TORCH, "ray[rllib]==2.61.0", "psutil"),
+    "vw": ("vowpalwabbit==9.11.9", "pandas", "pyarrow"),
+    "econml": ("econml==0.17.0", "pandas", "pyarrow"),
+    "lightgbm": ("lightgbm==4.7.0", "pandas", "pyarrow"),
 }
 
 
