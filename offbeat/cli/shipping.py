@@ -8,22 +8,60 @@ import click
 from click import option
 
 import offbeat
-from offbeat.cli.options import COUNT, PORT, data_options, json_option, show, take_data_options
+from offbeat.cli.options import (
+    COUNT,
+    PORT,
+    SEED,
+    data_options,
+    json_option,
+    show,
+    take_data_options,
+)
+from offbeat.errors import InputError
+
+_explore = option(
+    "--explore",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    metavar="SHARE",
+    help="Take this share of decisions at random, and give the propensities.",
+)
+_sample = option("--sample", is_flag=True, help="Sample actions, and give their propensities.")
+_items = option("--action-features", "items", metavar="FILE", help="A newer table of the items.")
+
+
+def _policy(run: str, items: str | None) -> Any:
+    policy = offbeat.load_policy(run)
+    if not items:
+        return policy
+    from offbeat.deployment.tables import with_items
+
+    return with_items(policy, items)
+
+
+def _axes(shape: list[int | None]) -> list[str]:
+    return ["batch", *("places" if size is None else str(size) for size in shape[1:])]
+
+
+def _refuse_both(sample: bool, explore: float) -> None:
+    if sample and explore:
+        raise InputError("Give --sample or --explore, and not both.")
 
 
 @click.command()
 @click.argument("run")
 @option("--format", "kind", type=click.Choice(["onnx", "pt2"]), help="[default: by --out]")
 @option("--out", required=True, metavar="FILE", help="A new file.")
+@_items
 @json_option
-def export(run: str, kind: Any, out: str, as_json: bool) -> None:
+def export(run: str, kind: Any, out: str, items: str | None, as_json: bool) -> None:
     """Write the policy of RUN as a file that runs without offbeat."""
     from offbeat.policy.export import expectations
 
     kind = kind or ("pt2" if out.endswith(".pt2") else "onnx")
-    metadata = offbeat.export_policy(offbeat.load_policy(run), kind, out)
+    metadata = offbeat.export_policy(_policy(run, items), kind, out)
     inputs = ", ".join(
-        f"{name} {each['dtype']}[{', '.join(map(str, ['batch', *each['shape'][1:]]))}]"
+        f"{name} {each['dtype']}[{', '.join(_axes(each['shape']))}]"
         for name, each in metadata["inputs"].items()
     )
     line = f"Wrote {out}, which acts as the policy does. It takes {inputs}."
@@ -34,6 +72,11 @@ def export(run: str, kind: Any, out: str, as_json: bool) -> None:
 @click.argument("run")
 @click.argument("data", nargs=-1, required=True)
 @option("--out", required=True, metavar="OUT", help="A new .parquet file, or a new folder.")
+@option("--top", type=COUNT, metavar="K", help="Also list the best K actions, in order.")
+@option("--scores", is_flag=True, help="Also give the scores of those, or of all.")
+@_sample
+@_explore
+@option("--seed", type=SEED, metavar="S", help="For --sample and --explore.  [default: a new one]")
 @data_options
 @json_option
 def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
@@ -50,8 +93,16 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
     job = {} if is_written(run) else stored_job(run)
     remembered = data_options_of(job) if job else {}
     remembered.pop("where", None)  # it chose what to learn from, and may need the outcome
-    result = predicting.predict(run, data, out, **merged(remembered, take_data_options(flags)))
-    line = f"Wrote {result['rows']:,} rows with the column {result['column']} to {out}."
+    remembered.pop("action_features", None)  # the policy holds that table
+    reading = merged(remembered, take_data_options(flags))
+    _refuse_both(flags["sample"], flags["explore"])
+    result = predicting.predict(run, data, out, **flags, **reading)
+    added = (
+        f"columns {', '.join(more)}"
+        if (more := result.get("columns"))
+        else f"column {result['column']}"
+    )
+    line = f"Wrote {result['rows']:,} rows with the {added} to {out}."
     line += f" --where left out {result['dropped']:,}." if result["dropped"] else ""
     show(result, [line], as_json)
 
@@ -60,12 +111,15 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
 @click.argument("run")
 @option("--host", default="127.0.0.1", show_default=True, help="There is no authentication.")
 @option("--port", type=PORT, default=8000, show_default=True, help="0 takes a free one.")
-@option("--sample", is_flag=True, help="Sample actions, and give their propensities.")
+@_sample
+@_explore
+@_items
 @option("--log", type=Path, metavar="FILE", help="Append each decision, as JSON Lines.")
 @option("--max-bytes", "most_bytes", type=COUNT, default=8 << 20, metavar="N", help="Of a body.")
-def serve(run: str, **options: Any) -> None:
+def serve(run: str, explore: float, items: str | None, **options: Any) -> None:
     """Answer POST /act with the actions of RUN's policy, until stopped."""
-    policy = offbeat.load_policy(run)
+    _refuse_both(options["sample"], explore)
+    policy = _policy(run, items).exploring(explore)
 
     from offbeat.deployment.serving import serving
 

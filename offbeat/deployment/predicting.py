@@ -20,13 +20,13 @@ from offbeat.datasets.columns.paths import find_column
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.staging import Piece, group_pieces, pieces_in, warnings_in
 from offbeat.datasets.readers.base import FAULT_COLUMN, decoding
-from offbeat.datasets.readers.tensors import to_arrow
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import list_files
+from offbeat.deployment.answers import ACTION_COLUMN as ACTION_COLUMN
+from offbeat.deployment.answers import Answers, Asked, as_arrow
 from offbeat.deployment.plain_tables import PlainReading
-from offbeat.deployment.tables import TableReading
+from offbeat.deployment.tables import TableReading, with_items
 from offbeat.errors import InputError, listing, printable
-from offbeat.policy.observations import in_parts
 from offbeat.policy.policy import Policy, load_policy
 from offbeat.policy.written.kinds import WrittenPolicy, load_written
 from offbeat.policy.written.names import UNIFORM, is_written, policy_name
@@ -35,8 +35,6 @@ from offbeat.runtime.pipelines import map_items
 from offbeat.runtime.startup import ray_session
 
 logger = logging.getLogger(__name__)
-
-ACTION_COLUMN = "predicted_action"
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,30 @@ class _Scored:
 
 
 def predict(
-    policy: Policy | str | Callable[..., Any], sources: Sequence[str], out: str, **options: Any
+    policy: Policy | str | Callable[..., Any],
+    sources: Sequence[str],
+    out: str,
+    *,
+    top: int | None = None,
+    scores: bool = False,
+    sample: bool = False,
+    explore: float = 0,
+    seed: int | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Write the new folder `out` of Parquet files or, given that suffix, one file.
 
-    `options` are those of `DataOptions`. Only what bears on observations, and `where`, counts.
+    `top` and `scores` add a ranking. `sample` and `explore` draw the actions, and add their
+    propensities. `options` are those of `DataOptions`. Only what bears on observations and
+    candidates, and `where`, counts.
     """
     given, actor = DataOptions(**options), _loaded(policy)
+    asked = Asked(top, scores, sample or explore > 0, seed)
+    if isinstance(actor, Policy):
+        actor = with_items(actor, given.action_features).exploring(explore)
+        asked.check(actor)
+    elif len(asked.columns) > 1:
+        raise InputError("--top, --scores, --sample and --explore are for a trained policy.")
     if isinstance(actor, Policy) and actor.initial_state:
         raise InputError(
             "The policy carries a state from step to step, and predict takes each row alone. "
@@ -80,7 +95,7 @@ def predict(
             if on_ray and isinstance(actor, Policy):
                 plugins.send_with_tasks(*actor.parts)
             tasks = list(enumerate(group_pieces(pieces)))
-            scorer = _Scorer(actor, reading, draft)
+            scorer = _Scorer(actor, reading, draft, asked)
             rows, dropped = _counted(map_items(scorer, tasks, on_ray=on_ray))
         if not rows:
             raise InputError(f"{listing(sources, 3, 300)}: --where keeps none of its rows.")
@@ -90,7 +105,9 @@ def predict(
     finally:
         with suppress(OSError):
             draft.remove_folder()
-    return {"out": target.name, "rows": rows, "dropped": dropped, "column": ACTION_COLUMN}
+    return {"out": target.name, "rows": rows, "dropped": dropped, "column": ACTION_COLUMN} | (
+        {"columns": asked.columns} if len(asked.columns) > 1 else {}
+    )
 
 
 def _loaded(policy: Policy | str | Callable[..., Any]) -> Policy | WrittenPolicy:
@@ -189,45 +206,55 @@ class _Scorer:
     policy: Policy | WrittenPolicy
     reading: TableReading | PlainReading
     folder: Place
+    asked: Asked
 
     def __call__(self, task: tuple[int, list[Piece]]) -> _Scored:
         number, pieces = task
         files: list[tuple[str, int]] = []
-        said, dropped = set[str](), 0
+        said, dropped, policy = set[str](), 0, self.policy
+        answers = Answers(policy, self.asked, number) if isinstance(policy, Policy) else None
         with warnings.catch_warnings(record=True, action="always") as caught:
             for piece in pieces:
                 name = piece.part.file.name
                 for table in piece.tables():
-                    if ACTION_COLUMN in table.column_names:
-                        raise InputError(f"{name}: it already has a column {ACTION_COLUMN}.")
+                    if taken := [each for each in self.asked.columns if each in table.column_names]:
+                        raise InputError(f"{name}: it already has a column {taken[0]}.")
                     with decoding(name, piece.reader.name):
+                        observed: Any
                         source, observed = self.reading.read(table, piece)
+                        offers = (
+                            self.reading.offers(source, table, piece)
+                            if isinstance(self.reading, TableReading)
+                            else None
+                        )
                     if source.faults:
                         row, column, cause = min(source.faults)
                         return _Scored([*files, (name, row)], set(), (column, cause))
                     said.update(warnings_in(table))
                     kept = table.filter(~source.unread) if source.unread.any() else table
                     if len(kept):
-                        actions = self._act(observed, len(kept))
-                        self._write(kept, actions, f"{number:05d}-{len(files):05d}")
+                        added = (
+                            answers(kept, observed, offers)
+                            if answers
+                            else self._written(observed, len(kept))
+                        )
+                        self._write(kept, added, f"{number:05d}-{len(files):05d}")
                     files.append((name, len(table)))
                     dropped += len(table) - len(kept)
         said |= {str(each.message) for each in caught if each.category is UserWarning}
         return _Scored(files, said, dropped=dropped)
 
-    def _write(self, table: pa.Table, actions: pa.Array, number: str) -> None:
+    def _write(self, table: pa.Table, added: pa.Table, number: str) -> None:
         table = table.drop_columns([name for name in table.column_names if name == FAULT_COLUMN])
+        for name in added.column_names:
+            table = table.append_column(name, added[name])
         with (self.folder / f"part-{number}.parquet").writer() as file:
-            pq.write_table(table.append_column(ACTION_COLUMN, actions), file)
+            pq.write_table(table, file)
 
-    def _act(self, observed: Any, count: int) -> pa.Array:
-        if isinstance(self.policy, WrittenPolicy):
-            actions = self.policy.act(observed, count)
-            actions = np.array(actions.tolist()) if actions.dtype == object else actions
-            actions = actions[:, 0] if actions.shape[1] == 1 else actions
-        else:
-            parts = in_parts(*observed)
-            actions = np.concatenate([self.policy.act(rows, mask) for _, rows, mask in parts])
-        if actions.dtype.kind in "OU":
-            return pa.array(actions.astype(str).tolist())
-        return to_arrow(actions)
+    def _written(self, columns: Any, count: int) -> pa.Table:
+        assert isinstance(self.policy, WrittenPolicy)
+        actions = self.policy.act(columns, count)
+        actions = np.array(actions.tolist()) if actions.dtype == object else actions
+        return pa.table(
+            {ACTION_COLUMN: as_arrow(actions[:, 0] if actions.shape[1] == 1 else actions)}
+        )

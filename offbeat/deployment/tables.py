@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offbeat.core.offers import Offers
 from offbeat.core.preprocessing import Derivation, roots
-from offbeat.core.spaces import Field, ObservationSpace
+from offbeat.core.spaces import CandidateSet, Field, ObservationSpace
 from offbeat.core.spec import DataSpec
 from offbeat.core.sql import programs
 from offbeat.datasets.columns import cells, paths
+from offbeat.datasets.columns.candidates import offers_in, with_table
 from offbeat.datasets.columns.deriving import Deriver
 from offbeat.datasets.columns.rows import CheckedTable
 from offbeat.datasets.options import DataOptions
@@ -22,6 +24,7 @@ from offbeat.datasets.roles import loosely_matching, matching
 from offbeat.errors import InputError, listing, printable, suggestion
 from offbeat.policy.lookup import may_be_missing
 from offbeat.policy.observations import category_codes
+from offbeat.policy.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +63,8 @@ class TableReading:
                 "The table has to hold the shifted values.",
                 listing(shifted),
             )
-        deriver = _deriver(derivable, columns.values(), space, options, sample, file)
+        listed = options.columns.get("candidates", ()) if spec.actions.kind == "candidates" else ()
+        deriver = _deriver(derivable, [*columns.values(), *listed], space, options, sample, file)
         return cls(spec, columns, deriver, options)
 
     def read(self, table: pa.Table, piece: Piece) -> tuple[CheckedTable, Observed]:
@@ -85,6 +89,25 @@ class TableReading:
         rows = slice(None) if kept is None else kept
         return source, (numbers[rows], pixels[rows], None if mask is None else mask[rows])
 
+    def offers(self, source: CheckedTable, table: pa.Table, piece: Piece) -> Offers | None:
+        """The candidates of the rows that are read. Their faults go to `source`."""
+        if not isinstance(space := self.spec.actions, CandidateSet):
+            return None
+        [name], array = self.options.columns.get("candidates") or [space.column], None
+        if name:
+            if self.deriver:
+                table, _ = self.deriver.apply(
+                    piece.with_absent(table, self.deriver.inputs), source.file
+                )
+            table = paths.with_columns(table, [name])
+            if (position := paths.find_column(table, name)) is None:
+                raise InputError(
+                    f"{source.file}: it lacks the column {printable(name)}, which lists the "
+                    "candidates. Name it with --column candidates=NAME."
+                )
+            array = table[position]
+        return offers_in(source, array, space).take(~source.unread)
+
     def _observed(self, table: pa.Table, piece: Piece, fields: tuple[Field, ...]) -> pa.Table:
         """Just the policy's columns, under its own names."""
         space, file = self.spec.observations, piece.part.file.name
@@ -106,6 +129,15 @@ class TableReading:
                     f"{file}: rows with no {printable(name)} count as missing it.", stacklevel=1
                 )
         return pa.table(observed) if observed else table.select([])
+
+
+def with_items(policy: Policy, file: str | None) -> Policy:
+    """With a newer table of the items' features, if one is named."""
+    if not file:
+        return policy
+    if not isinstance(space := policy.spec.actions, CandidateSet):
+        raise InputError(f"--action-features is for candidates, and the actions are {space}.")
+    return policy.with_spec(actions=with_table(space, file))
 
 
 def _columns_of(fields: tuple[Field, ...]) -> list[str]:

@@ -6,18 +6,50 @@ import numpy as np
 
 from offbeat import Policy, TorchLearner
 from offbeat.core.scalers import Affine, Scalers, unit_actions
-from offbeat.core.spaces import Continuous, Discrete, Field, ObservationSpace
-from offbeat.core.spec import DataSpec
-from tests.algos.toys import SPECS, small
+from offbeat.core.spaces import (
+    CandidateSet,
+    Continuous,
+    Discrete,
+    Field,
+    ItemTable,
+    ObservationSpace,
+)
+from offbeat.core.spec import DataSpec, Limit
+from tests.algos.toys import ITEM, SPECS, small
 
 NAMED = ObservationSpace(
     (Field("speed"), Field("road", categories=("dry", "wet")), Field("at", (2,)))
 )
+TABLE = ItemTable((7, 3, 11, 5), ("price", "genre"), (1.0, 0.0, -2.0, 1.0, 4.0, 1.0, -0.5, 0.0))
 SHIPPING_SPECS = SPECS | {
     "continuous": replace(SPECS["continuous"], actions=Continuous((2,), (-3.0, 1.0), (5.0, 2.0))),
     "discrete": replace(SPECS["discrete"], actions=Discrete((-1, 4, 70))),
     "words": DataSpec(NAMED, Discrete(("brake", "coast", "pass"))),
     "only an image": DataSpec(ObservationSpace((), (Field("obs", (8, 8)),)), Discrete((0, 1, 2))),
+    "catalogue": DataSpec(
+        NAMED, CandidateSet(ITEM[:2], None, "sku", 4, 4.0, has_whole_ids=True, table=TABLE)
+    ),
+    "ids": DataSpec(
+        NAMED, CandidateSet(ITEM[:2], "items", "sku", 4, 3.0, has_whole_ids=True, table=TABLE)
+    ),
+    "dose": replace(SPECS["mixed"], action_fields=(Field("pace"), Field("form"), Field("mg"))),
+    "dict": DataSpec(
+        ObservationSpace.vector(4),
+        Continuous.unit(7),
+        action_fields=(Field("action", (2, 3), ("arms",)), Field("action", (1,), ("grip",))),
+    ),
+    "set-points": DataSpec(
+        NAMED,
+        Continuous((2,), (0.0, 1000.0), (100.0, 1001.0)),
+        action_fields=(Field("steam"), Field("valve")),
+        limits=(Limit(0, 20.1, 60.7, 3.0), Limit(1, change=0.01)),
+    ),
+    "levels": DataSpec(
+        NAMED,
+        Discrete((0, 10, 20, 30, 40)),
+        action_fields=(Field("level"),),
+        limits=(Limit(0, high=30, change=10),),
+    ),
 }
 
 

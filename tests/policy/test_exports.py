@@ -18,7 +18,12 @@ from offbeat.policy.graph import PolicyGraph
 from tests.algos.toys import SHIPPED_CASES
 from tests.policy.policies import assert_same_actions, policy_of
 
-EVERY_CASE = [*SHIPPED_CASES, ("iql", "words"), ("bc", "only an image")]
+# test_decisions.py has the actions that are no plain array.
+EVERY_CASE = [
+    *(case for case in SHIPPED_CASES if case[1] not in ("candidates", "mixed")),
+    ("iql", "words"),
+    ("bc", "only an image"),
+]
 QUICK_CASES = [
     ("bcq", "masked"),
     ("cql", "images, continuous"),
