@@ -1,16 +1,27 @@
 """Telling the user what was understood of a log: in brief, and as `offbeat inspect` does."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, replace
 from itertools import islice, pairwise
 from math import ceil
 from typing import Any
 
-from offbeat.core.spaces import Discrete, choices_of, entry_names
+import numpy as np
+
+from offbeat.core.spaces import (
+    ActionSpace,
+    CandidateSet,
+    Discrete,
+    Field,
+    Mixed,
+    choices_of,
+    entry_names,
+)
 from offbeat.core.spec import Moments
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import as_flags
+from offbeat.datasets.prepare.sharding import histogram_of, moments_of
 from offbeat.datasets.storage.store import Histogram, Manifest
 from offbeat.errors import listing, printable
 
@@ -42,12 +53,21 @@ def inspection_facts(data: OfflineData) -> dict[str, Any]:
         "time_column": manifest.time_column,
         "time_limit": manifest.options.time_limit,
         "observations": {"shape": observations.shape, **asdict(observations)},
-        "actions": asdict(data.spec.actions),
+        "actions": _action_facts(data.spec.actions),
+        "candidate_counts": profile.candidate_counts,
         "action_counts": profile.action_counts,
         "action_histograms": list(map(asdict, profile.action_histograms)),
         "lengths": _distribution(profile.lengths, profile.length_histogram),
         "returns": returns if manifest.has_rewards else None,
     }
+
+
+def _action_facts(space: ActionSpace) -> dict[str, Any]:
+    """A table of items is given by its size, and not by its values."""
+    if not (isinstance(space, CandidateSet) and space.table):
+        return asdict(space)
+    table = {"items": len(space.table.ids), "fields": space.table.fields}
+    return asdict(replace(space, table=None)) | {"table": table}
 
 
 def understood_options(manifest: Manifest) -> dict[str, Any]:
@@ -70,19 +90,35 @@ def inspection_lines(data: OfflineData) -> Iterator[str]:
     yield from _distribution_lines("Lengths", profile.lengths, profile.length_histogram, whole=True)
     if manifest.has_rewards:
         yield from _distribution_lines("Returns", profile.returns, profile.return_histogram)
-    yield ""
-    choices, counts = choices_of(manifest.actions), iter(profile.action_counts)
-    possible = choices_of(data.env.actions) if data.env else choices
-    names = entry_names(manifest.action_fields)
-    for name, choice, all_of in zip(names, choices, possible, strict=False):
-        noun = "action" if len(choices) == 1 else f"value of {printable(name)}"
-        yield from _choices(noun, choice, list(islice(counts, choice.size)), all_of)
-    if not choices:
-        yield from _continuous_coverage(manifest)
+    if isinstance(manifest.actions, CandidateSet):
+        yield from _list_lengths(profile.candidate_counts)
+    else:
+        yield ""
+        yield from _coverage(manifest, data.env and data.env.actions)
     yield ""
     yield from (f"Warning: {warning}" for warning in data.warnings)
     if not data.warnings:
         yield "No warnings."
+
+
+def _coverage(manifest: Manifest, allowed: ActionSpace | None) -> Iterator[str]:
+    space, counts = manifest.actions, iter(manifest.profile.action_counts)
+    choices, names = dict(enumerate(choices_of(space))), entry_names(manifest.action_fields)
+    if isinstance(space, Mixed):
+        choices = {choice.entry: Discrete(choice.labels) for choice in space.choices}
+    possible = dict(enumerate(choices_of(allowed) if allowed else ()))
+    for entry, choice in choices.items():
+        noun = "action" if len(names) == 1 else f"value of {printable(names[entry])}"
+        taken = list(islice(counts, choice.size))
+        yield from _choices(noun, choice, taken, possible.get(entry, choice))
+    if len(choices) < len(names):
+        yield from _continuous_coverage(manifest, choices.keys())
+
+
+def _list_lengths(counts: Sequence[tuple[int, int]]) -> Iterator[str]:
+    lengths, rows = np.array(counts).T
+    figures = moments_of(lengths, rows), histogram_of(lengths, rows)
+    return _distribution_lines("Candidates", *figures, whole=True)
 
 
 def _distribution(moments: Moments, histogram: Histogram) -> dict[str, Any]:
@@ -121,10 +157,12 @@ def _choices(
         yield f"  never taken: {listing(sorted(unseen))}"
 
 
-def _continuous_coverage(manifest: Manifest) -> Iterator[str]:
-    yield labelled("Coverage", "each action as logged, from its lowest value to its highest")
-    histograms = manifest.profile.action_histograms[:_ROWS_SHOWN]
-    names = [printable(name, 30) for name in entry_names(manifest.action_fields)]
+def _continuous_coverage(manifest: Manifest, choices: Collection[int] = ()) -> Iterator[str]:
+    noun = "amount" if choices else "action"
+    yield labelled("Coverage", f"each {noun} as logged, from its lowest value to its highest")
+    histograms = [h for at, h in enumerate(manifest.profile.action_histograms) if at not in choices]
+    histograms, entries = histograms[:_ROWS_SHOWN], enumerate(entry_names(manifest.action_fields))
+    names = [printable(name, 30) for at, name in entries if at not in choices]
     width = max(map(len, names[:_ROWS_SHOWN]))
     for name, histogram in zip(names, histograms, strict=False):
         steps = (len(_SHADES) - 2) / max(histogram.shares)
@@ -158,6 +196,7 @@ def describe_data(data: OfflineData) -> Iterator[str]:
         yield from describe_log(manifest)
     yield labelled("Observations", str(data.spec.observations))
     yield labelled("Actions", f"{data.spec.actions}{', masked' * data.spec.has_masks}")
+    yield from _action_lines(data.spec.actions, data.manifests[0])
     if held_out := data.held_out_transitions:
         episodes = sum(member.census.held_out_episodes for member in data.members)
         unit = f"{episodes:,} episodes" if episodes else "blocks of time"
@@ -169,6 +208,41 @@ def describe_data(data: OfflineData) -> Iterator[str]:
             moment = holdout.after if isinstance(holdout.after, str) else f"{holdout.after:.15g}"
             how = f"from {moment} on, by {printable(str(holdout.time_column))}"
         yield labelled("Held out", f"{held_out:,} transitions {how}")
+
+
+def _action_lines(space: ActionSpace, manifest: Manifest) -> Iterator[str]:
+    if isinstance(space, Mixed):
+        names = entry_names(manifest.action_fields)
+        shown = (f"{names[c.entry]} ({listing(c.labels, 10, 20)})" for c in space.choices)
+        way = "--categorical NAME says which are choices."
+        if not any(isinstance(choice.labels[0], str) for choice in space.choices):
+            way = "To take all as amounts, pass --action-space continuous."
+        amounts = listing((names[entry] for entry in space.amounts), 8)
+        yield labelled("Choices", f"{listing(shown, 8, 300)}, with {amounts}. {way}")
+    if not isinstance(space, CandidateSet):
+        return
+    by = f"by position, from {space.first_position}"
+    by = f"by {printable(space.id_name)}" if space.id_name else by
+    where = f"listed in {printable(space.column)}" if space.column else "all of the table"
+    longest = max((length for length, _ in manifest.profile.candidate_counts), default=0)
+    thinned = f"; training sees {space.size:,} of a longer list" * (longest > space.size)
+    yield labelled("Offered", f"{where}, chosen {by}{thinned}")
+    features = listing(map(_feature, space.fields), 20)
+    if space.fields[0].name == space.id_name:
+        features += ": only the id, so nothing is known of a new item"
+    yield labelled("Features", features)
+    if gaps := [entry_names(space.fields)[at] for at in space.gaps[:_ROWS_SHOWN]]:
+        more = f" and {len(space.gaps) - len(gaps):,} more" * (len(space.gaps) > len(gaps))
+        yield labelled("Missing", f"some candidates lack {listing(gaps, _ROWS_SHOWN)}{more}")
+    if table := space.table:
+        file = printable(str(manifest.options.action_features), 300)
+        yield labelled("Items", f"{len(table.ids):,} in {file}, with {listing(table.fields, 8)}")
+
+
+def _feature(field: Field) -> str:
+    if field.categories is not None:
+        return f"{field.name} ({len(field.categories):,} categories)"
+    return f"{field.name} ({field.size:,} numbers)" if field.shape else field.name
 
 
 def describe_log(manifest: Manifest) -> Iterator[str]:

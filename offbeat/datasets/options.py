@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_serializer
 
 from offbeat.core.settings import Settings
+from offbeat.core.uris import public_uri
 from offbeat.datasets import limits
 from offbeat.datasets.roles import ROLES
 from offbeat.errors import printable, suggestion
@@ -88,8 +89,12 @@ class DataOptions(Settings):
     @classmethod
     def _absolute_path(cls, path: Any) -> Any:
         """So that a run remembers the same file from any folder. An empty one switches it off."""
-        if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        if not isinstance(path, str | os.PathLike):
             return path
+        if "://" in (text := os.fspath(path)):
+            if public_uri(text) != text:
+                raise ValueError("runs record this URI, so give its keys in the environment.")
+            return text
         return os.path.abspath(Path(path).expanduser()) if path else None  # noqa: PTH100
 
     @field_validator("first_position", mode="before")

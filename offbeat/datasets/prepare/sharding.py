@@ -201,25 +201,30 @@ def _arrays(shard: pa.Table, name: str) -> tuple[np.ndarray, ...]:
 def profile(summary: Summary, choices: Sequence[Discrete]) -> Profile:
     tally = summary.tally
     lengths, counts = np.array(sorted(tally.lengths.items())).T
-    mean = np.average(lengths, weights=counts)
-    variance = np.average((lengths - mean) ** 2, weights=counts)
     actions = np.concatenate(summary.action_samples or [np.zeros((0, 0))]).T
     return Profile(
         returns=tally.returns,
-        lengths=Moments(int(counts.sum()), *map(floats, (mean, variance, lengths[0], lengths[-1]))),
-        return_histogram=_histogram(summary.return_sample),
-        length_histogram=_histogram(lengths, counts),
+        lengths=moments_of(lengths, counts),
+        return_histogram=histogram_of(summary.return_sample),
+        length_histogram=histogram_of(lengths, counts),
         action_counts=tuple(
             tally.action_counts[part, code]
             for part, choice in enumerate(choices)
             for code in range(choice.size)
         ),
-        action_histograms=tuple(map(_histogram, actions)),
+        action_histograms=tuple(map(histogram_of, actions)),
         candidate_counts=tuple(sorted(summary.offered.lengths.items())),
     )
 
 
-def _histogram(values: np.ndarray, weights: np.ndarray | None = None) -> Histogram:
+def moments_of(lengths: np.ndarray, counts: np.ndarray) -> Moments:
+    """Of sorted lengths, each of which occurs so many times."""
+    mean = np.average(lengths, weights=counts)
+    variance = np.average((lengths - mean) ** 2, weights=counts)
+    return Moments(int(counts.sum()), *map(floats, (mean, variance, lengths[0], lengths[-1])))
+
+
+def histogram_of(values: np.ndarray, weights: np.ndarray | None = None) -> Histogram:
     low, high = float(values.min()), float(values.max())
     if np.isclose(low, high, rtol=1e-9, atol=0):
         return Histogram((low, high), (1.0,))

@@ -25,13 +25,13 @@ def located(text: str) -> tuple[pafs.FileSystem, str, str]:
 
 
 def files_at(text: str) -> tuple[str, list[SourceFile]]:
-    """The name and the files of a small table: one file, or a folder of parts as Spark writes."""
+    """The name and files of a table of items: one file, or a folder of parts as Spark writes."""
     filesystem, path, name = located(text)
     name = printable(name, 1000)
     with reported_as(f"{name}: cannot be opened"):
         found = [filesystem.get_file_info(path)]
         if found[0].type == pafs.FileType.NotFound:
-            raise InputError(f"{name}: no such file or folder.")
+            raise InputError(f"{name}: no such file or folder, which --action-features names.")
         if not found[0].is_file:
             inside = filesystem.get_file_info(pafs.FileSelector(path))
             found = [each for each in inside if each.is_file and each.base_name[0] not in "._"]

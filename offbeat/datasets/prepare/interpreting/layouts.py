@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from offbeat.datasets.columns import cells, paths
+from offbeat.datasets.columns.candidate_layout import have_features
 from offbeat.datasets.columns.spellings import SAMPLE_ROWS
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.readers.base import Declared
@@ -64,20 +65,31 @@ def _unread_images(table: pa.Table) -> Iterator[str]:
         yield f"Video and camera frames are not read: the observation lacks {listing(images)}."
 
 
-def _odd_events(table: pa.Table) -> Iterator[str]:
+def _skipped_events(table: pa.Table) -> Iterator[str]:
     if "_skipLearn" in table.column_names:
         yield (
             "Events with _skipLearn were never shown, but are read like the rest. To leave them "
             "out, pass --where '_skipLearn IS NOT TRUE'."
         )
+
+
+def _odd_events(table: pa.Table) -> Iterator[str]:
+    yield from _skipped_events(table)
     if "c._multi" not in paths.nested_names(table):
         return
     offered = paths.with_columns(table[:SAMPLE_ROWS], ["c._multi"])["c._multi"].to_pylist()
     if any(each != offered[0] for each in offered):
         yield (
-            "The candidates in c._multi differ between events, and the action is read as a place "
-            "in that list, which then stands for different items. Name the item with --derive."
+            "The candidates in c._multi differ between events but have no features, so the action "
+            "is read as a place in that list, which then stands for different items. Name the "
+            "item with --derive."
         )
+
+
+def _offers_features(table: pa.Table, roles: Roles) -> bool:
+    [column], [action] = roles["candidates"], roles["action"]
+    first = paths.with_columns(table[:SAMPLE_ROWS], [column])
+    return have_features(first, column, action, _VW_NOTES)
 
 
 _EPISODE_ROLES = ("next_obs", "episode", "terminated", "truncated", "done", "start", "step")
@@ -88,21 +100,32 @@ _DREAMERS_OBSERVATION = (
     r"|force_torque|imu"
 )
 
+_VW_NOTES = ("_*", "*._*")  # keys that it does not learn from
+_VW = Layout(
+    "Vowpal Wabbit decision log",
+    "_label_cost _label_Action",
+    {
+        "obs": r"c(\.[^_.][^.]*)+",
+        "action": "_label_Action",
+        "reward": "-_label_cost",
+        "propensity": "_label_probability",
+    },
+    {"one_step": True, "on_missing": "fill"},
+    takes_leaves=True,
+    warn=_odd_events,
+)
+
 # The first that fits counts.
 TOOLS = (
-    Layout(
-        "Vowpal Wabbit decision log",
-        "_label_cost _label_Action",
-        {
-            "obs": r"c(\.[^_.][^.]*)+",
-            "action": "_label_Action",
-            "reward": "-_label_cost",
-            "propensity": "_label_probability",
-        },
-        {"one_step": True, "on_missing": "fill"},
-        takes_leaves=True,
-        warn=_odd_events,
+    replace(
+        _VW,
+        marks=rf"{_VW.marks} c\._multi",
+        roles={**_VW.roles, "candidates": r"c\._multi"},
+        options={**_VW.options, "first_position": 1, "ignore_features": _VW_NOTES},
+        fits=_offers_features,
+        warn=_skipped_events,
     ),
+    _VW,
     Layout(
         "LeRobot",
         "episode_index frame_index observation~.*",

@@ -21,6 +21,7 @@ from offbeat.datasets.storage.store import SHARD_MARK
 from offbeat.errors import InputError, listing, printable
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 200, 64 << 20
+_ADDING_UP = ("categorical", "ignore_features")  # the user's names join those of a layout
 
 
 class Reading:
@@ -40,12 +41,17 @@ class Reading:
         self.file, self.sample = first.part.file.name, tables[0]
         declared = first.reader.declared(first.part.file)
         self.declared = declared = recognise(tables[0], declared, given, first.reader.name)
+        if given.columns.get("action") not in (None, declared.columns.get("action")):
+            # How a layout's action counts says nothing of another.
+            rest = {key: each for key, each in declared.options.items() if key != "first_position"}
+            self.declared = declared = replace(declared, options=rest)
         implied = dict(declared.options)
         for finding in settled:
             implied = merged(implied, finding.options)
         own = given.given
-        if categorical := [*implied.get("categorical", ()), *given.categorical]:
-            own["categorical"] = tuple(dict.fromkeys(categorical))
+        for added_to in _ADDING_UP:
+            if names := [*implied.get(added_to, ()), *getattr(given, added_to)]:
+                own[added_to] = tuple(dict.fromkeys(names))
         options, regrouped = DataOptions(**merged(implied, own)), []
         ids = given.columns.get("episode")
         if ids and options.one_step and options.rules > 1 and "group" not in options.columns:
@@ -77,7 +83,7 @@ class Reading:
             for role, names in declared.columns.items()
             if role not in options.columns and names and layout.roles.get(role) == names
         }
-        overridden = own.keys() - {"shift", "columns", "categorical"}
+        overridden = own.keys() - {"shift", "columns", *_ADDING_UP}
         self.recognised: dict[str, Any] = merged(
             {"columns": columns} if columns else {},
             {name: value for name, value in declared.options.items() if name not in overridden},
