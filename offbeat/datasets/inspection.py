@@ -94,7 +94,7 @@ def inspection_lines(data: OfflineData) -> Iterator[str]:
         yield from _list_lengths(profile.candidate_counts)
     else:
         yield ""
-        yield from _coverage(manifest, data.env and data.env.actions)
+        yield from _coverage(manifest, data.env.actions if data.env else None)
     yield ""
     yield from (f"Warning: {warning}" for warning in data.warnings)
     if not data.warnings:

@@ -31,6 +31,8 @@ DOOR = "minari-door-human/D4RL/door/human-v2"
         ("reagent/cartpole_training.json.bz2", LIMIT, 3470, 29, 119.7, 20),
         ("open-bandit/bts.csv", BANDIT, 10000, 10000, 0.0069, 10000),
         ("open-bandit/random.csv", BANDIT, 10000, 10000, 0.0046, 10000),
+        ("vw-dsjson/decisionservice.json", "", 3, 3, 2 / 3, 3),
+        ("vw-dsjson/dsjson_cb.json", "", 23, 23, 12 / 23, 23),
         ("bonsai-logs/cartpole_at_st.csv", "", 5000, 100, None, 0),
     ],
 )

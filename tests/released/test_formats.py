@@ -44,6 +44,12 @@ def test_a_store_of_the_second_format_is_its_log_without_side_columns():
         OfflineData(store, keep="reward")
 
 
+def test_a_store_of_the_third_format_is_its_log():
+    old = OfflineData(FIXTURES / "formats/store-v3", holdout=0.5)
+    new = OfflineData(FIXTURES / "released/log.parquet", holdout=0.5)
+    assert (old.digest, old.spec) == (new.digest, new.spec)
+
+
 def test_a_checkpoint_and_a_policy_act(stored):
     assert_acts(stored / "stopped/checkpoints/update-000000005", "middle")
     assert_acts(stored / "sweep/001-bc", "member")

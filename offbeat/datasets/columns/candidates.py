@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from offbeat.core.offers import KEY_SIZE, MOST_CANDIDATES, Offers, keys_of
 from offbeat.core.spaces import CandidateSet, Field, field_offsets
@@ -34,13 +33,13 @@ def offers_in(source: CheckedTable, array: pa.Array | None, space: CandidateSet)
 
     A row with no list gets one placeholder, and is rejected unless `source.acted` excuses it.
     """
-    listed = read_lists(source, array, space, space.table and items_of(space.table), known_codes)
+    items = items_of(space.table) if space.table else None
+    listed = read_lists(source, array, space, items, known_codes)
     offers, ids = listed.offers, listed.ids
     if ids is None:
         answers = offers.positions + space.first_position
     elif space.has_whole_ids and ids.are_whole:
-        whole = pc.if_else(pc.equal(ids.words, ""), "0", ids.words).cast(pa.int64())
-        answers = np.asarray(whole)[ids.indices]
+        answers = ids.as_integers()[ids.indices]
     else:
         answers = ids.words.to_numpy(zero_copy_only=False)[ids.indices]
     return with_placeholders(replace(offers, ids=answers))

@@ -1,6 +1,7 @@
 """The features and ids of candidates, whether a struct or a table gives them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Self
@@ -48,7 +49,14 @@ class Spelled:
 
     @property
     def are_whole(self) -> bool:
-        return not pc.match_substring_regex(self.words, f"{WHOLE_ID}|^$").false_count
+        with suppress(pa.ArrowInvalid):
+            self.as_integers()
+            return not pc.match_substring_regex(self.words, f"{WHOLE_ID}|^$").false_count
+        return False
+
+    def as_integers(self) -> np.ndarray:
+        """The words, with 0 for an empty one."""
+        return np.asarray(pc.if_else(pc.equal(self.words, ""), "0", self.words).cast(pa.int64()))
 
     def among(self, words: pa.Array) -> np.ndarray:
         """Each cell's position in `words`, or -1."""

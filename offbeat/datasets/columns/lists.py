@@ -24,7 +24,7 @@ _PARTED = re.compile(_QUOTED + r"([^\s,;|\[\](){}'\"][^,;|\[\](){}]*)")
 _SPACED = re.compile(_QUOTED + r"([^\s\[\](){}]+)")
 _OBJECT = re.compile(r"""\{\s*['"][^'"]*['"]\s*:""")
 _WORDS = {"nan": None, "null": None, "None": None, "true": True, "false": False, "inf": np.inf}
-WHOLE_ID = r"^(0|-?[1-9]\d{0,17})$"  # whose spelling an int64 keeps
+WHOLE_ID = r"^(0|-?[1-9]\d{0,18})$"  # whose spelling an integer keeps
 
 
 @dataclass(frozen=True)

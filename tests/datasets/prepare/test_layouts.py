@@ -5,7 +5,8 @@ import json
 import pytest
 import yaml
 
-from offbeat import Job
+from offbeat import Job, OfflineData
+from offbeat.core.offers import chosen
 from offbeat.training.inputs import open_data
 from tests.datasets.logs import (
     inspected,
@@ -18,6 +19,7 @@ from tests.datasets.logs import (
     write_jsonl,
     write_parquet,
 )
+from tests.datasets.offer_logs import columns_of
 
 TWO_STEPS = [([1], 0, -5, [2], False), ([2], 1, -7, None, True)]
 
@@ -61,10 +63,26 @@ def test_a_derived_observation_needs_a_derived_next_one():
     assert "next_obs_x is not read" in warnings_of(log, derive={"obs_y": "2 * obs_x"})
 
 
-def test_a_decision_log_of_vowpal_wabbit(tmp_path):
+def test_vowpal_wabbits_multi_holds_the_candidates(tmp_path):
+    def article(at):
+        return {"_tag": f"t{at}", "j": [{"_title": "x"}, {"length": at}, {"Tags": {f"k{at}": 1}}]}
+
+    rows = [
+        {"_label_cost": -1, "_label_probability": 0.5, "_label_Action": 2, "a": [2, 1]}
+        | {"c": {"age": at, "_multi": [article(at + 1), article(at)]}}
+        for at in range(2)
+    ]
+    data = OfflineData(write_jsonl(tmp_path / "log.json", rows), ignore_features="j.Tags.k2")
+    space, columns = data.spec.actions, columns_of(data)
+    assert [field.name for field in space.fields] == ["j.length", "j.Tags.k1", "j.Tags.k0"]
+    assert (space.first_position, space.id_name, space.gaps) == (1, None, (1, 2))
+    assert chosen(columns["candidates"], columns["action"])[:, 0].tolist() == [0, 1]
+
+
+def test_a_decision_log_of_vowpal_wabbit_whose_candidates_have_no_features(tmp_path):
     rows = [
         {"_label_cost": -at, "_label_probability": 0.5, "_label_Action": at + 1, "a": [at + 1, 2]}
-        | {"c": {"U": [{"age": 30 + at, "_id": at}], "_multi": [{"id": "x"}, {"id": f"y{at}"}]}}
+        | {"c": {"U": [{"age": 30 + at, "_id": at}], "_multi": [{"_tag": "x"}, {"_tag": f"y{at}"}]}}
         for at in range(2)
     ]
     store = prepared(write_jsonl(tmp_path / "log.json", rows))
