@@ -1,0 +1,228 @@
+"""From logs of candidates, mixed actions and set-points to policies, and to verdicts on them."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from offbeat import InputError, Job, Trainer, load_policy, select
+from offbeat.deployment.predicting import predict
+from offbeat.deployment.requests import Responder
+from tests.end_to_end.spaces import decisions as worlds
+from tests.end_to_end.spaces.decisions import FAME, SIZE
+
+SHOP = {"one_step": True, "columns": {"obs": "taste", "action": "sku", "candidates": "candidates"}}
+FEED = {"columns": SHOP["columns"] | {"obs": "interest,turn"}}
+WARD = {"one_step": True, "columns": {"obs": "pain", "action": "drug,mg"}}
+HEATER = {"columns": {"obs": "turn", "action": "heat"}}
+SLOW = pytest.mark.slow
+
+
+def trained(folder, log, options, name, updates=400, **settings):
+    folder.mkdir(exist_ok=True)
+    log.to_parquet(folder / "log.parquet")
+    rates = {
+        "bc": {},
+        "bcq": {"lr": 3e-3, "tau": 0.1},
+        "cql": {"critic_lr": 3e-3, "tau": 0.1, "penalty": 0.1},
+    }
+    quick = {"actor_lr": 3e-3, "critic_lr": 3e-3, "tau": 0.1} | (
+        {"value_lr": 3e-3, "beta": 10} if name == "iql" else {}
+    )
+    algo = {"name": name, "hidden": [32, 32], **rates.get(name, quick)}
+    data = {"source": folder / "log.parquet", **options}
+    job = Job(
+        data=data,
+        algo=algo,
+        updates=updates,
+        out=folder / "run",
+        mlflow={"enabled": False},
+        **settings,
+    )
+    Trainer(job).fit()
+    return load_policy(folder / "run")
+
+
+def assert_covers(outcome, truth, verdict):
+    assert outcome["verdict"] == verdict, outcome["reasons"]
+    assert outcome["value"]["low"] <= truth <= outcome["value"]["high"]
+
+
+def test_a_policy_picks_items_that_no_log_has_and_the_verdict_knows_its_value(tmp_path):
+    policy = trained(tmp_path, worlds.shop(3000), SHOP, "iql", holdout=0.4)
+    random, values = np.random.default_rng(1), []
+    for first in (0, worlds.ITEMS):
+        taste, lists = random.uniform(-1, 1, 2000), worlds.offers(random, 2000, first)
+        chosen = policy.act(
+            pd.DataFrame({"taste": taste}), candidates=list(map(worlds.listed, lists))
+        )
+        values.append(np.mean(taste * SIZE[[int(sku[1:]) for sku in chosen]]))
+        assert values[-1] > 0.95 * np.mean(
+            [(t * SIZE[each]).max() for t, each in zip(taste, lists, strict=True)]
+        )
+    assert_covers(select(tmp_path / "run", tmp_path / "log.parquet"), values[0], "better")
+    assert_covers(
+        select("rule:-taste * size", tmp_path / "log.parquet", **SHOP), -values[0], "worse"
+    )
+
+
+def test_a_policy_that_cannot_tell_items_apart_gains_nothing_from_the_chosen_being_first():
+    outcome = select("rule:0 * size", worlds.shop(3000), **SHOP)
+    assert outcome["verdict"] == "cannot_tell"
+    assert outcome["diagnostics"]["mean_weight"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_logger_that_favours_items_beyond_their_features_flatters_no_policy():
+    """It knows their fame, and the log has no propensities. The rule ignores fame, and so loses."""
+    log = worlds.shop(5000, favour=lambda taste, items: FAME[items], fame=1).drop(
+        columns="propensity"
+    )
+    random = np.random.default_rng(1)
+    tastes, lists = random.uniform(-1, 1, 9000), worlds.offers(random, 9000)
+    best = np.array(
+        [each[np.argmax(t * SIZE[each])] for t, each in zip(tastes, lists, strict=True)]
+    )
+    truth = np.mean(tastes * SIZE[best] + FAME[best])
+    assert truth < log["reward"].mean() - 0.1
+    outcome = select("rule:taste * size", log, **SHOP)
+    assert outcome["verdict"] != "better"
+    assert outcome["gain"]["low"] <= truth - log["reward"].mean() <= outcome["gain"]["high"]
+
+
+@pytest.mark.parametrize("has_propensities", [True, pytest.param(False, marks=SLOW)])
+def test_a_ranker_that_never_explores_cannot_speak_for_another(has_propensities):
+    log = worlds.shop(2000, favour=lambda taste, items: 1e4 * SIZE[items])
+    outcome = select(
+        "rule:taste * size", log if has_propensities else log.drop(columns="propensity"), **SHOP
+    )
+    assert outcome["verdict"] == "cannot_tell"
+    assert [check["name"] for check in outcome["checks"] if not check["passed"]] == ["support"]
+
+
+def test_an_item_that_is_seldom_on_offer_is_bounded_and_one_that_never_is_refused():
+    log = worlds.shop(1000)
+    assert select("always:s3", log, **SHOP)["diagnostics"]["unsupported_share"] == pytest.approx(
+        0.9, abs=0.03
+    )
+    with pytest.raises(InputError, match="never gives the id of a candidate on offer"):
+        select("always:s99", log, **SHOP)
+
+
+@pytest.mark.parametrize(
+    "name", ["iql", *(pytest.param(each, marks=SLOW) for each in ("cql", "bcq", "awac"))]
+)
+def test_among_candidates_a_policy_gives_up_a_reward_for_later_ones(tmp_path, name):
+    policy = trained(tmp_path, worlds.feed(worlds.any_item, 1500), FEED, name, 600, holdout=0.4)
+    played = worlds.feed(lambda obs, lists, random: policy.act(obs, candidates=lists), 3000, seed=1)
+    sizes = SIZE[[int(sku[1:]) for sku in played["sku"]]].reshape(3, -1).mean(axis=1)
+    assert sizes[0] > 0.4 > -0.2 > sizes[2]
+    assert_covers(
+        select(tmp_path / "run", tmp_path / "log.parquet"), played["reward"].sum() / 3000, "better"
+    )
+
+
+@pytest.mark.parametrize("name", ["iql", pytest.param("awac", marks=SLOW)])
+def test_a_choice_comes_with_its_own_amount_and_the_verdict_knows_their_value(tmp_path, name):
+    policy, pain = (
+        trained(tmp_path, worlds.ward(4000), WARD, name, 600, holdout=0.4),
+        np.linspace(0, 1, 200),
+    )
+    action = policy.act(pd.DataFrame({"pain": pain}))
+    assert action["drug"][[20, 180]].tolist() == ["pill", "drip"]
+    assert action["mg"][[20, 180]] == pytest.approx([1.2, 400], rel=0.25)
+    outcome = select(tmp_path / "run", tmp_path / "log.parquet")
+    truth = worlds.relief(pain, action["drug"], action["mg"]).mean()
+    assert_covers(outcome, truth, "better")
+    predict(policy, [str(tmp_path / "log.parquet")], str(tmp_path / "out.parquet"))
+    [first, *_] = pd.read_parquet(tmp_path / "out.parquet").itertuples()
+    assert first.predicted_action == pytest.approx(policy.act({"pain": first.pain}))
+
+
+def test_a_dose_that_never_went_with_its_drug_is_not_extrapolated():
+    log = worlds.ward(2000)
+    assert select("always:pill,400", log, **WARD)["diagnostics"]["unsupported_share"] == 1
+    assert_covers(select("always:drip,400", log, **WARD), 0.5, "better")
+
+
+def test_an_algorithm_that_cannot_take_the_actions_says_so_and_leaves_no_run(tmp_path):
+    with pytest.raises(InputError, match=r"td3bc takes continuous .* bc, marwil, iql, awac"):
+        trained(tmp_path, worlds.ward(50), WARD, "td3bc")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_verdict_is_of_the_limited_policy(tmp_path):
+    """It pays to start low and then jump, which a max_change of 0.1 slows."""
+    log = worlds.heater(lambda turn, previous, random: random.random(len(turn)), 1500)
+    limits = {"heat": {"max": 0.8, "max_change": 0.1}}
+    policy = trained(tmp_path, log, HEATER, "iql", 600, actions=limits, holdout=0.4)
+
+    def act(turn, previous, random):
+        return policy.act(
+            pd.DataFrame({"turn": turn}), state={"previous_action": previous[:, None]}
+        )
+
+    played = worlds.heater(act, 1)
+    assert np.diff(played["heat"]) == pytest.approx([0.1] * 4, abs=1e-5)
+    outcome = select(tmp_path / "run", tmp_path / "log.parquet")
+    assert outcome["value"]["value"] == pytest.approx(played["reward"].sum(), abs=0.3)
+    predict(policy, [str(tmp_path / "log.parquet")], str(tmp_path / "out.parquet"))
+    table = pd.read_parquet(tmp_path / "out.parquet")
+    before = table["heat"].shift().clip(upper=0.9)
+    assert (table["predicted_action"] - before).abs().max() <= 0.1 + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("limits", "cause"),
+    [
+        ({"haet": {"max": 1}}, r"actions\.haet: the log has no such action\. Did you mean 'heat'"),
+        ({"heat": {"min": 0.7, "max": 0.2}}, "is above its max"),
+        ({"heat": {"min": 20}}, "in the log's units"),
+        ({"heat": {"max": [1, 2]}}, "a list of 1"),
+        ({"heat": {"max_change": 0}}, "greater than 0"),
+        ({"heat": {"rate": 1}}, "no such setting"),
+    ],
+)
+def test_a_wrong_limit_is_refused(tmp_path, limits, cause):
+    log = worlds.heater(lambda turn, previous, random: random.random(len(turn)), 20)
+    with pytest.raises(InputError, match=cause):
+        trained(tmp_path, log, HEATER, "bc", actions=limits)
+
+
+def test_the_top_k_are_ranked_and_exploring_decisions_make_a_log_that_supports_a_verdict(tmp_path):
+    policy = trained(
+        tmp_path, worlds.shop(1500, favour=lambda taste, items: 3 * SIZE[items]), SHOP, "bc", 150
+    )
+    tomorrow = worlds.shop(3000, seed=1)[["taste", "candidates"]]
+    tomorrow.to_parquet(source := tmp_path / "tomorrow.parquet")
+    predict(
+        policy,
+        [str(source)],
+        str(tmp_path / "out.parquet"),
+        top=3,
+        scores=True,
+        explore=0.3,
+        seed=0,
+    )
+    table = pd.read_parquet(tmp_path / "out.parquet")
+    counts, greedy = table["candidates"].map(len), table["predicted_top"].str[0]
+    assert greedy.tolist() == policy.act(tomorrow).tolist()
+    assert (table["predicted_top"].map(len) == counts.clip(upper=3)).all()
+    assert all((np.diff(each) <= 0).all() for each in table["predicted_scores"])
+    expected = 0.3 / counts + 0.7 * (table["predicted_action"] == greedy)
+    np.testing.assert_allclose(table["predicted_propensity"], expected)
+
+    responder = Responder(policy.exploring(0.3), False, tmp_path / "served.jsonl", seed=0)
+    body = {
+        "obs": {"taste": tomorrow["taste"].tolist()},
+        "candidates": tomorrow["candidates"].tolist(),
+    }
+    responder.answer([responder.parse(json.dumps(body).encode())])
+    log = pd.read_json(tmp_path / "served.jsonl", lines=True, precise_float=True)
+    log["reward"] = log["taste"] * SIZE[log["sku"].str[1:].astype(int)]
+    truth = np.mean(
+        [max(row.taste * item["size"] for item in row.candidates) for row in log.itertuples()]
+    )
+    outcome = select("rule:taste * size", log, **SHOP)
+    assert outcome["diagnostics"]["propensities"] == "logged"
+    assert_covers(outcome, truth, "better")
