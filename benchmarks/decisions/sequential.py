@@ -40,7 +40,10 @@ READING = {
         --set actions.steam_sp.max_change=3 --set actions.valve_sp.max_change=5
     """,
 }
-LEARNING = {"clinic": "--algo cql --holdout 0.2", "plant": "--algo iql --holdout 0.2"}
+LEARNING = {
+    "clinic": "--algo iql --updates 3000 --holdout 0.2",
+    "plant": "--algo td3bc --updates 3000 --holdout 0.2",
+}
 JUDGING = {"clinic": (), "plant": ("--horizon", 30)}
 COLUMNS = {
     "job": ("Job", ""),
@@ -79,7 +82,8 @@ def plant_truth(plant: ModuleType, policy: Any) -> Result:
         return policy.step(columns, state={"previous_action": previous})[0]
 
     value, broke = plant.truth(control)
-    return {"score": value, "logged": plant.truth(plant.operator)[0], "broke": broke}
+    logged, _ = plant.truth(plant.operator)
+    return {"score": float(value), "logged": float(logged), "broke": float(broke)}
 
 
 def trial(script: Path, seed: int, learning: str) -> Result:
