@@ -26,7 +26,9 @@ def amount(value: float, signed: bool = False) -> str:
 
 
 def label(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool | float):
+        return str(value).lower().removesuffix(".0")
+    return str(value)
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,10 @@ class Explained:
             for c in found["changes"]
         ]
         for each in found["shifts"]:
-            size = f"{amount(each['shift'], True)}, and {amount(each['typical_change'])} either way"
-            rows.append((f"mean {each['part']}", *_means(each), f"{size} in a typical row"))
+            size = f"{amount(each['shift'], True)}; a row typically moves by "
+            rows.append(
+                (f"mean {each['part']}", *_means(each), size + amount(each["typical_change"]))
+            )
         for each in found["features"]:
             shift = each["policy"] - each["logged"]
             if each["word"] is None:

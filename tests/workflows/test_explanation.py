@@ -39,7 +39,7 @@ def test_names_and_labels_stay_text_in_the_rule_the_shell_and_the_page(tmp_path)
         assert heeded == {*names, "grid[2]", "the word"}
         assert through_a_shell(Explained(found).pasted_rule) == found["rule"]
         assert all(map(str.isprintable, explanation_lines(Explained(found))))
-        page = (tmp_path / "page.html").read_text()
+        page = (tmp_path / "page.html").read_text().replace("<wbr>", "")
         assert not re.search(r"<(script|img|link|b>\.)|https?://", page)
         assert all(text in html.unescape(page) for text in (*names, *WORDS[:2]))
         assert re.findall(r'id="(\w+)"', page) == ["tree", "departures", "importance"]

@@ -9,11 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
 
 from offbeat.core.sql.spelling import literal
 from offbeat.evaluation.explaining.features import Feature
+from offbeat.evaluation.explaining.logit import Logit
 from offbeat.evaluation.explaining.terms import Term, terms_of
 from offbeat.evaluation.explaining.tree import Leaves
 
@@ -22,7 +21,7 @@ Score = tuple[tuple[int, float], ...]  # terms with their weights, the weighties
 MOST_ROWS = 6000
 _WIDTH, _MOST_PAIRS, _SEEN_PAIRS = 24, 60_000, 16_000  # of a row, in all, and in one fit
 _KEPT_TERMS, _MOST_TERMS = 120, 5
-_RIDGE, _PLAIN_BONUS = 1e-3, 1.3
+_PLAIN_BONUS = 1.3  # a feature as it is reads better than a product that does about as well
 
 
 class Scores(Leaves):
@@ -87,7 +86,10 @@ class Scores(Leaves):
         return self._written(value, as_sql=True) or f"if({self._any.sql} IS NULL, 0, 0)"
 
     def describe(self, value: Score) -> dict[str, Any]:
-        terms = [{"term": self._terms[term].text, "weight": weight} for term, weight in value]
+        terms = [
+            {"term": self._terms[at].text, "weight": weight, "is_test": self._terms[at].is_test}
+            for at, weight in value
+        ]
         action = f"highest {self._written(value, as_sql=False)}" if value else "the first candidate"
         if len(value) == 1 and not self._terms[value[0][0]].is_test:
             action = f"{'highest' if value[0][1] > 0 else 'lowest'} {terms[0]['term']}"
@@ -120,7 +122,7 @@ class Scores(Leaves):
     def _fitted(self, rows: np.ndarray) -> Score:
         """Terms are added while they help, and then dropped or rounded while that does no harm."""
         at = self._place[rows]
-        seen = _Choices(self._table[at], self._filled[at], self._chosen[at])
+        seen = Logit(self._table[at], self._filled[at], self._chosen[at])
 
         def misses(score: Score) -> float:
             return float(self.losses(score, rows).sum())
@@ -142,10 +144,10 @@ class Scores(Leaves):
             weights = seen.weights(terms, weights)
             tried.append(raw(terms, weights))
         missed = {score: misses(score) for score in tried if len(score) <= _MOST_TERMS}
-        allowed = (least := min(missed.values())) + np.sqrt(least)
+        allowed = (least := min(missed.values())) + np.sqrt(least) / 2
         best = min((s for s in missed if missed[s] <= allowed), key=lambda s: (len(s), missed[s]))
         allowed = missed[best] + np.sqrt(missed[best]) / 2
-        roundings = [_rounded(best, digits) for digits in range(1, 5)]
+        roundings = [_rounded(best, digits) for digits in range(1, 3 if missed[best] > 5 else 5)]
         return next((each for each in roundings if misses(each) <= allowed), roundings[-1])
 
     def _written(self, score: Score, as_sql: bool) -> str:
@@ -154,49 +156,6 @@ class Scores(Leaves):
             sign = (" - " if text else "-") if weight < 0 else " + " * bool(text)
             text += sign + _weighted(self._terms[at], literal(abs(weight)), as_sql)
         return text
-
-
-class _Choices:
-    """McFadden's conditional logit, on standardised terms."""
-
-    def __init__(self, table: np.ndarray, filled: np.ndarray, chosen: np.ndarray) -> None:
-        self._table = table - table[np.arange(len(table)), chosen][:, None]
-        self._barred, self._chosen = np.where(filled, 0, -np.inf), chosen
-
-    def weights(self, terms: list[int], start: np.ndarray) -> np.ndarray:
-        table = self._table[..., terms].astype(float)
-        settings = {"jac": True, "method": "BFGS", "options": {"maxiter": 60, "gtol": 1e-2}}
-        return np.asarray(minimize(self._loss, start, (table,), **settings).x)
-
-    def promise(self, terms: list[int], weights: np.ndarray) -> np.ndarray:
-        """Rao's score test, for adding each term."""
-        mean, weighted = self._moments(terms, weights, self._table)
-        variance = np.square(weighted).sum(axis=0, dtype=float)
-        shared = (weighted[:, terms].T @ weighted).astype(float)
-        known = np.linalg.solve(shared[:, terms] + _RIDGE * np.eye(len(terms)), shared)
-        left = (variance - (shared * known).sum(axis=0)).clip(1e-4 * variance) + _RIDGE
-        return np.asarray(np.square(mean.sum(axis=0)) / left)
-
-    def weakest(self, terms: list[int], weights: np.ndarray) -> int:
-        """By Wald's test."""
-        weighted = self._moments(terms, weights, self._table[..., terms])[1].astype(float)
-        covariance = np.linalg.inv(weighted.T @ weighted + _RIDGE * np.eye(len(terms)))
-        return int(np.argmin(np.square(weights) / np.diag(covariance)))
-
-    def _moments(
-        self, terms: list[int], weights: np.ndarray, table: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's expected terms, and the deviations whose products sum to the information."""
-        logits = self._table[..., terms] @ weights + self._barred
-        chances = softmax(logits, axis=1).astype(np.float32)
-        mean = (chances[:, None] @ table)[:, 0]
-        weighted = (table - mean[:, None]) * np.sqrt(chances)[..., None]
-        return mean, weighted.reshape(-1, table.shape[2])
-
-    def _loss(self, weights: np.ndarray, table: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = log_softmax(table @ weights + self._barred, axis=1)
-        loss = _RIDGE * weights @ weights / 2 - logs[np.arange(len(logs)), self._chosen].sum()
-        return loss, _RIDGE * weights + np.tensordot(np.exp(logs), table, 2)
 
 
 def _thinned(counts: np.ndarray, chosen: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from offbeat.core.settings import flattened
 from offbeat.errors import InputError
 from offbeat.tracking import wording
-from offbeat.tracking.explained import Explained, percent
+from offbeat.tracking.explained import Explained, label, percent
 from offbeat.tracking.html import charts
 from offbeat.tracking.html.charts import Axis, Curves
 from offbeat.tracking.run_files import RunFiles, write_whole
@@ -72,15 +73,20 @@ def _template() -> jinja2.Template:
     pages.filters.update(
         number=number, plain=wording.plain, counted=wording.count, algorithm=wording.algorithm
     )
-    pages.filters.update(percent=percent, typeset=_typeset)
+    pages.filters.update(percent=percent, label=label, breakable=_breakable, typeset=_typeset)
     pages.globals.update(charts=charts, scale_of=_scale)
     return pages.get_template("report.html.j2")
 
 
-def _typeset(condition: str) -> str:
+def _breakable(name: str) -> Markup:
+    """A long name wraps at its joints, and not within a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_.])(?=[^\W\d])", name))
+
+
+def _typeset(condition: str) -> Markup:
     """With a comparison's own sign, which stays on the line of its number."""
     signs = {"<=": "≤", ">=": "≥", "<": "<", ">": ">"}
-    return re.sub(r"(?<= )([<>]=?) ", lambda found: f"{signs[found[1]]}\xa0", condition)
+    return _breakable(re.sub(r"(?<= )([<>]=?) ", lambda m: f"{signs[m[1]]}\xa0", condition))
 
 
 def _scale(spans: Iterable[Span]) -> Axis:
