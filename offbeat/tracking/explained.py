@@ -44,7 +44,7 @@ class Explained:
         gained = (fidelity - constant) / max(1 - constant, 1e-9)
         if fidelity >= _CLOSE and (gained >= 0.5 or fidelity >= 0.99):
             return "close"
-        return "rough" if fidelity >= _ROUGH else "low"
+        return "rough" if fidelity >= _ROUGH and gained >= 0.2 else "low"
 
     @property
     def headline(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,9 @@ from offbeat.core.settings import Settings
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, MissingColumn
+from offbeat.evaluation.candidates import Trained
 from offbeat.evaluation.explaining.explanation import explanation
+from offbeat.policy.policy import load_policy
 from offbeat.policy.written import is_written, policy_name
 from offbeat.policy.written.names import UNIFORM
 from offbeat.runtime.startup import ray_session
@@ -53,7 +56,8 @@ def explain(
         log, *_, warnings = _opened(entry, data, env, options)
         announce(log)
         shipped = entry.candidate(log, sample=False)
-        found = explanation(log, shipped, shipped, settings.depth, settings.seed)
+        free = _unhindered(entry, log) or shipped
+        found = explanation(log, shipped, free, settings.depth, settings.seed)
     outcome = {"policy": entry.path, "data": _name_of(log), **found}
     outcome["notes"] += warnings
     outcome["summary"] = Explained(outcome).headline
@@ -73,6 +77,14 @@ def _entry(name: str) -> Entry:
     if not is_written(name) and RunFiles(Path(name).expanduser()).is_sweep:
         raise InputError(f"{name}: this is a sweep. Name one of its members.")
     return Entry.of(name)
+
+
+def _unhindered(entry: Entry, log: OfflineData) -> Trained | None:
+    """The policy without its `max_change`, if it has one. A rule can keep to `min` and `max`."""
+    if is_written(entry.path) or not (policy := load_policy(entry.path)).limiter.has_memory:
+        return None
+    limits = tuple(replace(limit, change=None) for limit in policy.spec.limits)
+    return Trained(policy.with_spec(limits=limits), log.spec, False, entry.path)
 
 
 def _opened(entry: Entry, source: Any, env: str | None, options: dict[str, Any]) -> Opened:

@@ -45,10 +45,11 @@ def departures(
 
 
 def among_candidates(
-    features: Sequence[Feature], logged: np.ndarray, chosen: np.ndarray
+    features: Sequence[Feature], firsts: np.ndarray, logged: np.ndarray, chosen: np.ndarray
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    """`logged` and `chosen` index the pairs. The features that differ most come first."""
-    found = [each for feature in features for each in _compared(feature, logged, chosen)]
+    """Actions are positions after each row's first pair. What differs most comes first."""
+    pairs = (firsts + logged)[chosen >= 0], (firsts + chosen)[chosen >= 0]
+    found = [each for feature in features for each in _compared(feature, *pairs)]
     found.sort(key=lambda each: -each[0])
     differs, most = logged != chosen, [each for size, each in found[: 2 * _CHANGES] if size]
     return differs, {"share": float(differs.mean()), "changes": [], "shifts": [], "features": most}

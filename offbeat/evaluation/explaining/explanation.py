@@ -48,11 +48,13 @@ def explanation(
         own = list(
             features_of(spec.actions.features, offers.features, spec.actions.gaps, "candidate.")
         )
-        leaves = Scores(own, context, offers.counts, wanted[:, 0].astype(int), fit)
+        picked = wanted[:, 0].astype(int)
+        offered = fit[picked[fit] >= 0] if picked[fit].max() >= 0 else fit
+        leaves = Scores(own, context, offers.counts, picked.clip(0), offered)
         learned, measure = leaves.rows, "candidates"
         constant = float(np.mean(1 / offers.counts[tested]))  # no candidate is in every row
-        pairs = (offers.firsts + each[:, 0].astype(int) for each in (logged, taken))
-        differs, departed = departures.among_candidates(own, *pairs)
+        was = logged[:, 0].astype(int)
+        differs, departed = departures.among_candidates(own, offers.firsts, was, picked)
     else:
         leaves, learned, measure = Constants(action, wanted), fit, fidelity.measure_of(action)
         constant = fidelity.fidelity_of(action, wanted[tested], leaves.fit(fit))
@@ -61,6 +63,12 @@ def explanation(
     rule = f"rule:{sql_of(tree, leaves)}"
     ruled = action.as_logged(sample.choices_of(candidate_for(rule, spec, sample=False)))
     notes = list(_notes(data, free, sample, wanted[:, action.choices], ruled, len(tested)))
+    if free is not shipped:
+        held = np.mean(action.distances(wanted, taken).any(axis=1))
+        notes.append(
+            "A rule cannot see the previous action. The tree shows what the policy aims for, and "
+            f"its max_change applies on top, which holds it back in {held:.1%} of the rows."
+        )
     return {
         "measure": measure,
         "fidelity": fidelity.fidelity_of(action, wanted[tested], ruled[tested]),
@@ -125,7 +133,10 @@ def _notes(
             "A rule cannot see which actions are allowed. "
             f"This one gives an action that is not allowed in {barred:.1%} of the rows."
         )
-    if unknown := np.mean((choices < 0).any(axis=1)):
+    unknown = np.mean((choices < 0).any(axis=1))
+    if unknown and isinstance(data.spec.actions, CandidateSet):
+        yield f"In {unknown:.1%} of the rows the policy gives an id that is not on offer."
+    elif unknown:
         yield (
             f"In {unknown:.1%} of the rows the policy gives {UNKNOWN[1:-1]}. The tree does not "
             "tell such actions apart, and the rule has a stand-in for them."
