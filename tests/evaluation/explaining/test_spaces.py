@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from offbeat import Trainer, explain
@@ -73,3 +74,34 @@ def test_a_log_without_context(tmp_path):
     found = explain("always:2", log, one_step=True)
     assert (found["rule"], found["importance"]) == ("rule:2", [])
     assert found["departures"]["share"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_choice_with_an_amount(tmp_path, nested):
+    parts = {"drug": RANDOM(1).choice(["it's a", "b"], 900), "dose": RANDOM(2).uniform(0, 50, 900)}
+    columns = {"action": pa.table(parts).to_struct_array()} if nested else parts
+    log, options = ward_log(tmp_path, 900, **columns)
+    options["columns"]["action"] = "action" if nested else "drug,dose"
+    rule = "rule:CASE WHEN smokes THEN ('it''s a', 12.5) WHEN age > 50 THEN ('b', 40) ELSE ('b', 3) END"
+    found = explain(rule, log, **options)
+    assert (found["measure"], found["fidelity"]) == ("mixed", 1)
+    assert on_fresh_rows(found["rule"]) == on_fresh_rows(rule)
+    prefix = "action." * nested
+    assert {f"{prefix}drug": "b", f"{prefix}dose": 40} in [
+        leaf["values"] for leaf in leaves_of(found["tree"])
+    ]
+    assert found["departures"]["changes"] and found["departures"]["shifts"]
+
+
+def test_the_tree_shows_a_policy_within_its_bounds_and_without_its_max_change(tmp_path, make_job):
+    level = RANDOM(0).uniform(-1, 1, 600)
+    columns = {"episode_id": np.arange(600) // 20, "obs": level, "valve": 10.0 * level}
+    log = write_log(tmp_path / "plant.parquet", **columns)
+    data = {"source": str(log), "columns": {"action": "valve"}}
+    limits = {"valve": {"max": 2, "max_change": 0.5}}
+    Trainer(job := make_job(data=data, algo="bc", algo__lr=0.01, actions=limits)).fit()
+    found = explain(job.out, log)
+    assert found["fidelity"] > 0.9
+    assert max(leaf["values"]["valve"] for leaf in leaves_of(found["tree"])) <= 2
+    assert "max_change applies on top" in found["notes"][0]
+    assert found["departures"]["shifts"][0]["typical_change"] > 4

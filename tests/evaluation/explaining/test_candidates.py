@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from offbeat import Trainer, explain, select
+from tests.evaluation.explaining.logs import importance_of
+
+GENRES = ["books", "kids' games", "tools"]
+OPTIONS = {
+    "one_step": True,
+    "columns": {"obs": "income,taste", "candidates": "offers", "action": "item"},
+}
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Lists of 1 to 30 items, of which the log takes the cheapest."""
+    random = np.random.default_rng(0)
+    items = [
+        {
+            "item": f"sku{number}",
+            "price": random.uniform(5, 50),
+            "the quality": random.uniform(1, 5),
+            "genre": GENRES[number % 3],
+            "stock": None if number % 5 == 0 else float(random.integers(100)),
+        }
+        for number in range(60)
+    ]
+    rows = []
+    for count in random.choice([1, 3, 6, 30], 900, p=[0.05, 0.45, 0.45, 0.05]):
+        offers = [items[at] for at in random.choice(60, count, replace=False)]
+        context = {"income": random.uniform(0, 100), "taste": GENRES[random.integers(3)]}
+        item = min(offers, key=lambda each: each["price"])["item"]
+        rows.append(context | {"offers": offers, "item": item, "reward": random.random()})
+    pq.write_table(pa.Table.from_pylist(rows), log := tmp_path_factory.mktemp("a") / "shop.parquet")
+    return log
+
+
+@pytest.mark.parametrize(
+    ("score", "text"),
+    [
+        ('price * "the quality"', "always: highest candidate.the quality * candidate.price"),
+        ("-price", "always: lowest candidate.price"),
+        (
+            "if(taste = 'tools', \"the quality\", -price)",
+            "if taste is tools: highest candidate.the",
+        ),
+        ("if(genre = taste, 100, 0) - price", "(1 if candidate.genre is the row's taste)"),
+        ("0 * price", "always: the first candidate"),
+    ],
+)
+def test_a_known_score_is_recovered(shop, score, text):
+    found = explain(f"rule:{score}", shop, **OPTIONS)
+    assert found["fidelity"] > 0.99 > 0.5 > found["constant_fidelity"]
+    assert text in found["text"]
+    json.dumps(found, allow_nan=False)
+
+
+def test_it_says_how_the_picks_differ_and_which_features_matter(shop, tmp_path):
+    found = explain(
+        "rule:price - coalesce(stock, 0) / 9", shop, report=tmp_path / "p.html", **OPTIONS
+    )
+    first = found["departures"]["features"][0]
+    assert first["feature"] == "candidate.price" and first["policy"] > first["logged"] + 10
+    heeded = [name for name, share in importance_of(found).items() if share]
+    assert heeded == ["candidate.price", "candidate.stock"]
+    assert "The candidate with the most points" in (tmp_path / "p.html").read_text()
+    assert explain("rule:-price", shop, **OPTIONS)["departures"]["share"] == 0
+
+
+def test_a_policy_that_names_an_id_is_said_to_miss_the_list(shop):
+    found = explain("always:sku1", shop, **OPTIONS)
+    assert found["fidelity"] < 0.3
+    assert "an id that is not on offer" in found["notes"][0]
+
+
+def test_a_trained_policys_rule_goes_through_evaluate(shop, make_job):
+    data = {"source": str(shop), **OPTIONS}
+    Trainer(job := make_job(data=data, algo="bc", algo__lr=0.02, batch_size=64)).fit()
+    found = explain(job.out, shop, depth=1)
+    assert found["fidelity"] > 0.7
+    assert found["importance"][0]["feature"] == "candidate.price"
+    assert select(found["rule"], shop, **OPTIONS)["policy"] == found["rule"]
