@@ -150,7 +150,7 @@ class Explained:
             elif abs(shift) >= _SLIGHT:
                 name = f"{each['feature']} is {label(each['word'])}"
                 shares = percent(each["logged"]), percent(each["policy"])
-                rows.append((name, *shares, f"{100 * shift:+.0f} points"))
+                rows.append((name, *shares, f"{100 * shift:+.1f} points"))
         return rows
 
     @property

@@ -6,12 +6,14 @@ import subprocess
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 
 from offbeat import InputError, Trainer, explain, select
+from offbeat.cli.main import cli
 from offbeat.tracking.explained import Explained
 from offbeat.tracking.terminal import explanation_lines
 from tests.evaluation.explaining.logs import importance_of, ward_log
-from tests.support import offbeat, write_log
+from tests.support import write_log
 
 NAMES = ['he said "hi"', "it's $HOME", "a.b", "order", "<img src=x>", "bell\x1b[2J", "größe!"]
 WORDS = np.array(["'); DROP TABLE t; --", "<script>alert(1)</script>", "two\nlines", "plain"])
@@ -57,8 +59,8 @@ def test_the_printed_rule_goes_through_evaluate(tmp_path):
     log, options = ward_log(tmp_path, 900, reward=np.random.default_rng(1).random(900))
     flags = "--one-step", "--on-missing", "fill", "--column", "obs=age,severity,lactate,ward,smokes"
     rule = "rule:if(ward = 'o''hare' OR lactate > 2, 'high', 'low')"
-    done = offbeat("explain", rule, "--data", log, *flags, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    done = CliRunner().invoke(cli, ["explain", rule, "--data", str(log), *flags])
+    assert done.exit_code == 0, done.output
     pasted = through_a_shell(done.stdout.partition("quoted for a shell\n")[2].splitlines()[0])
     assert select(pasted, log, against=rule, **options)["gain"]["value"] == 0
 

@@ -11,6 +11,7 @@ from tests.evaluation.explaining.logs import importance_of
 GENRES = ["books", "kids' games", "tools"]
 OPTIONS = {
     "one_step": True,
+    "on_missing": "fill",
     "columns": {"obs": "income,taste", "candidates": "offers", "action": "item"},
 }
 
@@ -34,7 +35,7 @@ def shop(tmp_path_factory):
         offers = [items[at] for at in random.choice(60, count, replace=False)]
         context = {"income": random.uniform(0, 100), "taste": GENRES[random.integers(3)]}
         item = min(offers, key=lambda each: each["price"])["item"]
-        rows.append(context | {"offers": offers, "item": item, "reward": random.random()})
+        rows.append(context | {"offers": offers, "item": item, "reward": 1, "propensity": 1.0})
     pq.write_table(pa.Table.from_pylist(rows), log := tmp_path_factory.mktemp("a") / "shop.parquet")
     return log
 
@@ -83,4 +84,4 @@ def test_a_trained_policys_rule_goes_through_evaluate(shop, make_job):
     found = explain(job.out, shop, depth=1)
     assert found["fidelity"] > 0.7
     assert found["importance"][0]["feature"] == "candidate.price"
-    assert select(found["rule"], shop, **OPTIONS)["policy"] == found["rule"]
+    assert select(found["rule"], shop, fqe_updates=5, **OPTIONS)["policy"] == found["rule"]

@@ -82,7 +82,7 @@ def test_a_choice_with_an_amount(tmp_path, nested):
     columns = {"action": pa.table(parts).to_struct_array()} if nested else parts
     log, options = ward_log(tmp_path, 900, **columns)
     options["columns"]["action"] = "action" if nested else "drug,dose"
-    rule = "rule:CASE WHEN smokes THEN ('it''s a', 12.5) WHEN age > 50 THEN ('b', 40) ELSE ('b', 3) END"
+    rule = "rule:if(smokes, ('it''s a', 12.5), if(age > 50, ('b', 40), ('b', 3)))"
     found = explain(rule, log, **options)
     assert (found["measure"], found["fidelity"]) == ("mixed", 1)
     assert on_fresh_rows(found["rule"]) == on_fresh_rows(rule)
