@@ -95,8 +95,7 @@ class _Grower:
 def _ordered(codes: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Words in the order of their targets' main axis, so that a threshold parts them into sets.
 
-    For one target that finds the best sets (Breiman 1984), and for several good ones
-    (Coppersmith, Hong and Hosking 1999).
+    For one target that finds the best sets, and for several good ones.
     """
     counts = np.bincount(codes).clip(1)[:, None]
     sums = np.stack([np.bincount(codes, each) for each in (targets - targets.mean(0)).T], 1)

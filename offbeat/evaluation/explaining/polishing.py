@@ -1,7 +1,7 @@
 """Making a grown tree both truer and easier to read.
 
-Each question in turn is asked anew, given what lies below it (Carreira-Perpiñán and Tavallali
-2018). Whatever costs less than chance would, a rounder number or a branch less, is taken.
+Each question in turn is asked anew, given what lies below it. A rounder number or a branch less is
+taken if it costs less than chance would.
 """
 
 from dataclasses import replace

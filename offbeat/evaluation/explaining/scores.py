@@ -13,6 +13,7 @@ import numpy as np
 from offbeat.core.sql.spelling import literal
 from offbeat.evaluation.explaining.features import Feature
 from offbeat.evaluation.explaining.logit import Logit
+from offbeat.evaluation.explaining.preferences import Preference
 from offbeat.evaluation.explaining.terms import Term, terms_of
 from offbeat.evaluation.explaining.tree import Leaves
 
@@ -58,21 +59,28 @@ class Scores(Leaves):
         for at, column in enumerate(columns):
             self._table[..., at] = column / self._scale[at]
         self._is_plain = np.array([term.is_plain for term in self._terms], bool)
-        self._fits: dict[bytes, Score] = {}
+        self._ids = [each for each in own if len(each.words or ()) > _MOST_TERMS]
+        self._fits: dict[bytes, Score | Preference] = {}
 
-    def fit(self, rows: np.ndarray) -> Score:
+    def fit(self, rows: np.ndarray) -> Score | Preference:
         if (key := rows.tobytes()) not in self._fits:
-            self._fits[key] = self._fitted(rows[: _SEEN_PAIRS // self._filled.shape[1]])
+            at = self._place[rows]
+            seen = self._filled[at], self._chosen[at]
+            orders = [Preference.learned(f, self._offered(f, at), *seen) for f in self._ids]
+            score = self._fitted(rows[: _SEEN_PAIRS // self._filled.shape[1]])
+            options: list[Score | Preference] = [score, *orders]
+            self._fits[key] = min(options, key=lambda each: self.losses(each, rows).sum())
         return self._fits[key]
 
-    def losses(self, value: Score, rows: np.ndarray) -> np.ndarray:
+    def losses(self, value: Score | Preference, rows: np.ndarray) -> np.ndarray:
         at = self._place[rows]
         scores = np.where(self._filled[at], self._scored(value, at), -np.inf)
         return np.asarray(scores.argmax(axis=1) != self._chosen[at], float)
 
-    def targets(self, value: Score, rows: np.ndarray) -> np.ndarray:
-        """How each row would have the weights move (Zeileis, Hothorn and Hornik 2008)."""
-        at, used = self._place[rows], [term for term, _ in value]
+    def targets(self, value: Score | Preference, rows: np.ndarray) -> np.ndarray:
+        """How each row pulls on the weights, as in model-based recursive partitioning."""
+        at = self._place[rows]
+        used = [] if isinstance(value, Preference) else [term for term, _ in value]
         terms = list(dict.fromkeys([*used, *np.flatnonzero(self._is_plain)[:16].tolist()]))
         # From no weights at all: once fitted they grow without end, and only misses would speak.
         chances = self._filled[at] / self._filled[at].sum(axis=1, keepdims=True)
@@ -81,11 +89,15 @@ class Scores(Leaves):
         pulls = table[np.arange(len(at)), self._chosen[at]] - usual
         return np.hstack([pulls, np.zeros((len(at), 1))]) / np.append(pulls.std(0) + 1e-9, 1)
 
-    def sql(self, value: Score) -> str:
+    def sql(self, value: Score | Preference) -> str:
+        if isinstance(value, Preference):
+            return value.sql
         # A rule is a score only if it reads some feature of the candidate.
         return self._written(value, as_sql=True) or f"if({self._any.sql} IS NULL, 0, 0)"
 
-    def describe(self, value: Score) -> dict[str, Any]:
+    def describe(self, value: Score | Preference) -> dict[str, Any]:
+        if isinstance(value, Preference):
+            return value.describe()
         terms = [
             {"term": self._terms[at].text, "weight": weight, "is_test": self._terms[at].is_test}
             for at, weight in value
@@ -113,7 +125,12 @@ class Scores(Leaves):
         products = ((values - values.mean()) * np.nan_to_num(each.values) for each in own[:3])
         return max(map(self._pull, products))
 
-    def _scored(self, value: Score, at: np.ndarray) -> np.ndarray:
+    def _offered(self, feature: Feature, at: np.ndarray) -> np.ndarray:
+        return np.asarray(feature.codes.reshape(self._filled.shape)[at])
+
+    def _scored(self, value: Score | Preference, at: np.ndarray) -> np.ndarray:
+        if isinstance(value, Preference):
+            return value.scores(self._offered(value.feature, at))
         scores = np.zeros(self._filled[at].shape)
         for term, weight in value:
             scores += weight * self._scale[term] * self._table[at, :, term]

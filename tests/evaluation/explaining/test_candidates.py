@@ -78,10 +78,27 @@ def test_a_policy_that_names_an_id_is_said_to_miss_the_list(shop):
     assert "an id that is not on offer" in found["notes"][0]
 
 
-def test_a_trained_policys_rule_goes_through_evaluate(shop, make_job):
+def test_candidates_with_only_ids_get_an_order_of_preference(tmp_path):
+    random = np.random.default_rng(0)
+    lists = [[f"s'{n}" for n in random.choice(12, 4, replace=False)] for _ in range(900)]
+    columns = {"x": random.random(900), "offers": lists, "item": [each[0] for each in lists]}
+    pq.write_table(pa.table(columns), log := tmp_path / "ids.parquet")
+    roles = OPTIONS["columns"] | {"obs": "x"}
+    rule = "rule:substr(item, 3)::INT * if(x > 0.5, 1, -1)"
+    found = explain(rule, log, one_step=True, columns=roles)
+    assert found["fidelity"] > 0.98
+    assert "if x > 0.5: the first candidate.item on offer of s'11, s'10, s'9" in found["text"]
+
+
+def test_a_trained_policy(shop, make_job):
     data = {"source": str(shop), **OPTIONS}
     Trainer(job := make_job(data=data, algo="bc", algo__lr=0.02, batch_size=64)).fit()
     found = explain(job.out, shop, depth=1)
     assert found["fidelity"] > 0.7
     assert found["importance"][0]["feature"] == "candidate.price"
+
+
+@pytest.mark.slow
+def test_the_rule_goes_through_evaluate(shop):
+    found = explain("rule:if(genre = taste, 100, 0) - price", shop, **OPTIONS)
     assert select(found["rule"], shop, fqe_updates=5, **OPTIONS)["policy"] == found["rule"]
