@@ -11,13 +11,14 @@ from offbeat.core.offers import KEY_SIZE, MOST_CANDIDATES
 from offbeat.core.spaces import CandidateSet, Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, features
+from offbeat.datasets.columns.candidates import too_long
 from offbeat.datasets.columns.features import Leaves, Spelled, Words, find_leaf, is_named
 from offbeat.datasets.columns.items import ItemFile, Items
-from offbeat.datasets.columns.lists import holds_lists, leaves_of, lists_in, rough_counts
+from offbeat.datasets.columns.lists import candidate_leaves, holds_lists, lists_in, rough_counts
 from offbeat.datasets.columns.paths import find_column
 from offbeat.datasets.columns.spellings import SAMPLE_ROWS
 from offbeat.datasets.options import DataOptions, as_flags
-from offbeat.datasets.readers.base import Hints
+from offbeat.datasets.readers.base import Hints, reported_as
 from offbeat.datasets.roles import Roles, plain
 from offbeat.errors import InputError, MissingColumn, listing, printable, suggestion
 
@@ -68,7 +69,7 @@ class _FirstLists:
         self.array, self.actions = array.take(rows), actions.take(rows)
         self.are_lists = holds_lists(self.array)
         lists = lists_in(self.array)
-        self.counts, self.leaves = lists.counts, dict(leaves_of(cells.unwrapped(lists.items)))
+        self.counts, self.leaves = lists.counts, candidate_leaves(lists.items)
         self.id_keys = () if () in self.leaves else _id_keys(self.leaves, action)
         self._acted = ~cells.absent(self.actions) & (self.counts > 0)
 
@@ -128,6 +129,8 @@ def candidate_layout(
     id_name: str | None = name
     positions, likely_id, has_whole_ids = Positions(), None, False
     if column is not None:
+        if options.on_bad_rows == "error" and not options.where:
+            _refuse_long_lists(tables[0], column, file)
         first = _first_lists(tables, column, name, file)
         own = {keys: leaf for keys, leaf in first.leaves.items() if keys != first.id_keys}
         if first.id_keys is None:
@@ -188,6 +191,19 @@ def _usable(leaves: Leaves, ignored: Sequence[str]) -> Leaves:
     }
 
 
+def _refuse_long_lists(table: pa.Table, column: str, file: str) -> None:
+    """A log whose rows list a whole catalogue would take long to read to its end."""
+    array = cells.unwrapped(table[column])
+    for row in np.flatnonzero(rough_counts(array) > MOST_CANDIDATES)[:1].tolist():
+        with reported_as(f"{file}: column {printable(column)} cannot be used"):
+            [count] = lists_in(array[row : row + 1]).counts.tolist()
+        if count > MOST_CANDIDATES:
+            raise InputError(
+                f"{file}, row {row}, column {printable(column)}: {too_long(count)}. Data rows "
+                "count from 0. Log the shortlist that each choice was made from."
+            )
+
+
 def _first_lists(tables: Sequence[pa.Table], column: str, action: str, file: str) -> _FirstLists:
     try:
         first = _FirstLists(tables, column, action)
@@ -199,14 +215,6 @@ def _first_lists(tables: Sequence[pa.Table], column: str, action: str, file: str
             f"{file}: --column candidates needs a list of ids or of structs in each row, such as "
             f'["a", "b"], but the first rows of {printable(column)} hold {found}.'
         )
-    if first.id_keys is not None:
-        ids = first.leaves[first.id_keys]
-        if cells.is_list(ids) or pa.types.is_nested(ids.type):
-            raise InputError(
-                f"{file}: a candidate is an id or a struct, but those in {printable(column)} are "
-                "lists. Give each a name with --derive, as in "
-                "'offers=list_transform(offers, v -> {features: v})'."
-            )
     return first
 
 

@@ -19,13 +19,17 @@ from offbeat.datasets.columns.features import (
     numbers_of,
 )
 from offbeat.datasets.columns.items import ItemFile, Items, items_of
-from offbeat.datasets.columns.lists import leaves_of, lists_in
+from offbeat.datasets.columns.lists import candidate_leaves, lists_in
 from offbeat.datasets.columns.ragged import with_placeholders
 from offbeat.datasets.columns.rows import CheckedTable
 from offbeat.datasets.readers.base import Hints, reported_as
 from offbeat.errors import InputError, listing, printable
 
-LACKS_NUMBER = "lacks a number"
+LACKS_NUMBER, OF_THE_TABLE = "lacks a number", "of --action-features "
+
+
+def too_long(count: int) -> str:
+    return f"it lists {count:,} candidates; the limit is {MOST_CANDIDATES:,}"
 
 
 def offers_in(source: CheckedTable, array: pa.Array | None, space: CandidateSet) -> Offers:
@@ -110,16 +114,12 @@ class _Reading:
         source.reject(
             lists.odd, self.column, lambda row: f"{printable(repr(array[row].as_py()))} is no list"
         )
-        source.reject(
-            are_long,
-            self.column,
-            lambda row: f"it lists {counts[row]:,} candidates; the limit is {MOST_CANDIDATES:,}",
-        )
+        source.reject(are_long, self.column, lambda row: too_long(counts[row]))
         source.reject((counts == 0) & source.acted, self.column, "it lists no candidates")
         items, are_read = lists.items, ~(are_long | source.unread)
         if not are_read.all():
             items = items.filter(np.repeat(are_read, counts))
-        self.counts, self.leaves = counts * are_read, dict(leaves_of(cells.unwrapped(items)))
+        self.counts, self.leaves = counts * are_read, candidate_leaves(items)
         if self.space.id_name:
             keys = find_leaf(self.leaves, self.space.id_name) or ()
             self.ids = Spelled.of(self.leaves.pop(keys, pa.nulls(len(items))))
@@ -178,7 +178,9 @@ class _Reading:
     def _check_gaps(self, field: Field, at: int, values: np.ndarray) -> None:
         if field.categories is None and (gaps := np.isnan(values)).any():
             gaps &= ~np.isin(at + np.arange(field.size), self.space.gaps)
-            self._reject(gaps.any(axis=1), lambda _: f"{LACKS_NUMBER} in {printable(field.name)}")
+            whose = OF_THE_TABLE * bool(self.items and field.name in self.items.fields)
+            cause = f"{whose}{LACKS_NUMBER} in {printable(field.name)}"
+            self._reject(gaps.any(axis=1), lambda _: cause)
             values[gaps] = 0
 
     def _reject(self, wrong: np.ndarray, cause: Callable[[int], str]) -> None:

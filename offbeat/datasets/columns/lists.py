@@ -65,6 +65,12 @@ def rough_counts(array: pa.Array) -> np.ndarray:
     return np.where(objects > 1, objects, marks + 1)
 
 
+def candidate_leaves(items: pa.Array) -> dict[tuple[str, ...], pa.Array]:
+    """A plain id has no keys. A plain vector is a struct with the one field `features`."""
+    leaves = leaves_of(cells.unwrapped(items))
+    return {keys or ("features",) * cells.is_list(leaf): leaf for keys, leaf in leaves}
+
+
 def leaves_of(
     items: pa.Array, keys: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], pa.Array]]:

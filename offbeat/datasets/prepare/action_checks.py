@@ -8,7 +8,7 @@ import numpy as np
 from offbeat.core.offers import Offers
 from offbeat.core.spaces import ActionSpace, CandidateSet, Field, field_offsets
 from offbeat.datasets.columns.candidate_layout import naming_the_id
-from offbeat.datasets.columns.candidates import LACKS_NUMBER
+from offbeat.datasets.columns.candidates import LACKS_NUMBER, OF_THE_TABLE
 from offbeat.datasets.columns.decoder import Decoder
 from offbeat.datasets.columns.features import is_named, leaving_out
 from offbeat.datasets.columns.layout import ColumnLayout
@@ -32,9 +32,9 @@ def hint(layout: ColumnLayout, faults: Sequence[Fault], runs: Sequence[Decoder])
     if lacking := [fault.cause for fault in faults if LACKS_NUMBER in fault.cause]:
         name = lacking[0].rpartition(f"{LACKS_NUMBER} in ")[2]
         flag = printable(as_flags({"ignore_features": name}))
-        return (
-            " To let candidates lack numbers, pass --on-missing fill. If only the chosen one has "
-            f"{name}, that gives the choice away: pass {flag}."
+        leak = f" If only the chosen one has {name}, that gives the choice away: pass {flag}."
+        return " To let candidates lack numbers, pass --on-missing fill." + leak * (
+            OF_THE_TABLE not in lacking[0]
         )
     blanks = {each for run in runs for each in run.choices.blanks}
     for amount, choice, _ in sorted(blanks, key=repr):
@@ -64,13 +64,14 @@ def candidate_warnings(
     layout: ColumnLayout, space: ActionSpace, offered: Offered, runs: Sequence[OfferDecoder]
 ) -> Iterator[str]:
     options = layout.options
-    if not (layout.candidates and isinstance(space, CandidateSet)):
+    if "candidates" not in layout.roles:
         named = [name for name in layout.ignored if plain(name) == "candidates"]
         if named and options.rules > 1 and "candidates" not in options.columns:
             yield (
                 f"The column {printable(named[0])} is not read. If it lists what each row could "
                 f"choose from, pass {printable(as_flags({'columns': {'candidates': named[0]}}))}."
             )
+    if not (layout.candidates and isinstance(space, CandidateSet)):
         return
     action = layout.action[0].column
     if (name := layout.candidates.likely_id) and not _is_ignored(name, layout):

@@ -10,6 +10,7 @@ import numpy as np
 
 from offbeat.core.spaces import Continuous, Mixed, entry_names
 from offbeat.core.spec import Moments
+from offbeat.datasets.columns.features import is_named
 from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
 from offbeat.datasets.columns.mixing import FEW_CHOICES
 from offbeat.datasets.columns.rows import Fault
@@ -102,6 +103,13 @@ def column_warnings(
             loosely_matching(name, [field.column, field.name]) for name in options.categorical
         )
     ]
+    if space := vocabulary.candidates:
+        labels = [name.removeprefix(f"{space.column}.") for name in options.categorical]
+        texts += [
+            (field.name, field.categories)
+            for field in space.fields
+            if field.name != space.id_name and not is_named((field.column, *field.keys), labels)
+        ]
     names = entry_names(layout.action)
     for entry, choice in (vocabulary.mixed or dict(enumerate(vocabulary.choices))).items():
         if all(isinstance(label, str) for label in choice.labels):

@@ -21,12 +21,16 @@ from offbeat.core.spaces import (
     ObservationSpace,
 )
 from offbeat.core.spec import DataSpec, floats
-from offbeat.datasets.columns.offering import recoded
 from offbeat.datasets.columns.vocabulary import in_natural_order, recode
 from offbeat.datasets.prepare.seams import OVERLAP
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import PreparedStore, read_shard, to_episodes
-from offbeat.datasets.streaming.joining import joined_candidates, joined_choice, joined_mixed
+from offbeat.datasets.streaming.joining import (
+    conformed,
+    joined_candidates,
+    joined_choice,
+    joined_mixed,
+)
 from offbeat.datasets.streaming.split import Census, Split
 from offbeat.errors import InputError, listing
 from offbeat.prelearners.episodes import Episodes, Tail
@@ -38,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 _NO_HOLDOUT = Holdout()
 Relabelling = tuple[Sequence[Label], Sequence[Label]]  # a log's labels, and the dataset's
-Vocabularies = dict[int, tuple[str, ...]]
+Fields = tuple[Field, ...]
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Conformance:
     weight: float | None  # a factor on its rows' weights; None when all rows count alike
     lacks_propensities: bool  # although another log of the dataset has them
     refilling: Refilling | None = None
-    candidates: tuple[Vocabularies, Vocabularies] | None = None  # the log's, and the dataset's
+    candidates: tuple[Fields, Fields] | None = None  # the log's, and the dataset's
 
     def apply(self, episodes: Episodes) -> Episodes:
         changed = {}
@@ -66,7 +70,7 @@ class Conformance:
         if self.candidates and len(episodes):
             for name in ("candidates", "next_candidates"):
                 offers = Offers.of(episodes[name])
-                values = recoded(offers.values, *self.candidates)
+                values = conformed(offers.values, *self.candidates)
                 changed[name] = Offers(values, offers.counts).cells()
         if self.weight is not None:
             own = episodes.columns.get("weight", np.ones(len(episodes), np.float32))
@@ -213,8 +217,8 @@ def blocks_of(members: Sequence[Member], spec: DataSpec, held_out: bool) -> list
             weight = share * spec.statistics.transitions / member.census.weight_sum
         lacks_propensities = any_propensities and not member.has_propensities
         refilling = _refilling(manifest.observations, spec.observations)
-        words = _candidate_words(manifest.actions, spec.actions)
-        conformance = Conformance(categories, labels, weight, lacks_propensities, refilling, words)
+        fields = _candidate_fields(manifest.actions, spec.actions)
+        conformance = Conformance(categories, labels, weight, lacks_propensities, refilling, fields)
         shards = zip(member.store.shards, manifest.shards, member.census.transitions, strict=True)
         for place, info, training in shards:
             count = info.transitions - training if held_out else training
@@ -229,13 +233,10 @@ def _labels(space: ActionSpace) -> dict[int, tuple[Label, ...]]:
     return {entry: choice.labels for entry, choice in enumerate(choices)}
 
 
-def _candidate_words(
-    own: ActionSpace, wanted: ActionSpace
-) -> tuple[Vocabularies, Vocabularies] | None:
+def _candidate_fields(own: ActionSpace, wanted: ActionSpace) -> tuple[Fields, Fields] | None:
     if not (isinstance(own, CandidateSet) and isinstance(wanted, CandidateSet)):
         return None
-    old, new = own.features.vocabularies, wanted.features.vocabularies
-    return None if old == new else (old, new)
+    return None if own.fields == wanted.fields else (own.fields, wanted.fields)
 
 
 def _refilling(own: ObservationSpace, wanted: ObservationSpace) -> Refilling | None:

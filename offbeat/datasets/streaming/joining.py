@@ -6,7 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offbeat.core.spaces import CandidateSet, Choice, Discrete, Field, ItemTable, Mixed
+from offbeat.core.spaces import (
+    CandidateSet,
+    Choice,
+    Discrete,
+    Field,
+    ItemTable,
+    Mixed,
+    field_offsets,
+)
 from offbeat.core.spec import floats
 from offbeat.datasets.columns.items import Items, items_of
 from offbeat.datasets.columns.offering import in_natural_order, recoded
@@ -39,30 +47,54 @@ def joined_mixed(first: Mixed, other: Mixed) -> Mixed:
     return mixed_space(first, choices, joined_ranges(ranges(first), ranges(other)))
 
 
+def conformed(values: np.ndarray, own: tuple[Field, ...], wanted: tuple[Field, ...]) -> np.ndarray:
+    """Candidates with the wanted fields and codes, found by name. Any key follows as it was.
+
+    A number that they lack is NaN, and a word that the wanted field lacks is -1.
+    """
+    places = {field.name: (field, at) for field, at in zip(own, field_offsets(own), strict=True)}
+    parts = []
+    for field in wanted:
+        found, at = places.get(field.name, (None, 0))
+        if found is None or _form(found) != _form(field):
+            found = replace(field, categories=None if field.categories is None else ("",))
+            part = np.full((len(values), field.size), 0 if found.categories else np.nan, np.float32)
+        else:
+            part = values[:, at : at + field.size]
+        if found.categories is not None and field.categories is not None:
+            part = recoded(part, {0: found.categories}, {0: field.categories})
+        parts.append(part)
+    return np.hstack([*parts, values[:, sum(field.size for field in own) :]])
+
+
+def _form(field: Field) -> tuple[str, int, bool]:
+    return field.name, field.size, field.categories is None
+
+
 def joined_candidates(first: CandidateSet, other: CandidateSet, share: float) -> CandidateSet:
     """`share` is the first's, of their rows."""
-    mine, theirs = (
-        [(field.name, field.size, field.categories is None) for field in space.fields]
-        for space in (first, other)
-    )
-    if mine != theirs:
+    if set(map(_form, first.fields)) != set(map(_form, other.fields)):
         names = [listing(field.name for field in space.fields) for space in (first, other)]
         raise ValueError(f"their candidates' features differ ({names[0]}, against {names[1]})")
     if (first.id_name is None) != (other.id_name is None):
         raise ValueError("only one's candidates have ids")
+    named = {field.name: field for field in other.fields}
+    places = dict(zip(named, field_offsets(other.fields), strict=True))
+    order = [places[f.name] + entry for f in first.fields for entry in range(f.size)]
+    shift, scale = np.take([other.shift, other.scale], order, axis=1)
     mean_count = share * first.mean_count + (1 - share) * other.mean_count
     share *= first.mean_count / mean_count  # of their candidates
-    gap = np.subtract(other.shift, first.shift)
-    within = share * np.square(first.scale) + (1 - share) * np.square(other.scale)
+    gap = shift - first.shift
+    within = share * np.square(first.scale) + (1 - share) * np.square(scale)
     joined = replace(
         first,
-        fields=tuple(map(_widened, first.fields, other.fields)),
+        fields=tuple(_widened(field, named[field.name]) for field in first.fields),
         column=first.column or other.column,
         size=max(first.size, other.size),
         mean_count=mean_count,
         shift=floats(first.shift + (1 - share) * gap),
         scale=floats(np.sqrt(within + share * (1 - share) * gap**2)),
-        gaps=tuple(sorted({*first.gaps, *other.gaps})),
+        gaps=tuple(sorted({*first.gaps, *map(order.index, other.gaps)})),
         has_whole_ids=first.has_whole_ids and other.has_whole_ids,
     )
     return replace(joined, table=_joined_table(joined, first, other))
@@ -76,14 +108,13 @@ def _widened(field: Field, other: Field) -> Field:
 
 def _joined_table(joined: CandidateSet, *spaces: CandidateSet) -> ItemTable | None:
     """An item that both have is as the first has it."""
-    tables = [(items_of(each.table), each.features.vocabularies) for each in spaces if each.table]
+    tables = [(items_of(each.table), each.fields) for each in spaces if each.table]
     if not tables:
         return None
-    if len({items.fields for items, _ in tables}) > 1:
+    if len({frozenset(items.fields) for items, _ in tables}) > 1:
         raise ValueError("their tables of --action-features give different features")
     ids = pa.concat_arrays([items.ids for items, _ in tables])
-    words = joined.features.vocabularies
-    values = np.concatenate([recoded(items.values, own, words) for items, own in tables])
+    values = np.concatenate([conformed(items.values, own, joined.fields) for items, own in tables])
     distinct = pc.unique(ids)
     are_whole = all(items.are_whole for items, _ in tables)
     firsts = np.asarray(pc.index_in(distinct, ids))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from offbeat import Log, OfflineData, OfflinePreLearner
-from offbeat.core.offers import KEY_SIZE, MOST_CANDIDATES, keys_of
+from offbeat.core.offers import KEY_SIZE, MOST_CANDIDATES, chosen, keys_of
 from offbeat.core.spaces import CandidateSet, Discrete
 from offbeat.datasets import limits
 from offbeat.datasets.columns.lists import lists_in
@@ -124,6 +124,14 @@ def test_features_may_be_nested_vectors_truths_and_named_labels():
     assert "--ignore-features tags" in refused(tagged)
 
 
+def test_arrays_hold_a_vector_for_each_candidate():
+    vectors = np.random.default_rng(0).random((9, 4, 2), np.float32)
+    log = {"obs": np.arange(9.0), "candidates": vectors, "item": np.arange(9) % 4}
+    columns = columns_of(opened(log))
+    taken = chosen(columns["candidates"], columns["action"])[:, :2]
+    np.testing.assert_equal(taken, vectors[np.arange(9), log["item"]])
+
+
 def test_the_id_is_found_in_any_case_and_is_a_feature_only_if_alone(monkeypatch):
     rows = [{"ITEM" if k == "item" else k: v for k, v in row.items()} for row in offer_rows()]
     space = opened(with_ids_only(offer_rows())).spec.actions
@@ -200,8 +208,16 @@ def test_a_bad_row_is_named_or_dropped(tmp_path, cells, cause):
     assert_holds(data, rows[:7] + rows[8:])
 
 
-def test_rows_that_are_left_out_may_hold_anything():
+def test_amounts_written_as_text_are_warned_of():
+    rows = with_feature(offer_rows(), "price", lambda _, each: f"${each['price']}")
+    assert "price begins mostly with text" in opened(rows).warnings[0]
+
+
+def test_rows_that_are_left_out_may_hold_anything(tmp_path):
     rows = offer_rows()
+    write_jsonl(tmp_path / "0.jsonl", rows)
+    write_jsonl(tmp_path / "1.jsonl", [{"obs": 99, "candidates": "?", "item": None}])
+    assert_holds(opened(tmp_path, where="obs < 99"), rows)
     assert_holds(opened(changed(rows, 0, candidates=[{}, {}]), where="obs > 0"), rows[1:])
 
 
@@ -288,6 +304,8 @@ def test_a_window_counts_the_padded_candidates():
 def test_codes_follow_the_vocabularies_of_a_mixture_or_an_earlier_run():
     rows = offer_rows(60)
     rows[30:] = with_feature(rows[30:], "genre", lambda _, each: each["genre"].replace("b", "z"))
+    for row in rows[30:]:
+        row["candidates"] = [dict(reversed(each.items())) for each in row["candidates"]]
     data = opened([Log(pa.Table.from_pylist(part)) for part in (rows[:30], rows[30:])])
     assert_holds(data, rows)
     whole = opened(rows).spec.actions

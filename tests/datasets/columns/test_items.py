@@ -92,7 +92,10 @@ def test_a_changed_table_is_read_again_and_its_path_is_absolute(tmp_path, monkey
         ([*ITEMS, item(3)], "a.csv, row 13, column item: the id sku3 is repeated"),
         ([*ITEMS, {"price": 1}], "a.csv, row 13, column item: the cell is empty"),
         ([*ITEMS, item(20) | {"price": "x"}], "row 13, column price: 'x' is not a number"),
-        ([item(0) | {"price": None}, *ITEMS[1:]], "(?s)sku0 lacks a number in price.*--on-missing"),
+        (
+            [item(0) | {"price": None}, *ITEMS[1:]],
+            "(?s)sku0 of --action-features lacks.*--on-missing",
+        ),
         ([{"sku": 1, "price": 2}], "named like the action's, item, but its columns are sku, price"),
         (list(map(item, range(21))), "more than the limit of 20 items"),
         (None, "no such file or folder, which --action-features names"),
