@@ -1,5 +1,6 @@
 """An explanation in the words that the terminal and the report page share."""
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class Explained:
         rows = f"{count(found['rows']['tested'], 'row')} that it was not fitted to"
         own, constant = found["fidelity"], found["constant_fidelity"]
         if measure in ("agreement", "candidates"):
-            other = "Picking at random" if measure == "candidates" else "One fixed action"
+            other = "A fixed or random pick" if measure == "candidates" else "One fixed action"
             yield (
                 f"It picks what the policy picks in {percent(own)} of {rows}. "
                 f"{other} would agree in {percent(constant)}."
@@ -118,7 +119,9 @@ class Explained:
                 for byte in rule.encode(errors="replace")
             )
             return f"$'{escaped}'"
-        return f'"{rule}"' if "'" in rule and not set(rule) & set('"$`\\!') else shlex.quote(rule)
+        if "'" not in rule or "!" in rule:  # within double quotes, nothing escapes a !
+            return shlex.quote(rule)
+        return '"' + re.sub(r'(["$`\\])', r"\\\1", rule) + '"'
 
     @property
     def departure(self) -> str:

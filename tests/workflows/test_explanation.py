@@ -47,6 +47,11 @@ def test_names_and_labels_stay_text_in_the_rule_the_shell_and_the_page(tmp_path)
         assert re.findall(r'id="(\w+)"', page) == ["tree", "departures", "importance"]
 
 
+@pytest.mark.parametrize("rule", ["a > 1", "a = 'b!'", "\"$a\" = '`b` \\'", "\"a\nb\" = 'é\\'"])
+def test_the_pasted_rule_is_one_word_of_a_shell(rule):
+    assert through_a_shell(Explained({"rule": rule}).pasted_rule) == rule
+
+
 def test_a_name_that_sql_takes_for_another_is_left_out(tmp_path):
     x, y = np.random.default_rng(0).random((2, 300))
     log = write_log(tmp_path / "log.parquet", X=x, x=y, current_date=y, action=np.arange(300) % 2)

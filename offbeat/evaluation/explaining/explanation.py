@@ -52,7 +52,7 @@ def explanation(
         offered = fit[picked[fit] >= 0] if picked[fit].max() >= 0 else fit
         leaves = Scores(own, context, offers.counts, picked.clip(0), offered)
         learned, measure = leaves.rows, "candidates"
-        constant = float(np.mean(1 / offers.counts[tested]))  # no candidate is in every row
+        constant = fidelity.of_a_fixed_pick(offers, picked, fit, tested)
         was = logged[:, 0].astype(int)
         differs, departed = departures.among_candidates(own, offers.firsts, was, picked)
     else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.core.offers import Offers, joined_keys
 from offbeat.evaluation.explaining.parts import Action
 
 
@@ -12,6 +13,19 @@ def fidelity_of(action: Action, wanted: np.ndarray, given: np.ndarray) -> float:
     if not action.amounts:
         return float(action.agree(wanted, given).mean())
     return float(np.mean([part["fidelity"] for part in by_part(action, wanted, given)]))
+
+
+def of_a_fixed_pick(
+    offers: Offers, picked: np.ndarray, fit: np.ndarray, tested: np.ndarray
+) -> float:
+    """The policy's favourite id where that is on offer, and elsewhere a candidate at random."""
+    keys = joined_keys(offers.values)
+    own = np.where(picked < 0, -1, keys[offers.firsts + picked.clip(0)])
+    ids, counts = np.unique(own[fit], return_counts=True)
+    favourite = ids[np.where(ids < 0, 0, counts).argmax()]
+    alike = np.add.reduceat(keys == favourite, offers.firsts, dtype=int)  # all, without ids
+    agrees = np.where(alike, (own == favourite) / alike.clip(1), (picked >= 0) / offers.counts)
+    return float(agrees[tested].mean())
 
 
 def measure_of(action: Action) -> str:

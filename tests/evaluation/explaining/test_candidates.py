@@ -90,6 +90,16 @@ def test_candidates_with_only_ids_get_an_order_of_preference(tmp_path):
     assert "if x > 0.5: the first candidate.item on offer of s'11, s'10, s'9" in found["text"]
 
 
+def test_with_one_catalogue_for_all_rows_the_baseline_is_the_favourite_item(tmp_path):
+    items = {"item": list("abcd"), "size": [1.0, 2.0, 3.0, 4.0]}
+    pq.write_table(pa.table(items), table := tmp_path / "items.parquet")
+    columns = {"x": np.arange(600) % 10, "item": list("abcd") * 150}
+    pq.write_table(pa.table(columns), log := tmp_path / "log.parquet")
+    options = {"columns": {"obs": "x", "action": "item"}, "action_features": table}
+    found = explain("rule:if(x >= 8, size, -size)", log, one_step=True, **options)
+    assert (found["fidelity"], found["constant_fidelity"]) == (1, pytest.approx(0.8, abs=0.06))
+
+
 def test_a_trained_policy(shop, make_job):
     data = {"source": str(shop), **OPTIONS}
     Trainer(job := make_job(data=data, algo="bc", algo__lr=0.02, batch_size=64)).fit()
