@@ -41,6 +41,10 @@ def test_the_examples_run(page, tmp_path):
     folder = run_examples(page, tmp_path)
     if page.name == "tutorial.md":
         check_the_tutorials_results(folder)
+    if page.name == "guide-recommender.md":  # each guide's own commands require `better`
+        shown = pq.read_table(folder / "shown.parquet").to_pandas()
+        assert (shown.predicted_action >= "P080").mean() > 0.15
+        assert (shown.predicted_propensity < 0.5).mean() == pytest.approx(0.04, abs=0.04)
 
 
 @pytest.mark.parametrize(
