@@ -12,7 +12,7 @@ import pyarrow.fs as pafs
 import pytest
 
 from offbeat import InputError, Job, Trainer
-from offbeat.datasets.storage import places
+from offbeat.datasets.readers import filesystems
 from offbeat.datasets.storage.places import Place
 from tests.datasets.logs import (
     ROWS,
@@ -162,7 +162,7 @@ def test_a_given_endpoint_and_keys_rule_out_lookups(monkeypatch, uri, variable):
         return None, "logs/a"
 
     stand_in = SimpleNamespace(FileSystem=SimpleNamespace(from_uri=from_uri))
-    monkeypatch.setattr(places, "pafs", stand_in)
+    monkeypatch.setattr(filesystems, "pafs", stand_in)
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
     monkeypatch.setenv(variable, "127.0.0.1")
     Place.parse(uri)
