@@ -98,7 +98,7 @@ class Arm:
     @cached_property
     def surprises(self) -> np.ndarray:
         """Continuous actions less the likeliest ones, as standard scores."""
-        missed = self.rows["action"] - self.support.propensities.model.likeliest(self.rows)
+        missed = self.support.propensities.model.expected(self.rows)[1]
         return np.asarray((missed - missed.mean(0)) / missed.std(0).clip(1e-6))
 
     @cached_property

@@ -103,17 +103,14 @@ class Trained(Candidate):
     Its `max_change` is measured from the log's previous action.
     """
 
-    def __init__(
-        self, policy: Policy, spec: DataSpec, sample: bool, name: str, limited: bool = True
-    ) -> None:
+    def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
         super().__init__(spec)
         if policy.initial_state:
             raise InputError(
                 f"{name}: it carries a state from step to step, which the estimators do not "
                 "follow. Score it in an environment, with --env and without --data."
             )
-        self._told = policy.limiter
-        policy = policy.unnamed if limited else policy.with_spec(limits=(), action_fields=())
+        self._told, policy = policy.limiter, policy.unnamed
         self._policy, self.is_random = policy, sample
         self.history = policy.spec.observations.history
         mine, logged = policy.spec.actions, spec.actions

@@ -39,6 +39,7 @@ BATCH_SIZE = 256
 _ROWS_AT_ONCE, _PLACES_AT_ONCE, _SEEDING_ROWS = 4096, 1 << 15, 1000
 # For the model of the logging policy:
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
+_PLACES_LEARNED = 16  # of a row's candidates, which leaves the fit unbiased
 _NEAR_RANGE = 0.05  # of the range of a choice's amounts
 _RARE = 0.03  # of a discrete action's chance under a uniform policy
 _RAREST_LOGGED = 0.01  # a continuous action is unsupported if rarer than all but this share
@@ -97,7 +98,8 @@ class ModelRows(OfflinePreLearner):
             return super().__call__(episodes)
         if not len(episodes) or not len((rows := self.scored(episodes))["key"]):
             return {"key": np.zeros(0)}
-        rows = for_critics(rows) if self.candidate else for_actors(rows, self.spec.actions.size)
+        width = min(self.spec.actions.size, _PLACES_LEARNED)
+        rows = for_critics(rows) if self.candidate else for_actors(rows, width)
         return {name: self._typed(name, values) for name, values in rows.items()}
 
     def scored(self, episodes: Episodes) -> Columns:
@@ -199,6 +201,26 @@ class BehaviourModel:
 
     def likeliest(self, rows: Columns) -> np.ndarray:
         return torch.cat([each.mode() for each, _ in self._policies(rows, "")]).numpy()
+
+    def expected(self, rows: Columns) -> tuple[np.ndarray, np.ndarray]:
+        """What it expects of amounts, and by how much the logged ones exceed that.
+
+        A mixed action's choices count as a share for each label, since their codes have no order.
+        """
+        if not isinstance(self._space, Mixed):
+            return (likeliest := self.likeliest(rows)), rows["action"] - likeliest
+        pairs = []
+        policy: Any
+        for policy, batch in self._policies(rows, "", "action"):
+            codes, amounts = policy.coder.split(batch["action"])
+            shares = torch.cat([part.logits.softmax(-1) for part in policy.choices.parts], -1)
+            mixture = policy.given(codes)
+            means = (mixture.logits.softmax(-1).unsqueeze(-1) * mixture.mean).sum(-2)
+            missed = (amounts - means) * mixture.vary, policy.coder.one_hot(codes) - shares
+            # The checks test the first few, so one amount comes before the labels.
+            pairs.append((shares, torch.cat([missed[0][:, :1], missed[1], missed[0][:, 1:]], -1)))
+        expected, surprises = (torch.cat(each).numpy() for each in zip(*pairs, strict=True))
+        return expected, surprises
 
     def sample(self, rows: Columns, prefix: str, generator: torch.Generator) -> np.ndarray:
         drawn = torch.cat([each.sample(generator) for each, _ in self._policies(rows, prefix)])

@@ -25,7 +25,7 @@ from offbeat.tracking.terminal import tree_lines
 from offbeat.tracking.tracker import MlflowSettings, Tracker
 from offbeat.training.hooks.reporting import never_fatal
 from offbeat.workflows.remembering import Opened, open_as_remembered
-from offbeat.workflows.selection import Entry, PathLike, _absolute, _writable
+from offbeat.workflows.selection import Entry, PathLike, absolute_policy, writable_page
 
 _NOT_NEEDED = ("reward", "propensity", "log_propensity")
 
@@ -51,7 +51,7 @@ def explain(
     `engine` and those of `DataOptions`. `report` is an HTML file to write.
     """
     settings, entry = ExplainSettings(depth=depth, seed=seed), _entry(policy_name(policy))
-    page = _writable(Path(report).expanduser()) if report else None
+    page = writable_page(Path(report).expanduser()) if report else None
     with ray_session():
         log, *_, warnings = _opened(entry, data, env, options)
         announce(log)
@@ -63,7 +63,7 @@ def explain(
     outcome["summary"] = Explained(outcome).headline
     outcome["text"] = "\n".join(tree_lines(Explained(outcome)))
     if entry.run:
-        _keep(outcome | {"policy": _absolute(entry.path)}, entry.run)
+        _keep(outcome | {"policy": absolute_policy(entry.path)}, entry.run)
     if page:
         write_explanation(outcome, page)
     return outcome

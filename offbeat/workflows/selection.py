@@ -88,7 +88,7 @@ def select(
     own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}
     settings = SelectSettings(**own)
     entries, rivals = _contestants(given, settings)
-    page = _writable(Path(report).expanduser()) if report else None
+    page = writable_page(Path(report).expanduser()) if report else None
     options["keep"] = (*settings.columns, *DataOptions(keep=options.get("keep", ())).keep)
     with ray_session():
         trained = {entry.path: entry.run for entry in entries + rivals if entry.run}
@@ -147,7 +147,7 @@ def _contestants(given: list[str], settings: SelectSettings) -> tuple[list[Entry
         return entries, []
     if not is_written(rival) and RunFiles(Path(rival).expanduser()).is_sweep:
         raise InputError(f"--against {rival}: this is a sweep. Name one of its members.")
-    others = [each for each in entries if _absolute(each.path) != _absolute(rival)]
+    others = [each for each in entries if absolute_policy(each.path) != absolute_policy(rival)]
     return others or entries, [Entry.of(rival)]
 
 
@@ -188,13 +188,13 @@ def _other_reward(entry: Entry, log: OfflineData, derived: Mapping[str, str]) ->
     )
 
 
-def _writable(file: Path) -> Path:
+def writable_page(file: Path) -> Path:
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir() or not file.parent.is_dir():
         raise InputError(f"--report {file}: name an .html file, in a folder that exists.")
     return file
 
 
-def _absolute(policy: str) -> str:
+def absolute_policy(policy: str) -> str:
     return policy if is_written(policy) else absolute_name(policy)
 
 
@@ -222,10 +222,10 @@ def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
 
 def _keep(outcome: dict[str, Any], folders: list[RunFiles]) -> None:
     header = EVALUATION_FORMAT.header()
-    absolute: dict[str, Any] = {"ranking": list(map(_absolute, outcome["ranking"]))}
+    absolute: dict[str, Any] = {"ranking": list(map(absolute_policy, outcome["ranking"]))}
     absolute["policy"] = absolute["ranking"][0]
     if rival := outcome["against"]:
-        absolute["against"] = rival | {"policy": _absolute(rival["policy"])}
+        absolute["against"] = rival | {"policy": absolute_policy(rival["policy"])}
     with ExitStack() as helpers:
         for files in folders:
             with never_fatal(f"The verdict cannot be kept in {files.path}"):

@@ -93,25 +93,25 @@ class ChoicesThenAmounts:
 
     def mode(self) -> Tensor:
         codes = self.choices.mode()
-        return self.coder.joined(codes, self._given(codes).mode())
+        return self.coder.joined(codes, self.given(codes).mode())
 
     def sample(self, generator: torch.Generator) -> Tensor:
         codes = self.choices.sample(generator)
-        return self.coder.joined(codes, self._given(codes).sample(generator).clamp(-1, 1))
+        return self.coder.joined(codes, self.given(codes).sample(generator).clamp(-1, 1))
 
     def draw(self, uniform: Tensor, normal: Tensor) -> Tensor:
         """The action that this noise gives: a uniform number for each label, and normal ones."""
         gumbel = -(-uniform.clamp(min=1e-12).log()).log()
         parts = (self.logits + gumbel).split(self.coder.sizes, -1)
         codes = torch.stack([part.argmax(-1) for part in parts], -1)
-        return self.coder.joined(codes, self._given(codes).draw(normal).clamp(-1, 1))
+        return self.coder.joined(codes, self.given(codes).draw(normal).clamp(-1, 1))
 
     def log_prob(self, action: Tensor) -> Tensor:
         codes, amounts = self.coder.split(action)
         reach = self.coder.ranges(codes)[1]
         stretch = torch.where(reach > _NO_RANGE, reach, 1).log().sum(-1)
-        log_prob: Tensor = self._given(codes).log_prob(amounts)
+        log_prob: Tensor = self.given(codes).log_prob(amounts)
         return self.choices.log_prob(codes) + log_prob - (0 if self.is_relative else stretch)
 
-    def _given(self, codes: Tensor) -> Any:
+    def given(self, codes: Tensor) -> Any:
         return self.amounts(self.coder.one_hot(codes), self.coder.ranges(codes)[1] > _NO_RANGE)

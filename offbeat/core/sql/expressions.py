@@ -41,7 +41,10 @@ _CLOCK = re.compile(
     r"now|today|localtime(stamp)?|(get_)?current_\w+|transaction_timestamp|txid_current|getvariable"
 )
 _UNSTEADY = "can differ from one call to the next, but a row must always give the same result"
-_WIDENED = {r"DECIMAL\(\d+, ?\d+\)": "DOUBLE", r"\b(TINYINT|SMALLINT|INTEGER|HUGEINT)\b": "BIGINT"}
+_WIDENED = {
+    r"DECIMAL\(\d+, ?\d+\)": "DOUBLE",
+    r"\b(TINYINT|SMALLINT|INTEGER|HUGEINT)(?=[,)\[]|$)": "BIGINT",  # a type, and no field's name
+}
 _local = threading.local()
 
 

@@ -76,8 +76,8 @@ class Omitted:
     def action(self, extra: Table) -> Predicted | None:
         arm, rows = self._arm, self._arm.rows
         if isinstance(self._spec.actions, Continuous):
-            expected = arm.support.propensities.model.likeliest(rows)
-            surprises = (rows["action"] - expected).T[:_MOST_PARTS]
+            expected, missed = arm.support.propensities.model.expected(rows)
+            surprises = missed.T[:_MOST_PARTS]
         else:
             expected, surprises = arm.chance, (is_same(rows) - arm.chance)[None]
         base = Table.joined([self._own, self._state, Table.of("", expected)])

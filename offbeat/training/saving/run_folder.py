@@ -57,7 +57,7 @@ class RunFolder(RunFiles):
     def begin(self, settings_yaml: str) -> None:
         """What an earlier attempt concluded no longer holds."""
         write_whole(self.settings_file, _JOB_HEADER + settings_yaml.encode())
-        for file in (self.result_file, self.evaluation_file):
+        for file in (self.result_file, self.evaluation_file, self.explanation_file):
             file.unlink(missing_ok=True)
 
     def write_result(self, result: dict[str, Any]) -> None:

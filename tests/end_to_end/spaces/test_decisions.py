@@ -142,7 +142,21 @@ def test_a_choice_comes_with_its_own_amount_and_the_verdict_knows_their_value(tm
 def test_a_dose_that_never_went_with_its_drug_is_not_extrapolated():
     log = worlds.ward(2000)
     assert select("always:pill,400", log, **WARD)["diagnostics"]["unsupported_share"] == 1
-    assert_covers(select("always:drip,400", log, **WARD), 0.5, "better")
+    outcome = select("always:drip,400", log, by="pain", **WARD)
+    assert_covers(outcome, 0.5, "better")
+    assert [group["verdict"] for group in outcome["subgroups"]] == ["better"] * 4
+
+
+def test_a_column_that_sways_the_choice_of_a_mixed_action_is_named():
+    """The frail get a drip, and fare badly whatever they get. So never giving one looks good."""
+    log = worlds.ward(3000)
+    log["frail"] = np.random.default_rng(1).random(len(log)) < np.where(
+        log["drug"] == "drip", 0.8, 0.2
+    )
+    log["reward"] = np.random.default_rng(2).normal(0, 0.3, len(log)) - log["frail"]
+    outcome = select("always:none,0", log, **WARD)
+    assert outcome["verdict"] == "cannot_tell"
+    assert "frail" in " ".join(outcome["reasons"])
 
 
 def test_an_algorithm_that_cannot_take_the_actions_says_so_and_leaves_no_run(tmp_path):
