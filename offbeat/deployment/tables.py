@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -106,6 +106,8 @@ class TableReading:
                     "candidates. Name it with --column candidates=NAME."
                 )
             array = table[position]
+        if self.spec.observations.filling and self.options.on_missing != "error":  # as in `act`
+            space = replace(space, gaps=tuple(range(space.features.size)))
         return offers_in(source, array, space).take(~source.unread)
 
     def _observed(self, table: pa.Table, piece: Piece, fields: tuple[Field, ...]) -> pa.Table:

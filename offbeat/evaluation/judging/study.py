@@ -128,9 +128,14 @@ def _add_values(found: Estimates, comparison: Comparison, decider: str) -> None:
         [check for check in checks if check.name == "support"]
         for checks in (comparison.checks, comparison.own_checks[0])
     )
+    # The weighted estimators share the events that the sample may lack.
+    rare = sum(
+        c.variance for c in comparison.checks if c.name == "rare_rewards" and decider != "fqe"
+    )
     for name, gain in comparison.gains.items():
-        found.values[name] = widened(own[name].interval(), of_value).within(*limits)
-        found.gains[name] = widened(gain.interval(), of_gain)
+        unseen = rare * (name != "fqe")
+        found.values[name] = widened(own[name].interval(unseen), of_value).within(*limits)
+        found.gains[name] = widened(gain.interval(unseen), of_gain)
     found.decided_by, found.plain_gain = decider, comparison.plain_gain(decider)
     found.gain = comparison.gain(decider, comparison.question.hidden_odds)
     each_policy = zip(

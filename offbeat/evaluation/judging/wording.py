@@ -58,9 +58,13 @@ def episodes_needed(found: Estimates) -> int | None:
     bounded = plain.low - gain.low if gain.value > 0 else gain.high - plain.high
     if (room := abs(gain.value) - bounded) * _HOPELESS**0.5 <= _FOR_POWER * plain.half_width:
         return None
-    more = max(found.episodes * ((_FOR_POWER * plain.half_width / room) ** 2 - 1), 1)
-    unit = 10 ** max(floor(log10(more)) - 1, 0)
-    return int(ceil(more / unit) * unit)
+    return _rounded_up(max(found.episodes * ((_FOR_POWER * plain.half_width / room) ** 2 - 1), 1))
+
+
+def _rounded_up(count: float) -> int:
+    """To two digits."""
+    unit = 10 ** max(floor(log10(count)) - 1, 0)
+    return int(ceil(count / unit) * unit)
 
 
 def would_settle(found: Estimates) -> Iterator[str]:
@@ -77,6 +81,14 @@ def would_settle(found: Estimates) -> Iterator[str]:
         yield f"{needed} would settle it, if the gain is as estimated."
     elif found.hidden_odds["assumed"] != 1 and sign_of(plain, found.logged.value):
         yield "Only random actions that nobody overrides can rule out a hidden cause."
+    elif found.baseline and found.baseline.low > 0 and found.baseline.value < gain.half_width:
+        level, reach = found.baseline.value, max(-gain.low, gain.high)
+        more = _rounded_up(found.episodes * ((2 * gain.half_width / level) ** 2 - 1))
+        yield (
+            f"The log is too small: it leaves room for a change of {reach:.2g}, where the baseline "
+            f"is {level:.2g}. Up to {more:,} more judged {_unit(found)}s would narrow that to half "
+            "of the baseline. Fewer will do if they try the policy's actions more often."
+        )
     elif gain.half_width > 1e-9 * (1 + abs(found.logged.value)):
         yield (
             f"The two may well be equal, and differ by {max(-gain.low, gain.high):.2g} at most. "

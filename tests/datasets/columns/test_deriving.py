@@ -192,3 +192,8 @@ def test_a_power_with_brackets_stands_and_a_doubtful_spelling_is_warned_of(caplo
     assert not caplog.text
     Deriver.of(TYPED, {"b": "log(price) // 3"}, (), "log")
     assert "base 10" in caplog.text and "floor(a / b)" in caplog.text
+
+
+def test_a_structs_field_may_be_named_like_a_type():
+    deriver = Deriver.of(TYPED, {"s": "{'INTEGER': 1, 'TINYINT': 0.5}"}, (), "log")
+    assert deriver.apply(TYPED, "log")[0]["s"][0].as_py() == {"INTEGER": 1, "TINYINT": 0.5}

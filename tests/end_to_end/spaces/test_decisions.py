@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from offbeat import InputError, Job, Trainer, load_policy, select
+from offbeat import InputError, Job, Sweep, Trainer, load_policy, select
 from offbeat.deployment.predicting import predict
 from offbeat.deployment.requests import Responder
 from tests.end_to_end.spaces import decisions as worlds
@@ -240,3 +240,47 @@ def test_the_top_k_are_ranked_and_exploring_decisions_make_a_log_that_supports_a
     outcome = select("rule:taste * size", log, **SHOP)
     assert outcome["diagnostics"]["propensities"] == "logged"
     assert_covers(outcome, truth, "better")
+
+
+def test_a_few_clicks_settle_nothing_by_any_estimator_and_the_verdict_says_what_would():
+    log = worlds.shop(1500)
+    is_best = np.array(
+        [row[0]["size"] == max(item["size"] for item in row) for row in log["candidates"]]
+    )
+    log["reward"] = 1.0 * (~is_best & (np.cumsum(~is_best) <= 6))
+    outcome = select("rule:size", log, **SHOP)
+    assert outcome["verdict"] == "cannot_tell"
+    assert all(outcome["estimates"][name]["gain"]["high"] > 0 for name in ("is", "wdr"))
+    assert "more judged decisions" in outcome["would_settle"][0]
+
+
+@pytest.mark.parametrize("world", ["feed", "ward"])
+@SLOW
+def test_ray_a_resume_and_a_sweep_all_give_the_same_policy(tmp_path, world):
+    log, options = worlds.feed(worlds.any_item, 100), FEED
+    if world == "ward":
+        log, options = worlds.ward(300), WARD
+    settings = {"algo": {"name": "iql", "hidden": [8]}, "updates": 20, "mlflow": {"enabled": False}}
+    log.to_parquet(tmp_path / "log.parquet")
+    settings |= {
+        "data": {"source": tmp_path / "log.parquet", **options},
+        "dataset_num_iters_per_learner": 10,
+    }
+
+    def weights(out, **more):
+        Trainer(Job(**settings, out=tmp_path / out, **more)).fit()
+        return np.concatenate([w.ravel() for w in load_policy(tmp_path / out).weights().values()])
+
+    expected = weights("plain")
+    np.testing.assert_array_equal(weights("ray", engine="ray"), expected)
+    weights("resumed", stop={"rows": 2560})
+    np.testing.assert_array_equal(weights("resumed", resume=True), expected)
+    assert np.isfinite(weights("later", init_from=tmp_path / "plain", learners=2)).all()
+    swept = Sweep(**settings, out=tmp_path / "sweep", sweep={"grid": {"seed": [0, 1]}}).run()
+    member = load_policy(tmp_path / "sweep" / swept["members"][0]["name"])
+    np.testing.assert_allclose(
+        np.concatenate([w.ravel() for w in member.weights().values()]), expected, atol=0.01
+    )
+    assert select(tmp_path / "sweep", tmp_path / "log.parquet", engine="ray", fqe_updates=20)[
+        "scores"
+    ][1]
