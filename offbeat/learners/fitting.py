@@ -41,7 +41,7 @@ class FittingLearner:
     def update_from_iterator(self, batches: Any, num_iters: int | None = None) -> Report:
         """Fit anew to all of a stream, whatever `num_iters` is."""
         stream, started, self._waited = self.attach(batches), time.perf_counter(), 0.0
-        room = stream.rows if stream.resident else stream.window_rows // 2
+        room = stream.window_rows // 2
         source = Source(
             self.spec, lambda: self._windows(stream), stream.rows, room, self.scalers, self.seed
         )

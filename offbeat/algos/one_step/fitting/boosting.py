@@ -1,8 +1,8 @@
 """Cross-fitting boosted trees with LightGBM."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,16 @@ from offbeat.algos.one_step.models.forest import Forest
 from offbeat.algos.one_step.models.inputs import Choices, in_pieces, pairs
 from offbeat.algos.one_step.models.links import FORBIDDEN, taken
 
+# Each row's loss, and its first and second derivatives by the scores.
+_Slopes = Callable[[Tensor, Rows, Tensor], tuple[Tensor, Tensor, Tensor]]
+
 _ROUNDS, _MOST_TREES, _PATIENCE, _LATER_ROUNDS = 300, 1000, 10, 100
 _SETTINGS: dict[str, Any] = {
     "objective": "none",
     "learning_rate": 0.1,
     "num_leaves": 16,
     "max_depth": 6,  # a `Forest` holds complete trees
-    "lambda_l2": 5,
+    "lambda_l2": 30,
     "min_data_in_leaf": 10,
     "max_delta_step": 5,
     "use_missing": False,
@@ -30,6 +33,10 @@ _SETTINGS: dict[str, Any] = {
     "force_col_wise": True,
     "verbosity": -1,
 }
+
+# A split has to gain more than noise can. Boosting then goes on longer where an action is never
+# taken, and drives its chance nearer to 0. For rewards that would hide interactions.
+_FOR_CHOICES = {"min_gain_to_split": 8, "learning_rate": 0.2, "lambda_l2": 3}
 
 
 class TreesFit:
@@ -86,20 +93,19 @@ class TreesFit:
         import lightgbm
 
         if self._outputs == 1 and not self._is_choice:
-            rows = _only_taken(rows)
+            rows = rows.at_action()
         settings = _SETTINGS | {"num_class": self._outputs, "seed": self._seed}
+        settings |= _FOR_CHOICES if self._is_choice else {}
         table = self._table(rows.choices)
         if (table == table[0]).all() or len(table) < 2 * _SETTINGS["min_data_in_leaf"]:
             return
         binned = lightgbm.Dataset(
             table, np.zeros(len(table)), categorical_feature=list(self._levels), params=settings
         ).construct()
-        copies = [
-            _Copy(lightgbm.Booster(settings, binned), rows, n, self._scores(n, rows.choices))
-            for n in range(len(self._stages))
-        ]
-        for copy in copies:
-            copy.is_choice = self._is_choice
+        slopes, copies = _of_choice if self._is_choice else _of_reward, []
+        for fold in range(len(self._stages)):
+            start = self._scores(fold, rows.choices)
+            copies.append(_Copy(lightgbm.Booster(settings, binned), rows, fold, start, slopes))
         losses: list[float] = []
         with ThreadPoolExecutor(torch.get_num_threads(), initializer=_hush) as pool:
             # A round reports the loss that it started from.
@@ -113,29 +119,32 @@ class TreesFit:
 class _Copy:
     """All copies share the binned rows. Those of its own fold count for nothing in this one."""
 
-    is_choice = False
-
-    def __init__(self, booster: Any, rows: Rows, fold: int, start: Tensor) -> None:
-        self.booster, self._rows, self._start, self._loss = booster, rows, start, 0.0
+    def __init__(self, booster: Any, rows: Rows, fold: int, start: Tensor, slopes: _Slopes) -> None:
+        self.booster, self._rows, self._start, self._slopes = booster, rows, start, slopes
         self._own = rows.weight * (rows.fold == fold)
-        self._seen = (rows.weight - self._own).unsqueeze(1)
+        self._seen, self._loss = (rows.weight - self._own).unsqueeze(1), 0.0
         self._is_taken = (torch.arange(start.shape[1]) == rows.action.unsqueeze(1)).float()
 
     def boost(self) -> float:
-        self.booster.update(fobj=self._slopes)
+        self.booster.update(fobj=self._objective)
         return self._loss
 
-    def _slopes(self, found: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-        rows, scores = self._rows, self._start + torch.tensor(found).float().view_as(self._start)
-        if self.is_choice:
-            logs = scores.masked_fill(~rows.choices.mask, FORBIDDEN).log_softmax(1)
-            chances, losses = logs.exp(), -taken(logs, rows.action)
-            first, second = chances - self._is_taken, chances * (1 - chances)
-        else:
-            first, second = (scores - rows.target.unsqueeze(1)) * self._is_taken, self._is_taken
-            losses = first.square().sum(1)
+    def _objective(self, found: np.ndarray, _: Any) -> list[np.ndarray]:
+        scores = self._start + torch.tensor(found).float().view_as(self._start)
+        losses, *slopes = self._slopes(scores, self._rows, self._is_taken)
         self._loss = float((losses * self._own).sum(dtype=torch.float64))
-        return tuple((each * self._seen).reshape(found.shape).numpy() for each in (first, second))  # type: ignore[return-value]
+        return [(each * self._seen).reshape(found.shape).numpy() for each in slopes]
+
+
+def _of_reward(scores: Tensor, rows: Rows, is_taken: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    misses = (scores - rows.target.unsqueeze(1)) * is_taken
+    return misses.square().sum(1), misses, is_taken
+
+
+def _of_choice(scores: Tensor, rows: Rows, is_taken: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logs = scores.masked_fill(~rows.choices.mask, FORBIDDEN).log_softmax(1)
+    chances = logs.exp()
+    return -taken(logs, rows.action), chances - is_taken, chances * (1 - chances)
 
 
 def _hush() -> None:
@@ -143,12 +152,3 @@ def _hush() -> None:
     import lightgbm
 
     lightgbm.Dataset(np.zeros((1, 1)), params={"verbosity": -1, "num_threads": 1}).construct()
-
-
-def _only_taken(rows: Rows) -> Rows:
-    """With a single place a row, also for a fixed set of actions."""
-    if rows.choices.items is not None:
-        return rows.thinned(1)
-    codes = rows.action.float().view(-1, 1, 1)
-    choices = Choices(rows.choices.context, codes, torch.ones(len(rows), 1, dtype=torch.bool))
-    return replace(rows, choices=choices, action=torch.zeros_like(rows.action))

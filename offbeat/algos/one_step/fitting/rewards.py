@@ -71,7 +71,10 @@ class RewardModel:
         return self._parts[name].held_out(rows) + self._mean * name.startswith("trees")
 
     def _settle_shares(self, rows: Rows) -> None:
-        misses = {n: taken(self._part(n, rows), rows.action) - rows.target for n in self._parts}
+        misses = {}
+        for name in self._parts:
+            seen = rows.at_action() if name == "trees_shared" else rows
+            misses[name] = taken(self._part(name, seen), seen.action) - rows.target
         self.shares = best_shares(misses, rows.weight)
         self._parts = {name: self._parts[name] for name in self.shares}
         blended = torch.stack([share * misses[name] for name, share in self.shares.items()]).sum(0)
@@ -109,7 +112,8 @@ def _links_for(rows: Rows, actions: int) -> tuple[list[Link], float, float]:
     """The links that suit these rewards, and the shift and the scale that those expect."""
     values, mean = rows.reward.unique().tolist(), float(rows.mean(rows.reward))
     if len(values) == 2:
-        links = [LINKS["chance"], *[LINKS["contest"]] * (actions > 1)]
+        could_be_one = actions > 1 and 2 * actions * (mean - values[0]) >= values[1] - values[0]
+        links = [LINKS["chance"], *[LINKS["contest"]] * could_be_one]
         return links, values[0], values[1] - values[0]
     spread = float(rows.mean((rows.reward - mean).square()).sqrt()) or 1.0
     if len(values) > 2 and (rows.reward == 0).float().mean() >= _OFTEN:

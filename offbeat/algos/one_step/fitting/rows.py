@@ -17,7 +17,7 @@ Window = Mapping[str, np.ndarray]
 
 _MOST_ROWS = 200_000
 _LEAST_BYTES, _MOST_BYTES = 8 << 20, 96 << 20  # of the sample
-_FEWEST_CONTEXTS, _MOST_COPIES = 50, 8
+_FEWEST_CONTEXTS, _MOST_COPIES = 50, 16
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -56,6 +56,14 @@ class Rows:
             kept = luck.scatter(1, kept, 3.0).topk(width).indices
         items = items.gather(1, kept.unsqueeze(2).expand(-1, -1, items.shape[2]))
         choices = Choices(context, items, mask.gather(1, kept))
+        return replace(self, choices=choices, action=torch.zeros_like(self.action))
+
+    def at_action(self) -> Self:
+        """With a single place a row. One of a fixed set of actions becomes an item: its code."""
+        if self.choices.items is not None:
+            return self.thinned(1)
+        codes, every = self.action.float().view(-1, 1, 1), torch.ones(len(self), 1).bool()
+        choices = Choices(self.choices.context, codes, every)
         return replace(self, choices=choices, action=torch.zeros_like(self.action))
 
     def mean(self, values: Tensor) -> Tensor:
@@ -128,6 +136,7 @@ def _sample(source: Source) -> tuple[dict[str, np.ndarray], bool]:
     random, parts, share = np.random.default_rng([source.seed, 0]), [], 1.0
     for window in _numbered(source):
         row_bytes = sum(each[:1].nbytes for each in window.values())
+        row_bytes += 4 * source.spec.actions.size  # for its scores
         room = np.clip(source.room * row_bytes, _LEAST_BYTES, _MOST_BYTES) // row_bytes
         share, counted = min(1.0, min(room, _MOST_ROWS) / source.rows), _counted(window)
         kept = random.permutation(counted)[: int(np.ceil(share * len(counted)))]

@@ -5,18 +5,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-BINS = 32
 Worth = Callable[[np.ndarray], np.ndarray]  # of a leaf, from its rows' sums on the last axis
 
 
 @dataclass(frozen=True)
 class Split:
-    """A row goes left if its bin is at most `at` or, in a category, if it is just that."""
+    """A row goes left if its bin is at most `at` or, in a category, if it is just that.
+
+    A category's bin 0 holds all its rare codes, and is never split off.
+    """
 
     column: int
     at: int
     left: "Split | None" = None
     right: "Split | None" = None
+
+    def all(self) -> list["Split"]:
+        return [self, *(each for side in (self.left, self.right) if side for each in side.all())]
 
 
 class Search:
@@ -38,9 +43,8 @@ class Search:
         self._worth, self._least, self._price = worth, least, price
         self._size = int(bins.max(initial=0)) + 1
 
-    def best(self, depth: int, rows: np.ndarray | None = None) -> Split | None:
-        rows = np.arange(len(self._bins)) if rows is None else rows
-        return self._grown(rows, depth)[0]
+    def best(self, depth: int) -> Split | None:
+        return self._grown(np.arange(len(self._bins)), depth)[0]
 
     def goes_left(self, split: Split, rows: np.ndarray) -> np.ndarray:
         own = self._bins[rows, split.column]
@@ -79,6 +83,7 @@ class Search:
             if not is_category:
                 inner, totals = inner.cumsum(0), totals.cumsum(0)
             both = self._side(inner, totals) + self._side(all_inner - inner, all_totals - totals)
+            both[: int(is_category)] = -np.inf
             found.append(np.pad(both, (0, self._size - len(both)), constant_values=-np.inf))
         return np.stack(found)
 
@@ -97,7 +102,8 @@ class Search:
         return np.asarray(marks @ self._values[rows]).reshape(count, width, self._size, -1)
 
     def _left_sums(self, counts: np.ndarray) -> np.ndarray:
-        return np.where(self._is_category[:, None, None], counts, counts.cumsum(2))
+        alone = counts * (np.arange(self._size) > 0)[:, None]
+        return np.where(self._is_category[:, None, None], alone, counts.cumsum(2))
 
     def _leaf(self, sums: np.ndarray) -> np.ndarray:
         return np.where(sums[..., -1] >= self._least * (1 - 1e-9), self._worth(sums), -np.inf)

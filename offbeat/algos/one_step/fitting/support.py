@@ -15,18 +15,22 @@ from offbeat.algos.one_step.fitting.descent import SmoothFit
 from offbeat.algos.one_step.fitting.rows import Log, Rows
 from offbeat.algos.one_step.models.blend import Blend, Support, against_even
 from offbeat.algos.one_step.models.links import FORBIDDEN, LINKS, taken
-from offbeat.algos.one_step.models.smooth import Linear
+from offbeat.algos.one_step.models.smooth import Linear, Network
 
 logger = logging.getLogger(__name__)
 
-_PENALTIES = (0.1, 3.0, 100.0, 3000.0)
-_WIDTH, _PLACES, _CELLS = 6, 150_000, 6_000_000  # to learn from
+_LINEAR_PENALTIES, _NETWORK_PENALTIES, _HIDDEN = (0.1, 10.0, 1000.0), (1.0,), (32,)
+_FEW_ACTIONS = 100
+_MOST_ROWS, _WIDTH, _PLACES, _CELLS = 30_000, 6, 150_000, 6_000_000  # to learn from
 _SCORED_PLACES = 1_000_000
-_COVERED = 0.7  # the share of their number that the sum has to reach
+_SHORT, _BY_LUCK = 0.5, 2.5  # a sum is short if it misses this share by that many tries
+_COVERED = 0.75  # the share that it has to reach for the alternatives to count as supported again
+_NEVER = 1e-30
 _ALWAYS = 0.5  # of an even share: an action that is this likely is supported
 _UNLOGGED = 2.0  # how much more often an action has to be tried if its propensity is not known
 _STANDARD_ERRORS, _SLACK = 4.0, 0.1
-_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25)
+_FEWEST_TRIES = 50  # that can vouch for all rows, without propensities
+_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 _WORTH_A_PART = 2e-3  # of the log-likelihood of a row
 
 
@@ -37,12 +41,15 @@ class LoggingModel:
         self._shift = torch.zeros(actions or 1)
         if actions:
             self._shift[torch.bincount(rows.action, minlength=actions) == 0] = FORBIDDEN
-        columns = len(log.layout.context_names) + len(log.layout.item_names)
-        rows = rows.take(slice(_PLACES)).thinned(_WIDTH).within(min(_PLACES, _CELLS // columns))
+        rows = rows.take(slice(_MOST_ROWS)).thinned(_WIDTH)
+        link, each_action = LINKS["choice"], 1 < actions <= _FEW_ACTIONS
         self._parts: dict[str, SmoothFit | TreesFit] = {
-            "linear_choice": SmoothFit(Linear(LINKS["choice"]), log, rows, _PENALTIES),
-            "trees_choice": TreesFit(log, rows, each_action=actions > 1, is_choice=True),
+            "linear_choice": SmoothFit(Linear(link), log, rows, _LINEAR_PENALTIES),
+            "network_choice": SmoothFit(Network(link), log, rows, _NETWORK_PENALTIES, _HIDDEN),
         }
+        columns = len(log.layout.context_names) + len(log.layout.item_names)
+        rows = rows.within(min(_PLACES, _CELLS // columns))
+        self._parts["trees_choice"] = TreesFit(log, rows, each_action, is_choice=True)
         logits = torch.stack([part.held_out(rows) for part in self._parts.values()], -1)
         tried = torch.cartesian_prod(*[torch.tensor(_SHARES)] * len(self._parts))
         losses = torch.stack([-rows.mean(_log_chances(logits @ each, rows)) for each in tried])
@@ -67,7 +74,10 @@ class LoggingModel:
         """One for each action, or one for all candidates."""
         mask = rows.choices.mask
         chances, weight = against_even(self._logits(rows), mask), mask.sum(1) / min_support
-        weight = weight.minimum(1 / rows.propensity) if self.is_logged else weight / _UNLOGGED
+        if self.is_logged:
+            weight = weight.minimum(1 / rows.propensity)
+        else:
+            weight = (weight / _UNLOGGED).clamp(max=len(rows) / _FEWEST_TRIES)
         counts = torch.zeros(mask.shape).scatter(1, rows.action[:, None], weight[:, None])
         if rows.choices.items is not None:
             return threshold(chances[mask], counts[mask]).view(1)
@@ -84,11 +94,14 @@ class LoggingModel:
 def threshold(chances: Tensor, counts: Tensor) -> Tensor:
     """The chance below which the alternatives' `counts` fall furthest short of their number."""
     levels, level = chances.clamp(max=_ALWAYS).unique(return_inverse=True)
-    shortfall = torch.bincount(level, _COVERED - counts.double())[levels < _ALWAYS].cumsum(0)
-    if len(chances) and not (len(shortfall) and shortfall.max() > 0):
-        return torch.tensor(0.0)
-    edges = torch.cat([levels, torch.full((2,), _ALWAYS)])
-    return edges[int(shortfall.argmax()) if len(shortfall) else 0 :][:2].mean()
+    number, total = (
+        torch.bincount(level, each)[levels < _ALWAYS].cumsum(0) for each in (None, counts.double())
+    )
+    one_try = counts.square().sum() / counts.sum().clamp(min=1)
+    if not len(number) or (_SHORT * number - total).max() <= _BY_LUCK * one_try:
+        return torch.tensor(_NEVER)
+    edges = torch.cat([levels, torch.tensor([_ALWAYS])])
+    return edges[int((_COVERED * number - total).argmax()) :][:2].mean()
 
 
 def are_sound(rows: Rows) -> bool:
