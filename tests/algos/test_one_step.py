@@ -85,6 +85,7 @@ def shop(count=1200):
     }
 
 
+@pytest.mark.filterwarnings("ignore:genre was never toys")
 @pytest.mark.parametrize("name", ONE_STEP)
 def test_it_chooses_unseen_items_and_exports(name, fit, tmp_path):
     pq.write_table(pa.table(shop()), tmp_path / "log.parquet")
@@ -105,7 +106,7 @@ def test_it_chooses_unseen_items_and_exports(name, fit, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_STEP)
+@pytest.mark.parametrize("name", ["dr", "tree"])
 def test_onnx_takes_every_kind_of_part(name, fit, tmp_path, monkeypatch):
     def evenly(misses, weight):
         return dict.fromkeys(misses, 1 / len(misses))

@@ -66,13 +66,14 @@ class Forest(Stored):
         """From (rows, columns) to (rows, outputs)."""
         count, width = self.leaves.shape
         total = torch.zeros(table.shape[0], self.adds_to.shape[1])
-        for first in range(0, count, _TREES_AT_ONCE):
-            roots = width * torch.arange(first, min(first + _TREES_AT_ONCE, count))
+        step = count if torch.compiler.is_exporting() else _TREES_AT_ONCE  # a graph unrolls loops
+        for first in range(0, count, step):
+            roots = width * torch.arange(first, min(first + step, count))
             node = torch.ones(table.shape[0], len(roots), dtype=torch.int64)
             for _ in range(width.bit_length() - 1):
                 node = 2 * node + self._turns_right(table, roots + node)
             found = looked_up(self.leaves.flatten(), roots - width + node)
-            total = total + found @ self.adds_to[first : first + _TREES_AT_ONCE]
+            total = total + found @ self.adds_to[first : first + step]
         return total
 
     def _turns_right(self, table: Tensor, nodes: Tensor) -> Tensor:

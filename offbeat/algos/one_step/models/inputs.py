@@ -87,6 +87,8 @@ class Layout(nn.Module):
 
 def looked_up(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`, several times as fast."""
+    if torch.compiler.is_exporting():
+        return torch.embedding(table.unsqueeze(1), index).squeeze(-1)  # with no sizes to work out
     return table.index_select(0, index.flatten()).view(index.shape)
 
 
