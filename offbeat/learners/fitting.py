@@ -41,7 +41,8 @@ class FittingLearner:
     def update_from_iterator(self, batches: Any, num_iters: int | None = None) -> Report:
         """Fit anew to all of a stream, whatever `num_iters` is."""
         stream, started, self._waited = self.attach(batches), time.perf_counter(), 0.0
-        room = stream.window_rows // 2
+        # Two windows make up the memory budget. Working on kept rows takes a few times their size.
+        room = stream.window_rows // 4
         source = Source(
             self.spec, lambda: self._windows(stream), stream.rows, room, self.scalers, self.seed
         )

@@ -14,7 +14,7 @@ from offbeat.algos.one_step.models.smooth import Linear, Smooth
 _BATCH, _BATCH_PLACES = 256, 1024
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 10, 300, 2000
 _LINEAR_RATE, _NETWORK_RATE = 0.03, 0.01
-_DESIGN_ROWS, _SCORED_ROWS = 20_000, 30_000
+_DESIGN_PLACES, _SCORED_ROWS = 200_000, 30_000
 
 
 class SmoothFit:
@@ -31,8 +31,8 @@ class SmoothFit:
         self.model, self._folds, self._total = model, log.folds, log.source.rows
         self._random = torch.Generator().manual_seed(log.source.seed)
         self._rate = _LINEAR_RATE if isinstance(model, Linear) else _NETWORK_RATE
-        context, items, mask = rows.choices.take(slice(_DESIGN_ROWS))
-        model.context.fitted(context, set(log.layout.context_words))
+        _, items, mask = rows.within(_DESIGN_PLACES).choices
+        model.context.fitted(rows.choices.context[:_SCORED_ROWS], set(log.layout.context_words))
         if items is not None:
             model.item.fitted(items[mask], set(log.layout.item_words))
         model.holding(start=model.link.start(rows.target))

@@ -90,9 +90,13 @@ class Log:
         self.sample = self._rows(columns)
 
     def pieces(self) -> Iterator[Rows]:
-        """Every row once more, in pieces no larger than the sample."""
-        random, size = np.random.default_rng([self.source.seed, 1]), len(self.sample)
+        """Every row once more, with just the candidate that it took, in pieces of bounded size."""
+        random = np.random.default_rng([self.source.seed, 1])
         for window in _numbered(self.source):
+            allowed = self.source.room * _row_bytes(window)
+            if "candidates" in window:
+                window = _with_taken_only(window)
+            size = _room(window, allowed, self.source)
             order = random.permutation(_counted(window))
             for part in np.array_split(order, -(-len(order) // size)) if len(order) else ():
                 yield self._rows({name: window[name][part] for name in window})
@@ -132,13 +136,28 @@ def _counted(window: Window) -> np.ndarray:
     return np.flatnonzero(window.get("weight", np.ones(len(window["obs"]))) > 0)
 
 
+def _row_bytes(window: Window) -> int:
+    return sum(each[:1].nbytes for each in window.values())
+
+
+def _room(window: Window, allowed: int, source: Source) -> int:
+    """How many rows like these may be held, each with a score for every place."""
+    places = window["mask"].shape[1] if "mask" in window else source.spec.actions.size
+    allowed = min(max(allowed, _LEAST_BYTES), _MOST_BYTES)
+    return max(min(allowed // (_row_bytes(window) + 4 * places), _MOST_ROWS), 1)
+
+
+def _with_taken_only(window: Window) -> Window:
+    taken = np.arange(len(window["obs"]))[:, None], window["action"].reshape(-1, 1)
+    own = {name: window[name][taken] for name in ("candidates", "mask")}
+    return {**window, **own, "action": np.zeros_like(window["action"])}
+
+
 def _sample(source: Source) -> tuple[dict[str, np.ndarray], bool]:
     random, parts, share = np.random.default_rng([source.seed, 0]), [], 1.0
     for window in _numbered(source):
-        row_bytes = sum(each[:1].nbytes for each in window.values())
-        row_bytes += 4 * source.spec.actions.size  # for its scores
-        room = np.clip(source.room * row_bytes, _LEAST_BYTES, _MOST_BYTES) // row_bytes
-        share, counted = min(1.0, min(room, _MOST_ROWS) / source.rows), _counted(window)
+        room = _room(window, source.room * _row_bytes(window), source)
+        share, counted = min(1.0, room / source.rows), _counted(window)
         kept = random.permutation(counted)[: int(np.ceil(share * len(counted)))]
         parts.append({name: each[kept] for name, each in window.items()})
         del window  # before the next is loaded
