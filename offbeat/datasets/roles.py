@@ -28,13 +28,13 @@ _NAMES = {
     "frame_index | t iteration",
     "time": "timestamp | time datetime ts",
     "propensity": "propensity propensity_score pscore action_prob action_probability "
-    "| all_action_probabilities",
+    "| all_action_probabilities | predicted_propensity",
     "log_propensity": "log_propensity action_logp action_log_prob log_prob logp",
     # A bare `mask` is no role: several libraries log 1 - done under that name.
     "mask": "action_mask action_masks legal_action_mask legal_actions_mask avail_actions",
     "next_mask": "next_action_mask next_action_masks",
     "weight": "weight sample_weight",
-    "candidates": "",  # by its name only if its lists hold the actions
+    "candidates": "",  # by its name only beside --action-features
     "group": "",  # only ever declared
 }
 ROLES = tuple(_NAMES)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from offbeat.core.offers import Offers
 from offbeat.core.spaces import CandidateSet, Discrete
-from offbeat.datasets.columns import cells, paths
+from offbeat.datasets.columns import cells
 from offbeat.datasets.readers.tensors import to_arrow
-from offbeat.deployment.tables import Observed
+from offbeat.deployment.tables import Beside, Observed, column_in
 from offbeat.errors import InputError, listing
 from offbeat.policy.limiting import PREVIOUS
+from offbeat.policy.naming import paths_of
 from offbeat.policy.observations import in_parts
 from offbeat.policy.policy import NO_DENSITY, Policy
 
@@ -56,9 +56,10 @@ class Answers:
         self._random = np.random.default_rng(None if asked.seed is None else [asked.seed, task])
         self._last: dict[str, np.ndarray] = {}
 
-    def __call__(self, table: pa.Table, observed: Observed, offers: Offers | None) -> pa.Table:
+    def __call__(self, table: pa.Table, observed: Observed, beside: Beside) -> pa.Table:
         policy, asked, parts = self._policy, self._asked, []
-        previous = self._previous(table) if policy.limiter.has_memory else None
+        offers = beside.offers
+        previous = self._previous(table, beside.previous) if policy.limiter.has_memory else None
         for part, rows, mask in in_parts(*observed):
             given: dict[str, Any] = {"candidates": None if offers is None else offers.take(part)}
             given["state"] = None if previous is None else {PREVIOUS: previous[part]}
@@ -72,14 +73,31 @@ class Answers:
                 chances = policy.log_propensity(rows, actions, mask, **given)
                 columns[PROPENSITY_COLUMN] = pa.array(np.exp(chances.astype(np.float64)))
             parts.append(pa.table(columns).select(asked.columns))
-        return pa.concat_tables(parts)
+        added = pa.concat_tables(parts)
+        own = self._as_logged(added[ACTION_COLUMN].combine_chunks()) if asked.sample else {}
+        if all(column_in(table, name) is None for name in own):
+            for name, values in own.items():
+                added = added.append_column(name, values)
+        return added
 
-    def _previous(self, table: pa.Table) -> np.ndarray:
+    def _as_logged(self, actions: pa.Array) -> dict[str, pa.Array]:
+        """Drawn actions under the training log's names, so that the table is a log itself."""
+        spec = self._policy.spec
+        if isinstance(spec.actions, CandidateSet) and spec.actions.id_name:
+            return {spec.actions.id_name: actions}
+        if not spec.names_actions:
+            return {"action": actions}
+        if paths_of(fields := spec.action_fields)[0] == fields[0].keys:
+            return {fields[0].column: actions}
+        return dict(zip(actions.type.names, actions.flatten(), strict=True))
+
+    def _previous(self, table: pa.Table, told: Mapping[str, np.ndarray]) -> np.ndarray:
         limiter = self._policy.limiter
         previous = np.full((len(table), limiter.size), np.nan, np.float32)
         for name, (at, field) in limiter.previous_fields.items():
-            values, advice = _numbers(table, name, field.size), f"give the table a column {name}."
-            if values is None and (logged := _numbers(table, field.name, field.size)) is not None:
+            values, advice = told.get(name), f"give the table a column {name}."
+            if values is None and (array := column_in(table, field.name)) is not None:
+                logged = cells.numbers(array, field.size, np.float32)
                 values = np.vstack([self._last.get(name, logged[:1]), logged[:-1]])
                 self._last[name] = logged[-1:]
                 warnings.warn(
@@ -103,10 +121,3 @@ def as_arrow(actions: Any) -> pa.Array:
     if actions.dtype.kind in "OU":
         return pa.array(actions.astype(str).tolist())
     return to_arrow(actions) if actions.ndim < 3 else pa.array(actions.tolist())
-
-
-def _numbers(table: pa.Table, name: str, size: int) -> np.ndarray | None:
-    table = paths.with_columns(table, [name])
-    if (position := paths.find_column(table, name)) is None:
-        return None
-    return cells.numbers(cells.unwrapped(table[position]), size, np.float32)

@@ -222,8 +222,8 @@ class _Scorer:
                     with decoding(name, piece.reader.name):
                         observed: Any
                         source, observed = self.reading.read(table, piece)
-                        offers = (
-                            self.reading.offers(source, table, piece)
+                        beside: Any = (
+                            self.reading.beside(source, table, piece)
                             if isinstance(self.reading, TableReading)
                             else None
                         )
@@ -234,7 +234,7 @@ class _Scorer:
                     kept = table.filter(~source.unread) if source.unread.any() else table
                     if len(kept):
                         added = (
-                            answers(kept, observed, offers)
+                            answers(kept, observed, beside)
                             if answers
                             else self._written(observed, len(kept))
                         )

@@ -15,7 +15,6 @@ from offbeat.core.offers import Offers
 from offbeat.core.spaces import (
     MASK_KEY,
     CandidateSet,
-    Discrete,
     Field,
     ObservationSpace,
     field_offsets,
@@ -171,15 +170,14 @@ class Responder:
                 )
         entries = self._policy.state_at(obs, request.get("state"), axes)
         state = {name: each.numpy() for name, each in entries.items()}
-        if request.get("state") is None and PREVIOUS in state:
-            told = self._policy.limiter.previous_fields
-            if any(np.isnan(state[PREVIOUS][:, at]).any() for at, _ in told.values()):
-                raise InputError(
-                    f"The policy has a max_change. Unless the observation has {listing(told)}, "
-                    f"the request {_STATE}"
-                )
-        if spec.limits and isinstance(spec.actions, Discrete):
-            self._policy.limiter.allowed(mask, None, prod(axes))  # it refuses a mask with no room
+        limiter = self._policy.limiter
+        names = limiter.lacking(state[PREVIOUS]) if PREVIOUS in state else []
+        if names and request.get("state") is None:
+            raise InputError(
+                f"The policy has a max_change. Unless the observation has {listing(names)}, "
+                f"the request {_STATE}"
+            )
+        limiter.check_mask(mask)
         inputs = rows.inputs[frames[-1] - 1 :: frames[-1]]
         return Query(numbers, pixels, mask, not axes, labels, state, inputs, offers, listed)
 
@@ -207,6 +205,9 @@ class Responder:
             _place(row, space, space.fields, query.numbers[index, -1])
             _place(row, space, space.images, query.pixels[index, -1])
             row |= query.inputs[index] if query.inputs else {}
+            for name, (at, field) in self._policy.limiter.previous_fields.items():
+                previous = query.state[PREVIOUS][index, at : at + field.size]
+                row.setdefault(name, _with_nulls(previous).reshape(field.shape).tolist())
             _place_action(row, self._policy.spec, query.listed[index] if query.listed else None)
             if query.mask is not None:
                 row[MASK_KEY] = query.mask[index].astype(int).tolist()

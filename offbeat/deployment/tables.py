@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.staging import Piece
 from offbeat.datasets.roles import loosely_matching, matching
 from offbeat.errors import InputError, listing, printable, suggestion
+from offbeat.policy.limiting import Limiter
 from offbeat.policy.lookup import may_be_missing
 from offbeat.policy.observations import category_codes
 from offbeat.policy.policy import Policy
@@ -29,6 +31,11 @@ from offbeat.policy.policy import Policy
 logger = logging.getLogger(__name__)
 
 Observed = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # numbers, pixels and masks
+
+
+class Beside(NamedTuple):
+    offers: Offers | None
+    previous: dict[str, np.ndarray]  # by column
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,14 @@ class TableReading:
                 listing(shifted),
             )
         listed = options.columns.get("candidates", ()) if spec.actions.kind == "candidates" else ()
-        deriver = _deriver(derivable, [*columns.values(), *listed], space, options, sample, file)
+        deriver = _deriver(
+            derivable,
+            [*columns.values(), *listed, *Limiter(spec).previous_fields],
+            space,
+            options,
+            sample,
+            file,
+        )
         return cls(spec, columns, deriver, options)
 
     def read(self, table: pa.Table, piece: Piece) -> tuple[CheckedTable, Observed]:
@@ -89,26 +103,31 @@ class TableReading:
         rows = slice(None) if kept is None else kept
         return source, (numbers[rows], pixels[rows], None if mask is None else mask[rows])
 
-    def offers(self, source: CheckedTable, table: pa.Table, piece: Piece) -> Offers | None:
-        """The candidates of the rows that are read. Their faults go to `source`."""
+    def beside(self, source: CheckedTable, table: pa.Table, piece: Piece) -> Beside:
+        """What else the rows that are read tell the policy. Their faults go to `source`."""
+        limiter, read = Limiter(self.spec), ~source.unread
+        if not (limiter.has_memory or isinstance(self.spec.actions, CandidateSet)):
+            return Beside(None, {})
+        if self.deriver:
+            table, _ = self.deriver.apply(
+                piece.with_absent(table, self.deriver.inputs), source.file
+            )
+        previous = {
+            name: _latest(source, array, name, field.size, self.spec.observations.history)[read]
+            for name, (_, field) in limiter.previous_fields.items()
+            if (array := column_in(table, name)) is not None
+        }
         if not isinstance(space := self.spec.actions, CandidateSet):
-            return None
-        [name], array = self.options.columns.get("candidates") or [space.column], None
-        if name:
-            if self.deriver:
-                table, _ = self.deriver.apply(
-                    piece.with_absent(table, self.deriver.inputs), source.file
-                )
-            table = paths.with_columns(table, [name])
-            if (position := paths.find_column(table, name)) is None:
-                raise InputError(
-                    f"{source.file}: it lacks the column {printable(name)}, which lists the "
-                    "candidates. Name it with --column candidates=NAME."
-                )
-            array = table[position]
+            return Beside(None, previous)
+        [column] = self.options.columns.get("candidates") or [space.column or ""]
+        if (array := column_in(table, column) if column else None) is None and column:
+            raise InputError(
+                f"{source.file}: it lacks the column {printable(column)}, which lists the "
+                "candidates. Name it with --column candidates=NAME."
+            )
         if self.spec.observations.filling and self.options.on_missing != "error":  # as in `act`
             space = replace(space, gaps=tuple(range(space.features.size)))
-        return offers_in(source, array, space).take(~source.unread)
+        return Beside(offers_in(source, array, space).take(read), previous)
 
     def _observed(self, table: pa.Table, piece: Piece, fields: tuple[Field, ...]) -> pa.Table:
         """Just the policy's columns, under its own names."""
@@ -140,6 +159,26 @@ def with_items(policy: Policy, file: str | None) -> Policy:
     if not isinstance(space := policy.spec.actions, CandidateSet):
         raise InputError(f"--action-features is for candidates, and the actions are {space}.")
     return policy.with_spec(actions=with_table(space, file))
+
+
+def column_in(table: pa.Table, name: str) -> pa.Array | None:
+    table = paths.with_columns(table, [name])
+    position = paths.find_column(table, name)
+    return None if position is None else cells.unwrapped(table[position])
+
+
+def _latest(
+    source: CheckedTable, array: pa.Array, name: str, size: int, history: int
+) -> np.ndarray:
+    """A cell may list a whole window. An empty one stands for no previous action."""
+    array = cells.without_missing_words(array)
+    count = size * (history if np.prod(cells.cell_shape(array)) == history * size else 1)
+    values = cells.numbers(array, count, np.float32)
+    is_bad = np.isinf(values).any(axis=1) | (
+        np.isnan(values).any(axis=1) & ~cells.only_lacks_values(array, values)
+    )
+    source.reject(is_bad, name, lambda row: cells.fault(array[row : row + 1], count))
+    return values[:, -size:]
 
 
 def _columns_of(fields: tuple[Field, ...]) -> list[str]:

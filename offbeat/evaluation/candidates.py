@@ -20,6 +20,7 @@ from offbeat.core.spaces import (
     field_offsets,
 )
 from offbeat.core.spec import DataSpec
+from offbeat.datasets.columns.keeping import KEPT
 from offbeat.errors import InputError, listing, printable
 from offbeat.evaluation.matching import MatchingFeatures, check_same_actions, matching_columns
 from offbeat.policy.limiting import PREVIOUS, Limiter
@@ -49,6 +50,7 @@ class Candidate(ABC):
     """
 
     history = 1
+    previous_columns: tuple[str, ...] = ()  # that would tell the previous action, if it has a use
     is_random = True
     has_density = True  # if not, it can be sampled from, but `log_propensity` cannot be asked
 
@@ -112,6 +114,7 @@ class Trained(Candidate):
             )
         self._told, policy = policy.limiter, policy.unnamed
         self._policy, self.is_random = policy, sample
+        self.previous_columns = tuple(self._told.previous_fields)
         self.history = policy.spec.observations.history
         mine, logged = policy.spec.actions, spec.actions
         self.has_density = policy.has_density and not isinstance(mine, Mixed)
@@ -165,12 +168,15 @@ class Trained(Candidate):
         return actions if isinstance(space, CandidateSet) else labels_at(space, actions)
 
     def _previous(self, episodes: Episodes, prefix: str) -> np.ndarray:
-        """The action before, or what the observation says of that."""
+        """The action before, or what the log's own columns say of that."""
         previous = self._as_own(episodes["action"]).astype(np.float32).reshape(len(episodes), -1)
         if not prefix:
             previous = np.where(episodes.starts[:, None], np.nan, np.roll(previous, 1, axis=0))
         space = replace(self.spec.observations, images=())
         columns = columns_of(space, episodes[f"{prefix}obs"], None, self._told.previous_fields)
+        for name in () if prefix else self.previous_columns:
+            if KEPT + name in episodes:
+                columns.setdefault(name, episodes[KEPT + name])
         told = self._told.previous_in(columns, 1, len(episodes))
         return np.where(np.isnan(told), previous, told)
 
@@ -325,20 +331,28 @@ class Scoring(Candidate):
 
 
 def candidate_for(
-    name: str, spec: DataSpec, sample: bool, blocks: Iterable[Episodes] = (), explore: float = 0
+    name: str,
+    spec: DataSpec,
+    sample: bool,
+    blocks: Iterable[Episodes] = (),
+    explore: float = 0,
+    takes_logs_items: bool = False,
 ) -> Candidate:
     """For any POLICY. A written one is tried on as many of the log's `blocks` as it takes."""
     if not is_written(name):
-        return Trained(load_policy(name).exploring(explore), spec, sample or explore > 0, name)
+        policy = load_policy(name).exploring(explore)
+        if takes_logs_items and isinstance(space := policy.spec.actions, CandidateSet):
+            policy = policy.with_spec(actions=replace(space, table=None))
+        return Trained(policy, spec, sample or explore > 0, name)
     if explore:
         raise InputError(f"{printable(name)}: --explore is for a trained policy.")
     if name == UNIFORM:
         return Uniform(spec)
     if isinstance(spec.actions, CandidateSet):
         return Scoring(load_written(name), spec, blocks)
-    policy = load_written(name, spec.actions)
-    policy.action_fields = spec.action_fields
-    candidate = Written(policy, spec)
+    written = load_written(name, spec.actions)
+    written.action_fields = spec.action_fields
+    candidate = Written(written, spec)
     candidate.try_on(blocks)
     return candidate
 

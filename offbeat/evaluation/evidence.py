@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from offbeat.core.spaces import CandidateSet, choices_of
-from offbeat.datasets.columns.keeping import ROW
+from offbeat.datasets.columns.keeping import FIRST_LISTED, ROW
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.streaming.blocks import Block, blocks_of
 from offbeat.errors import InputError
@@ -82,6 +82,13 @@ class Evidence:
         """With a kept column in place of the reward."""
         return self._read(reward=column)
 
+    def keeping(self, names: Collection[str]) -> Self:
+        """With those of these columns in its rows that the log has kept as numbers."""
+        kept = self.data.manifests[0].kept
+        return (
+            self._read(kept=tuple(n for n in names if kept.get(n) == "number")) if names else self
+        )
+
     @property
     def on_ray(self) -> bool:
         size = sum(shard.bytes for each in self.data.manifests for shard in each.shards)
@@ -114,7 +121,7 @@ class Evidence:
     @cached_property
     def side(self) -> Columns:
         """The `sample` without its observations, and with the columns that play no role."""
-        names = (*self.data.manifests[0].kept, ROW)
+        names = (*self.data.manifests[0].kept, ROW, *[FIRST_LISTED] * self._lists_candidates)
         return self._read(kept=names).sample(partial(reading.plain_rows, self.yardstick.horizon))
 
     def sample(self, make_rows: Callable[[Episodes], Columns]) -> Columns:
@@ -167,6 +174,10 @@ class Evidence:
         marked = rows | {"starts": starts, "is_cut": is_cut}
         whole = {name: values[kept] for name, values in marked.items()} if kept.any() else {}
         return whole, {name: v[first[-1] :] for name, v in rows.items()} if is_open else {}
+
+    @property
+    def _lists_candidates(self) -> bool:
+        return isinstance(space := self.data.spec.actions, CandidateSet) and bool(space.column)
 
     def _read(self, **how: Any) -> Self:
         return replace(self, scored=[replace(block, **how) for block in self.scored])

@@ -40,6 +40,7 @@ _ROWS_AT_ONCE, _PLACES_AT_ONCE, _SEEDING_ROWS = 4096, 1 << 15, 1000
 # For the model of the logging policy:
 _UPDATES, _CHECK_PERIOD, _PATIENCE, _PROBE_ROWS = 1500, 100, 3, 8192
 _PLACES_LEARNED = 16  # of a row's candidates, which leaves the fit unbiased
+_MISFIT = 0.1  # in the mean log-likelihood
 _NEAR_RANGE = 0.05  # of the range of a choice's amounts
 _RARE = 0.03  # of a discrete action's chance under a uniform policy
 _RAREST_LOGGED = 0.01  # a continuous action is unsupported if rarer than all but this share
@@ -182,7 +183,28 @@ class BehaviourModel:
         return float(np.log(_RARE) - np.log([each.size for each in choices_of(self._space)]).sum())
 
     def log_propensity(self, rows: Columns) -> np.ndarray:
-        return self.log_chances(rows, "action")[0]
+        [fitted] = self.log_chances(rows, "action")
+        if not isinstance(space := self._space, Mixed) or "log_propensity" not in rows:
+            return fitted
+        # A log may give the chance of a mixed action's choices alone, or a density in its units.
+        of_choices, stretches = [], []
+        policy: Any
+        for policy, batch in self._policies(rows, "", "action"):
+            codes = policy.coder.split(batch["action"])[0]
+            of_choices.append(policy.choices.log_prob(codes).numpy())
+            stretches.append(policy.coder.ranges(codes)[1].numpy())
+        chances, logged = np.concatenate(of_choices), rows["log_propensity"]
+        gaps = (logged - chances)[np.isfinite(logged)]
+        if len(gaps) and np.nanmax(logged) <= 1e-9 and gaps.mean() > -_MISFIT:
+            return chances
+        reach = np.concatenate(stretches) * np.take(unit_actions(space).scale, space.amounts)
+        return np.asarray(fitted + log_unit_size(space) - np.log(reach + (reach == 0)).sum(1))
+
+    def every_chance(self, rows: Columns) -> np.ndarray:
+        """Of all the rows' candidates, laid end to end."""
+        policies: Any = self._policies(rows, "")
+        found = [each.logits.softmax(-1)[batch["obs"].mask] for each, batch in policies]
+        return torch.cat(found).double().numpy()
 
     def log_chances(self, rows: Columns, *names: str) -> list[np.ndarray]:
         """Of the actions in each of these columns, in the log's units."""

@@ -1,15 +1,16 @@
 """Where a log has what a policy observes, which may have been trained on another."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
-from offbeat.core.offers import KEY_SIZE, Offers
+from offbeat.core.offers import KEY_SIZE, Offers, joined_keys, keys_of
 from offbeat.core.preprocessing import roots
 from offbeat.core.spaces import ActionSpace, CandidateSet, Mixed, ObservationSpace, field_offsets
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
-from offbeat.policy.observations import positions
+from offbeat.policy.observations import category_text, positions
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,18 @@ def check_same_actions(mine: ActionSpace, logged: ActionSpace, name: str) -> Non
 
 
 class MatchingFeatures:
-    """A log's candidates with a policy's features, in its order and by its codes."""
+    """A log's candidates with a policy's features, in its order and by its codes.
+
+    Where the log's table of items has changed, the policy goes by its own, as it will when shipped.
+    """
 
     def __init__(self, mine: CandidateSet, logged: CandidateSet, name: str) -> None:
+        if mine.id_name and not logged.id_name:
+            raise InputError(
+                f"{name}: it chooses by {listing([mine.id_name])}, but this log's actions are read "
+                f"as positions. If they are ids, give them that name, as with --derive "
+                f"{listing([mine.id_name])}=NAME --column action={listing([mine.id_name])}."
+            )
         offsets = zip(logged.fields, field_offsets(logged.fields), strict=True)
         theirs = {field.name: (field, at) for field, at in offsets}
         self._columns: list[int] = []
@@ -45,13 +55,52 @@ class MatchingFeatures:
                 self._codes[len(self._columns)] = np.append(codes, -1)
             self._columns += range(at, at + field.size)
         self._columns += range(-KEY_SIZE, 0)
+        self._changed = self._changes(mine, logged, name) if mine.table and logged.table else None
 
     def __call__(self, cells: np.ndarray) -> Offers:
         offers = Offers.of(cells)
-        values = offers.values[:, self._columns]
+        values = self._matched(offers.values)
+        if self._changed:
+            keys, now, then = self._changed
+            at = np.searchsorted(keys, joined := joined_keys(values)).clip(max=len(keys) - 1)
+            is_of_table = (keys[at] == joined)[:, None] & _are_same(values, now[at])
+            values = np.where(is_of_table, then[at], values)
+        return Offers(values, offers.counts)
+
+    def _matched(self, logged: np.ndarray) -> np.ndarray:
+        values = logged[:, self._columns]
         for at, codes in self._codes.items():
             values[:, at] = codes[np.nan_to_num(values[:, at], nan=-1).astype(int)]
-        return Offers(values, offers.counts)
+        return values
+
+    def _changes(self, mine: CandidateSet, logged: CandidateSet, name: str) -> Any:
+        """For the items that differ: their keys in order, the log's values and the policy's."""
+        assert mine.table and logged.table
+        then, now = _items(mine), self._matched(_items(logged))
+        keys, own, theirs = np.intersect1d(joined_keys(then), joined_keys(now), return_indices=True)
+        both = set(mine.table.fields) & set(logged.table.fields)
+        is_given = np.repeat([f.name in both for f in mine.fields], [f.size for f in mine.fields])
+        new, now = len(now) - len(keys), now[theirs]
+        then = np.where(np.append(is_given, [False] * KEY_SIZE), then[own], now)
+        differs = ~_are_same(then, now).all(axis=1)
+        if differs.any() or new:
+            logger.warning(
+                "%s: the table of items has changed since it was trained, with %d items altered "
+                "and %d new. It is judged by its own values for those that it has. To judge or "
+                "ship it with the newer table, pass --action-features.",
+                *(name, differs.sum(), new),
+            )
+        return (keys[differs], now[differs], then[differs]) if differs.any() else None
+
+
+def _items(space: CandidateSet) -> np.ndarray:
+    assert space.table
+    values = np.array(space.table.values, np.float32).reshape(len(space.table.ids), -1)
+    return np.hstack([values, keys_of(map(category_text, space.table.ids))])
+
+
+def _are_same(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.asarray((first == second) | (np.isnan(first) & np.isnan(second)))
 
 
 def matching_columns(

@@ -11,6 +11,7 @@ from typing import Literal, Self
 import numpy as np
 from scipy.special import pdtr
 
+from offbeat.core.offers import Offers
 from offbeat.core.spaces import Continuous, Discrete
 from offbeat.evaluation.candidates import Candidate
 from offbeat.evaluation.design.clustered import CLEAR, mean_and_variance, standard_errors_above_0
@@ -186,6 +187,8 @@ def _follows_rule(rows: Columns, model: BehaviourModel, fitted: np.ndarray) -> b
         missed = np.square(action - model.likeliest(rows)).mean(0)
         return bool((missed <= _UNEXPLAINED * action.var(0) + 1e-4).all())
     chance = np.exp(fitted)
+    if "candidates" in rows and (is_free := Offers.of(rows["candidates"]).counts > 1).any():
+        chance = chance[is_free]
     return np.mean(chance > _SURE) >= _MOSTLY_SURE and np.mean(chance < 1 - _SURE) <= _FEW_SURPRISES
 
 

@@ -15,7 +15,7 @@ import torch
 from offbeat import __version__
 from offbeat.algos.acting import CENTRES, drawn
 from offbeat.core.offers import KEY_SIZE, Offers
-from offbeat.core.spaces import CandidateSet, Continuous, choices_of
+from offbeat.core.spaces import CandidateSet, Continuous, Discrete, choices_of
 from offbeat.errors import InputError, TrainingError, listing, printable, require_extra
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.limiting import PREVIOUS
@@ -87,6 +87,8 @@ def expectations(metadata: dict[str, Any]) -> list[str]:
         )
     if len(parts := [n for n in metadata.get("outputs", ()) if n.startswith("action.")]):
         lines.append(f"It gives {listing(parts, most=30)}.")
+    if coded := metadata.get("outputs_of_positions"):
+        lines.append(f"A choice in {listing(coded)} is a position among the metadata's labels.")
     return lines
 
 
@@ -114,8 +116,8 @@ def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
     if spec.has_masks:
         draws = random.random((rows, spec.actions.size))
         inputs["mask"] = (draws > 0.5) | (draws == draws.max(1, keepdims=True))
-        if graph.actions.steps is not None:
-            inputs["mask"][:, graph.actions.steps.within[0].numpy().argmax()] = True
+        if spec.limits and isinstance(spec.actions, Discrete):
+            inputs["mask"][:, graph.policy.limiter.within(spec.actions).argmax()] = True
     if graph.takes_lists and isinstance(spec.actions, CandidateSet):
         inputs |= _random_candidates(spec.actions, rows, random)
     for name, each in drawn(graph.policy.noise, rows, torch_generator(random)).items():
@@ -271,6 +273,8 @@ def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
                 for name, each in state.items()
             },
         }
+    if spec.names_actions:
+        metadata["outputs_of_positions"] = graph.actions.positional
     if spec.limits:
         metadata["limits"] = list(map(asdict, spec.limits))
     if derivation := spec.observations.derivation:

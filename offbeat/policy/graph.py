@@ -12,6 +12,7 @@ from offbeat.core.preprocessing import Filling
 from offbeat.core.scalers import Affine
 from offbeat.core.spaces import CandidateSet
 from offbeat.policy.graph_actions import Actions
+from offbeat.policy.limited_choices import LimitedLabels
 from offbeat.policy.limiting import PREVIOUS
 from offbeat.policy.policy import LAST_KNOWN, Policy, labels_at
 
@@ -37,7 +38,12 @@ class PolicyGraph(nn.Module):
         self.obs, self.actions = _Scaler(policy.scalers.obs), Actions(policy)
         filling, space = policy.spec.observations.filling, policy.spec.actions
         self.filler = _Filler(filling) if filling else None
-        self.gives_positions = self.actions.gives_positions
+        self.limited_choices, self.gives_positions = (
+            policy.limited_choices,
+            bool(self.actions.positional),
+        )
+        if isinstance(space, CandidateSet):
+            self.gives_positions = bool(space.column) or not space.has_whole_ids
         self.takes_lists = isinstance(space, CandidateSet) and bool(space.column)
         self.holds_items = isinstance(space, CandidateSet) and not space.column
         if self.holds_items:
@@ -59,8 +65,6 @@ class PolicyGraph(nn.Module):
         if self.holds_items:
             candidates = self.items.expand(rows, -1, -1)
             mask = torch.ones(candidates.shape[:2], dtype=torch.bool)
-        if self.actions.steps is not None:
-            mask = self.actions.steps(mask, previous)
         if self.filler is not None:
             filled, known = self.filler(seen[0].reshape(rows, space.history, -1), known)
             seen[0] = filled if space.history > 1 else filled[:, 0]
@@ -76,8 +80,13 @@ class PolicyGraph(nn.Module):
         obs = observation(numbers.reshape(rows, -1), flat_pixels, mask, candidates)
         nets = dict(self.networks.items())
         distribution, later = decide(policy.algorithm, policy.spec, nets, obs, noise, state)
+        if self.limited_choices is not None:
+            distribution, _ = self.limited_choices(distribution, mask, previous)
         chosen = self.answers[distribution.mode()] if self.holds_items else distribution.mode()
-        outputs, previous = self.actions(chosen, previous)
+        outputs, numbers = self.actions(chosen, previous)
+        if isinstance(self.limited_choices, LimitedLabels):
+            numbers = self.limited_choices.labels[chosen].unsqueeze(1)
+        previous = None if previous is None else numbers.clone()
         # Copies, since ONNX cannot give one tensor the names of both an input and an output.
         outputs += [later[name].clone() for name in policy.initial_state]
         outputs += [each for each in (known, previous) if each is not None]

@@ -25,7 +25,7 @@ class Limiter:
         for limit in spec.limits:
             for row, end in enumerate((limit.low, limit.high, limit.change)):
                 ends[row, limit.entry] = ends[row, limit.entry] if end is None else end
-        self._ends = ends
+        self._ends, self._is_limited = ends, bool(spec.limits)
         self.low, self.high = _rounded(ends[0], np.inf), _rounded(ends[1], -np.inf)
         self.change = ends[2].astype(np.float32)
         self.has_memory = bool(np.isfinite(self.change).any())
@@ -47,6 +47,8 @@ class Limiter:
                 try:
                     cells = given.tolist() if hasattr(given, "tolist") else given
                     values = np.array(cells, np.float32).reshape(-1, field.size)
+                    if history > 1 and len(values) > rows:  # a window of them for each row
+                        values = values.reshape(rows, -1, field.size)[:, -1]
                     previous[:, at : at + field.size] = np.where(np.isinf(values), np.nan, values)
                 except (TypeError, ValueError):
                     raise InputError(
@@ -71,19 +73,21 @@ class Limiter:
             ends = np.where(is_limited, ends.clip(centre - reach, centre + reach), ends)
         return ends.clip(self.low, self.high)
 
-    def allowed(self, mask: np.ndarray | None, previous: np.ndarray | None, rows: int) -> Any:
-        """For discrete actions, the mask without the labels that would break a limit."""
-        assert isinstance(self._space, Discrete)
-        labels, (low, high, change) = np.array(self._space.labels, np.float64), self._ends
-        allowed = np.tile((labels >= low) & (labels <= high), (rows, 1))
-        allowed &= True if mask is None else mask
-        if not allowed.any(axis=1).all():
-            raise InputError("The mask allows no action that lies within the policy's limits.")
-        if previous is None:
-            return allowed
-        distance = np.where(allowed, np.nan_to_num(np.abs(labels - previous)), np.inf)
-        slack = ROUNDING * np.abs(labels).max()  # the previous one was kept as a float32
-        return distance <= np.maximum(change + slack, distance.min(axis=1, keepdims=True))
+    def within(self, space: Discrete) -> np.ndarray:
+        """The labels from `min` to `max`."""
+        labels = np.array(space.labels, np.float64)
+        return np.asarray((labels >= self._ends[0]) & (labels <= self._ends[1]))
+
+    def check_mask(self, mask: Any) -> None:
+        if isinstance(self._space, Discrete) and self._is_limited and mask is not None:
+            has_room = (np.asarray(mask) & self.within(self._space)).any(axis=-1)
+            if not has_room.all():
+                raise InputError("The mask allows no action that lies within the policy's limits.")
+
+    def lacking(self, previous: np.ndarray) -> list[str]:
+        """The columns that would tell what some row's `max_change` is measured from."""
+        fields = self.previous_fields.items()
+        return [name for name, (at, f) in fields if np.isnan(previous[:, at : at + f.size]).any()]
 
 
 def previous_name(field: Field) -> str:

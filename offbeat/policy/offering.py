@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,10 @@ class OfferReader:
         if candidates is None:
             return []
         cells = _as_list(candidates)
+        [first, *others] = self._space.fields
+        if not (others or self._space.id_name) and first.shape and _depth(cells) > len(first.shape):
+            is_one = _depth(cells) == len(first.shape) + 1  # each candidate is a list of numbers
+            cells = [[{first.name: each} for each in row] for row in ([cells] if is_one else cells)]
         lists = list(map(_as_list, cells)) if any(map(_is_list, cells)) else [cells]
         return lists * rows if len(lists) == 1 else lists
 
@@ -141,6 +146,14 @@ def _numbers(field: Field, cells: list[Any]) -> np.ndarray:
         pass
     what = f"finite numbers of shape {field.shape}" if field.shape else "a finite number"
     raise InputError(f"Each candidate's {printable(field.name)} should be {what}.")
+
+
+def _depth(cell: Any) -> int:
+    """Of the lists around its first number, or 0 if it holds none."""
+    depth = 0
+    while isinstance(cell, list | tuple | np.ndarray) and len(cell):
+        cell, depth = cell[0], depth + 1
+    return depth if isinstance(cell, Real) else 0
 
 
 def _is_list(cell: Any) -> bool:

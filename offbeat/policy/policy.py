@@ -33,6 +33,7 @@ from offbeat.policy import storage
 from offbeat.policy.decision import Decision
 from offbeat.policy.entries import Entries, checked_entries
 from offbeat.policy.exploring import Exploring
+from offbeat.policy.limited_choices import limits_on_choices
 from offbeat.policy.limiting import PREVIOUS, Limiter
 from offbeat.policy.naming import by_name, in_a_row, with_codes
 from offbeat.policy.naming import codes_of as codes_of
@@ -88,6 +89,8 @@ class Policy:
         if (filling := spec.observations.filling) and filling.carried:
             self.first_state[LAST_KNOWN] = torch.full((len(filling.carried),), torch.nan)
         self.limiter, self.explores = Limiter(spec), 0.0
+        self.scores_are_rewards = bool(getattr(algorithm, "scores_are_rewards", False))
+        self.limited_choices = limits_on_choices(spec, self.limiter, self.scores_are_rewards)
         if self.limiter.has_memory:
             self.first_state[PREVIOUS] = torch.full((self.limiter.size,), torch.nan)
         self.networks = {
@@ -176,8 +179,7 @@ class Policy:
         A score is the chance of sampling the action or, from a model of the reward, that reward.
         """
         decision = self.exploring(0)._decide(obs, mask, None, state, None, candidates)
-        as_chances = not getattr(self.algorithm, "scores_are_rewards", False)
-        actions, scores = decision.ranking(top, as_chances)
+        actions, scores = decision.ranking(top, as_chances=not self.scores_are_rewards)
         return (actions[0], scores[0]) if decision.is_single else (actions, scores)
 
     def log_prob(
@@ -281,6 +283,8 @@ class Policy:
         """
         if previous_action is not None and self.limiter.has_memory:
             flat, space = in_a_row(self.spec.action_fields, previous_action), self.spec.actions
+            if np.size(flat) != self.limiter.size:
+                raise InputError(f"previous_action should be an action: those are {space}.")
             flat = with_codes(space, flat) if isinstance(space, Continuous) else flat
             state = {**(state or {}), PREVIOUS: np.ravel(flat)}
         return Episode(self, state)
@@ -339,8 +343,9 @@ class Policy:
                 numbers, axes = np.zeros((len(offers), 1), np.float32), (len(offers),)
         before = self.state_at(obs, state, axes)
         previous = before[PREVIOUS].numpy() if PREVIOUS in before else None
-        if previous is not None and state is None and np.isnan(previous).all():
-            warnings.warn(_NO_PREVIOUS.format(listing(self.limiter.previous_fields)), stacklevel=4)
+        is_told = state is not None and (not state or PREVIOUS in state)
+        if previous is not None and not is_told and (names := self.limiter.lacking(previous)):
+            warnings.warn(_NO_PREVIOUS.format(listing(names)), stacklevel=4)
         carried: State = {}
         if space.filling and not rows.is_filled:
             numbers, carried = self._filled(rows, before, state is None)
@@ -358,9 +363,7 @@ class Policy:
             elif space.history > 1:
                 mask = mask[..., -1, :]
         allowed = None if mask is None else self.allowed(mask, axes)
-        if self.spec.limits and isinstance(self.spec.actions, Discrete):
-            given_mask = None if allowed is None else allowed.numpy()
-            allowed = torch.tensor(self.limiter.allowed(given_mask, previous, len(numbers)))
+        self.limiter.check_mask(allowed)
         seen = Observation(
             torch.tensor(numbers), None if pixels is None else torch.tensor(pixels), allowed
         )
@@ -373,6 +376,8 @@ class Policy:
             choice, later = decide(self.algorithm, self.spec, self.networks, seen, draws, own)
         else:
             choice, later, allowed = self._among(offers, seen, draws, own)
+        if self.limited_choices is not None:
+            choice, allowed = self.limited_choices(choice, allowed, before.get(PREVIOUS))
         if self.explores:
             sizes = [each.size for each in choices_of(self.spec.actions)]
             sizes = sizes if allowed is None else [allowed.shape[-1]]

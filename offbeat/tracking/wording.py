@@ -10,6 +10,8 @@ CHECKS = {
     "drift": "Change over time",
     "cut_offs": "Episodes cut short",
     "horizon": "Number of steps judged",
+    "lists": "How candidates were listed",
+    "limits": "Limits on a change",
     "rare_rewards": "Rare huge rewards",
     "leak": "Features that give the reward away",
     "reward": "Choice of reward",

@@ -46,6 +46,8 @@ def open_as_remembered(
     except MissingColumn as error:
         if trained_here or not remembered:
             raise
+        if own := _as_offbeat_wrote_it(source, env, remembered, given, error):
+            return own
         # Such as a log that offbeat recorded, whose columns have the usual names.
         with suppress(InputError):
             warning = f"The log is read without the run's data options. {error}"
@@ -67,6 +69,22 @@ def open_as_remembered(
             "count as held out may have been trained on, which flatters a policy."
         )
     return opened
+
+
+def _as_offbeat_wrote_it(
+    source: Any, env: str | None, remembered: _Settings, given: _Settings, error: MissingColumn
+) -> Opened | None:
+    """`serve` and `predict` keep the observation's names, but may use the usual ones otherwise."""
+    columns = dict(remembered.get("columns", {}))
+    for roles in (("propensity", "log_propensity"), ("action",)):
+        if not [columns.pop(role) for role in roles if role in columns]:
+            continue
+        options = merged(remembered | {"columns": columns}, given)
+        with suppress(InputError):
+            data = OfflineData(source, env=env, **options)
+            warning = f"The {roles[0]} column is looked for by its usual names. {error}"
+            return Opened(data, env, options, [warning])
+    return None
 
 
 def _by_current_rules(source: Any, old: Opened, must_stay: bool) -> Opened:

@@ -52,10 +52,10 @@ class Entry:
         run = run_holding(folder)
         return cls(os.fspath(path), RunFiles(run) if run and folder.exists() else None)
 
-    def candidate(self, data: OfflineData, sample: bool, explore: float = 0) -> Candidate:
+    def candidate(self, data: OfflineData, sample: bool, **how: Any) -> Candidate:
         sides = (blocks_of(data.members, data.spec, held_out) for held_out in (False, True))
         blocks = (block.load() for side in sides for block in side if block.transitions)
-        return candidate_for(self.path, data.spec, sample, blocks, explore)
+        return candidate_for(self.path, data.spec, sample, blocks, **how)
 
     def split_of(self, data: OfflineData) -> tuple[float, int] | None:
         """The holdout and seed that it was trained with, if it was trained on this log."""
@@ -95,11 +95,15 @@ def select(
         log, warnings = open_held_out(data, trained, env, options)
         announce(log)
         questions = Questions(settings, log)
-        candidates = {each.path: each.candidate(log, settings.sample) for each in rivals} | {
-            each.path: each.candidate(log, settings.sample, settings.explore) for each in entries
-        }
+        how = {"takes_logs_items": bool(options.get("action_features"))}
+        candidates = {each.path: each.candidate(log, settings.sample, **how) for each in rivals}
+        for each in entries:
+            candidates[each.path] = each.candidate(
+                log, settings.sample, explore=settings.explore, **how
+            )
         evidence = Evidence.of(log, settings.gamma, settings.horizon, questions.no_units)
-        evidence = replace(evidence, backend=backend)
+        told = [name for each in candidates.values() for name in each.previous_columns]
+        evidence = replace(evidence, backend=backend).keeping(told)
         scores: dict[str, float | None] = {entries[0].path: None}
         if len(entries) > 1:
             picking, evidence = evidence.halves()

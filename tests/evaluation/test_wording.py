@@ -7,6 +7,7 @@ from offbeat.evaluation.judging.wording import would_settle
 def advice(reach):
     found = Estimates(ReturnDefinition(1, 1), 1000, Interval(0.01, 0.005, 0.015))
     found.gain = found.plain_gain = Interval(0, -reach, reach)
+    found.hidden_odds = {"assumed": 1}
     return " ".join(would_settle(found))
 
 

@@ -8,14 +8,16 @@ from offbeat import Policy, TorchLearner
 from offbeat.core.scalers import Affine, Scalers, unit_actions
 from offbeat.core.spaces import (
     CandidateSet,
+    Choice,
     Continuous,
     Discrete,
     Field,
     ItemTable,
+    Mixed,
     ObservationSpace,
 )
 from offbeat.core.spec import DataSpec, Limit
-from tests.algos.toys import ITEM, SPECS, small
+from tests.algos.toys import DOSE, ITEM, SPECS, small
 
 NAMED = ObservationSpace(
     (Field("speed"), Field("road", categories=("dry", "wet")), Field("at", (2,)))
@@ -33,6 +35,20 @@ SHIPPING_SPECS = SPECS | {
         NAMED, CandidateSet(ITEM[:2], "items", "sku", 4, 3.0, has_whole_ids=True, table=TABLE)
     ),
     "dose": replace(SPECS["mixed"], action_fields=(Field("pace"), Field("form"), Field("mg"))),
+    "staged": DataSpec(
+        ObservationSpace.vector(4),
+        Mixed(
+            (3,),
+            (0, 0, 0),
+            (1, 2, 10),
+            choices=(
+                Choice(0, (3, 7), ((0, 0, 0), (1, 0, 0)), ((0, 2, 10), (1, 2, 10))),
+                replace(DOSE, low=((0, 0, 0), (0, 1, 1), (0, 2, 4))),
+            ),
+        ),
+        action_fields=(Field("stage"), Field("form"), Field("mg")),
+        limits=(Limit(2, high=9),),
+    ),
     "dict": DataSpec(
         ObservationSpace.vector(4),
         Continuous.unit(7),

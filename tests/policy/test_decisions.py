@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from offbeat import InputError, export_policy, load_policy
-from offbeat.core.spec import Limit
+from offbeat import InputError, TorchLearner, export_policy, load_policy
+from offbeat.core.spaces import CandidateSet, Field, ObservationSpace
+from offbeat.core.spec import DataSpec, Limit
 from offbeat.deployment.requests import Responder
 from offbeat.policy import policy as policy_module
 from offbeat.policy.naming import each_row
-from tests.algos.toys import raw_items, raw_observations
-from tests.policy.policies import policy_of
+from tests.algos.toys import raw_items, raw_observations, small
+from tests.policy.policies import SHIPPING_SPECS, policy_of
 
 OBS = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
 ROWS = [{"speed": float(row[0]), "road": "wet", "at": row[1:3].tolist()} for row in OBS]
@@ -188,6 +189,50 @@ def test_amounts_are_not_explored_at_random():
         policy_of("bc", "dose").exploring(0.1)
 
 
+@pytest.mark.parametrize("name", ["bc", "cql"])
+def test_a_choice_steps_towards_the_label_that_it_cannot_reach_at_once(name):
+    policy = policy_of(name, "levels")
+    wanted = policy.with_spec(limits=()).act(ROWS).clip(max=30)
+    for start in (0, 30):
+        taken = policy.act(ROWS, state={"previous_action": [start]})
+        np.testing.assert_array_equal(taken, wanted.clip(start - 10, start + 10))
+
+
+@pytest.mark.parametrize(
+    ("limit", "previous", "forms"),
+    [
+        (Limit(2, low=2), None, {"pill", "drip"}),
+        (Limit(2, high=3.5), None, {"off", "pill"}),
+        (Limit(2, change=1.5), 0, {"off", "pill"}),
+    ],
+)
+def test_a_limit_never_pairs_a_choice_with_an_amount_that_the_log_did_not(limit, previous, forms):
+    policy = policy_of("bc", "dose").with_spec(limits=(limit,))
+    state = {} if previous is None else {"previous_action": [0, 0, previous]}
+    action = policy.act(OBS / 3, deterministic=False, seed=0, state=state)
+    assert set(action["form"]) == forms
+    assert ((action["mg"] == 0) == (action["form"] == "off")).all()
+
+
+def test_with_a_history_the_latest_previous_action_counts():
+    spec = SHIPPING_SPECS["set-points"]
+    spec = replace(
+        spec, observations=replace(ObservationSpace((Field("previous_steam"),)), history=2)
+    )
+    policy = TorchLearner(small("bc"), spec).policy()
+    windows = {"previous_steam": [[55, 25], [25, 55]], "previous_valve": 1000}
+    assert np.abs(policy.act(windows)[:, 0] - [25, 55]).max() <= 3
+
+
+def test_candidates_may_be_plain_vectors():
+    space = CandidateSet((Field("features", (2,)),), "items", None, 3, first_position=1)
+    policy = TorchLearner(small("bc"), DataSpec(ObservationSpace.vector(4), space)).policy()
+    items = OBS[:3, :2].tolist()
+    chosen = policy.act(OBS[0], candidates=[{"features": each} for each in items])
+    assert policy.act(OBS[0], candidates=items) == chosen
+    assert policy.act(OBS[[0, 0]], candidates=[items, items[::-1]]).tolist() == [chosen, 4 - chosen]
+
+
 def asked_of(space):
     """Rows as a caller has them, and as an exported file takes them."""
     if space == "candidates":
@@ -201,7 +246,7 @@ def asked_of(space):
             "mask": mask,
             "candidates": features,
         }
-    if space in ("dose", "dict"):
+    if space in ("dose", "dict", "staged"):
         return 3 * OBS[:9], {"obs": 3 * OBS[:9]}
     inputs = {"obs": np.insert(OBS[:9, :3], 1, 1, axis=1)}
     previous = {"set-points": {"steam": 30.0, "valve": 1000.5}, "levels": {"level": 10.0}}.get(
@@ -224,6 +269,7 @@ def leaves(actions):
         ("iql", "candidates"),
         ("iql", "dose"),
         ("td3bc", "set-points"),
+        pytest.param("bc", "staged", marks=pytest.mark.slow),
         pytest.param("bcq", "candidates", marks=pytest.mark.slow),
         pytest.param("cql", "catalogue", marks=pytest.mark.slow),
         pytest.param("td3bc", "dict", marks=pytest.mark.slow),
@@ -275,9 +321,10 @@ def test_every_form_of_the_policy_gives_the_same_actions(tmp_path, name, space):
             parts["action"] = np.array(
                 [r["items"][at]["sku"] for r, at in zip(rows, parts["action"], strict=True)]
             )
-        if space == "dose":
+        for key in metadata.get("outputs_of_positions", ()):
+            assert key == "action.form"
             parts["action.form"] = np.take(
-                metadata["actions"]["choices"][0]["labels"], parts["action.form"]
+                metadata["actions"]["choices"][-1]["labels"], parts["action.form"]
             )
         assert leaves(each_row(parts)) == expected
 

@@ -21,6 +21,7 @@ from offbeat.datasets.roles import Roles, is_id, is_row_number, matching, named_
 Kind = Literal["number", "time", "text"]
 KEPT = "kept."  # begins the name of a kept column in a shard
 ROW = "(row)"  # "*" keeps each row's number in the whole log under this name, unlisted
+FIRST_LISTED = "(first)"  # and, always, where the stored list has the one that the log put first
 _OTHER_GROUP = "(group)"
 
 _SHORT_TEXT = 64  # bytes in a typical cell

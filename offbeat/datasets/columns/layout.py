@@ -171,7 +171,8 @@ def infer_layout(
         roles["episode"] = tuple(dict.fromkeys((FILE_COLUMN, *roles.get("episode", ()))))
     kind = options.action_space or declared.action_space
     is_open = not (kind or {"candidates", "mask"} & roles.keys() or "candidates" in chosen)
-    if is_open and options.rules > 1 and (found := recognised_candidates(tables, roles)):
+    # Only beside a table: otherwise a job that ran before would give a policy that needs more.
+    if is_open and options.action_features and (found := recognised_candidates(tables, roles)):
         roles["candidates"] = found
     action = fields_of(tables, roles["action"], (), file)
     candidates = candidate_layout(tables, roles, tuple(action), options, file)

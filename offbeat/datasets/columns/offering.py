@@ -143,14 +143,20 @@ def recoded(
 
 def in_stored_order(
     offers: Offers, places: np.ndarray, first_row: int, has_ids: bool
-) -> tuple[Offers, np.ndarray]:
-    """Logs often list the chosen candidate first, which must not show among equal ones."""
+) -> tuple[Offers, np.ndarray, np.ndarray]:
+    """With the new positions of the chosen candidate and of the first.
+
+    Logs often list the chosen candidate first, which must not show among equal ones.
+    """
     ties = None
     if not has_ids:
         ties = hashed(((first_row + offers.rows) << 16) + offers.positions)
     order, listing = offers.order(ties), np.flatnonzero(offers.counts)
     firsts, ranks = offers.firsts[listing], np.empty_like(order)
     ranks[order] = np.arange(len(order))
-    stored = np.zeros(len(offers), np.int64)
-    stored[listing] = ranks[firsts + places[listing]] - firsts
-    return Offers(offers.values.take(order, axis=0), offers.counts), stored
+    stored, first = np.zeros((2, len(offers)), np.int64)
+    stored[listing], first[listing] = (
+        ranks[firsts + places[listing]] - firsts,
+        ranks[firsts] - firsts,
+    )
+    return Offers(offers.values.take(order, axis=0), offers.counts), stored, first

@@ -19,6 +19,7 @@ from offbeat.core.spaces import (
 from offbeat.datasets import limits
 from offbeat.datasets.columns import mixing, offering, ragged
 from offbeat.datasets.columns.decoder import Decoder, too_many_categories
+from offbeat.datasets.columns.keeping import FIRST_LISTED, KEPT
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.offering import in_natural_order as in_natural_order
 from offbeat.datasets.columns.rows import to_arrow, to_numpy
@@ -64,10 +65,11 @@ class Vocabulary:
         if self.candidates and run.offers:
             offers, own = ragged.offers_of(table), run.offers.vocabularies
             values = offering.recoded(offers.values, own, self.candidates.features.vocabularies)
-            offers, stored = offering.in_stored_order(
+            offers, stored, first = offering.in_stored_order(
                 replace(offers, values=values), action, first_row, bool(self.candidates.id_name)
             )
             columns[ragged.COLUMN] = ragged.offers_to_arrow(offers)
+            columns[KEPT + FIRST_LISTED] = to_arrow(first.astype(np.int16))
         elif self.choices:
             codes = [_codes(action, at, choice, run) for at, choice in enumerate(self.choices)]
             stored = codes[0] if len(codes) == 1 else np.stack(codes, axis=1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.core.spaces import Continuous, Mixed, entry_names
+from offbeat.core.spaces import ActionSpace, Continuous, Mixed, MultiDiscrete, entry_names
 from offbeat.core.spec import Moments
 from offbeat.datasets.columns.features import is_named
 from offbeat.datasets.columns.layout import FILE_COLUMN, ColumnLayout
@@ -34,6 +34,7 @@ from offbeat.errors import listing, printable
 _MANY_EPISODES = 3
 _MANY_NUMBERS = 3
 _FEW_VALUES = 100
+_MANY_LABELS = 30
 _LARGE_CELL = 1000
 _SPIKES_SHOWN = 5
 _SAYS_MISSING = re.compile(rf"NaN|not in most|'({MISSING})' is not a number", re.IGNORECASE)
@@ -287,6 +288,26 @@ def shape_warnings(summary: Summary, layout: ColumnLayout) -> Iterator[str]:
                 f"{printable(field.name)} has the shape {field.shape} and is taken as plain "
                 "numbers. An image is uint8, with two or three axes."
             )
+
+
+def many_label_warnings(space: ActionSpace, layout: ColumnLayout) -> Iterator[str]:
+    """An amount that is written as integers, beside a choice."""
+    if (
+        not isinstance(space, MultiDiscrete)
+        or layout.options.action_space
+        or layout.options.rules < 2
+    ):
+        return
+    parts = dict(zip(entry_names(layout.action), space.parts, strict=True))
+    many = [
+        n for n, part in parts.items() if part.size > _MANY_LABELS and type(part.labels[0]) is int
+    ]
+    if many and (few := [name for name in parts if name not in many]):
+        yield (
+            f"{listing(many)} holds many different whole numbers, each of which is taken as a "
+            f"choice. If it is an amount, pass {as_flags({'categorical': few})}. "
+            "--action-space discrete ends this warning."
+        )
 
 
 def whole_action_warnings(

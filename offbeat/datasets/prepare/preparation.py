@@ -404,6 +404,7 @@ class Preparation:
         )
         yield from checks.value_warnings(summary, layout, locator)
         yield from checks.shape_warnings(summary, layout)
+        yield from checks.many_label_warnings(actions, layout)
         if isinstance(actions, Continuous):
             yield from checks.bounds_warnings(summary.statistics.action, actions, "the file")
             values = set().union(*(seen for run in runs for seen in run.decoded.action_values))

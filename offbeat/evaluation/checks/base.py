@@ -11,6 +11,7 @@ Status = Literal["passed", "warning", "failed", "assumed", "not_tested"]
 NAMES = (
     *("size", "reward", "horizon", "cut_offs", "leak", "propensities", "history", "support"),
     *("left_out", "independence", "holdout", "drift", "weights", "rare_rewards", "agreement"),
+    *("lists", "limits"),
 )
 # What the log shows of a cause is seldom all of it, so the bias may be a multiple of that.
 UNSEEN_BIAS = 4

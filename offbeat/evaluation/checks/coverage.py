@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from offbeat.errors import listing
 from offbeat.evaluation.arms import Arm, Weighing
 from offbeat.evaluation.checks.base import Check, share
 from offbeat.evaluation.design.clustered import mean_and_variance
@@ -65,3 +66,17 @@ def support(weighing: Weighing) -> Check:
     # Scaled to all the episodes, of which these may be a sample.
     spread = min(lower, upper) * len(arm.units) / arm.found.episodes
     return Check("support", "warning", message, advice, (), below, above, spread)
+
+
+def limits(arm: Arm) -> Check | None:
+    """A single decision has no step before it, so only a column can say what a change is from."""
+    observed = {field.name for field in arm.evidence.data.spec.observations.fields}
+    known = observed.union(arm.evidence.scored[0].kept)
+    lacking = [name for name in arm.candidate.previous_columns if name not in known]
+    if not (lacking and arm.evidence.is_one_step):
+        return None
+    message = (
+        "The policy has a max_change, but the log does not say what each decision's previous "
+        "action was. So these figures are for the policy without that limit."
+    )
+    return Check("limits", "failed", message, f"Give the log the column {listing(lacking)}.")

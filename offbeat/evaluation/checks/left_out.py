@@ -24,7 +24,7 @@ from offbeat.evaluation.trees.boosting import Table
 
 _RESULT = re.compile(
     r"((is|was|did|has|raw|total)_)?(reward|return|outcome|revenue|profit|click|clicked|"
-    r"converted|conversion|purchased|bought|success)"
+    r"converted|conversion|purchased|bought|success)|predicted_(action|top|scores)"
 )
 _FILE = "the file that a row is in"
 

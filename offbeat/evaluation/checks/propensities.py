@@ -18,7 +18,7 @@ _SLACK = {"logged": (0.02, 0.05), "fitted": (0.1, 0.25)}
 _MOST_FEATURES = 500
 _MEND_THE_COLUMN = (
     "Look for rows that were lost, repeated, overridden or joined wrongly, and for actions that "
-    "were not on offer, which --column mask=NAME declares."
+    "were not on offer, which --column mask=NAME or a list of candidates declares."
 )
 _DO_WITHOUT_IT = (
     " If the column is merely out of date, do without it: pass --column propensity= with no name."

@@ -11,6 +11,7 @@ from offbeat.evaluation.arms import Arm, Weighing
 from offbeat.evaluation.checks import coverage, ends, history, outcomes, sampling
 from offbeat.evaluation.checks.base import NAMES, Check
 from offbeat.evaluation.checks.left_out import left_out
+from offbeat.evaluation.checks.lists import lists
 from offbeat.evaluation.checks.propensities import propensities
 from offbeat.evaluation.design.clustered import mean_and_variance
 from offbeat.evaluation.importance import Interval
@@ -104,6 +105,8 @@ class Comparison:
             yield None if self.evidence.scored[0].reward else outcomes.leak(arm)
             yield propensities(arm, self.question.is_flattered)
             yield history.history(arm)
+            yield from lists(arm)
+            yield coverage.limits(arm)
 
     def _of_the_policy(self, weighing: Weighing) -> Iterator[Check | None]:
         yield coverage.support(weighing)

@@ -1,5 +1,6 @@
 """The job key `actions`: limits on what the policy may do, by the names of the log's actions."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -12,13 +13,16 @@ from offbeat.core.spaces import (
     Continuous,
     Discrete,
     Field,
+    Label,
     Mixed,
     entry_names,
     field_offsets,
 )
 from offbeat.core.spec import Limit
 from offbeat.datasets.roles import plain
-from offbeat.errors import SettingError, listing, suggestion
+from offbeat.errors import SettingError, listing, printable, suggestion
+
+logger = logging.getLogger(__name__)
 
 
 class ActionLimits(Settings):
@@ -57,7 +61,22 @@ def resolved(
             if problem or limit.entry in limits:
                 raise SettingError(("actions", name), problem or "it is limited twice.")
             limits[limit.entry] = limit
+            if labels := _ruled_out(limit, space):
+                logger.warning(
+                    "The limits on %s rule out %s, which the log has only with other amounts.",
+                    *(printable(name), listing(labels)),
+                )
     return tuple(limits.values())
+
+
+def _ruled_out(limit: Limit, space: ActionSpace) -> list[Label]:
+    return [
+        label
+        for choice in (space.choices if isinstance(space, Mixed) else ())
+        for label, low, high in zip(choice.labels, choice.low, choice.high, strict=True)
+        if (limit.low is not None and high[limit.entry] < limit.low)
+        or (limit.high is not None and low[limit.entry] > limit.high)
+    ]
 
 
 def _entries(name: str, fields: tuple[Field, ...]) -> range:

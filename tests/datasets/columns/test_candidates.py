@@ -146,15 +146,16 @@ def test_the_id_is_found_in_any_case_and_is_a_feature_only_if_alone(monkeypatch)
     assert "--ignore-features title" in refused(titled)
 
 
-def test_the_column_is_recognised_only_if_its_lists_hold_the_action():
+def test_the_column_is_read_only_if_it_is_named_and_is_otherwise_pointed_out():
     rows = [{"obs": 0.5 * at, "candidates": [1, 2, 3 + at], "action": 2} for at in range(9)]
-    data = OfflineData(pa.Table.from_pylist(rows), one_step=True, keep="*")
+    named = {"candidates": "candidates"}
+    data = OfflineData(pa.Table.from_pylist(rows), one_step=True, keep="*", columns=named)
     assert isinstance(data.spec.actions, CandidateSet) and data.spec.actions.has_whole_ids
     assert not (data.manifests[0].ignored_columns or data.manifests[0].kept or data.warnings)
     for options in ({"rules": 1}, {"columns": {"candidates": ""}}):
         data = OfflineData(pa.Table.from_pylist(rows), one_step=True, **options)
         assert isinstance(data.spec.actions, Discrete) and "candidates" not in str(data.warnings)
-    other = OfflineData(pa.Table.from_pylist([row | {"action": 0} for row in rows]), one_step=True)
+    other = OfflineData(pa.Table.from_pylist(rows), one_step=True)
     assert "--column candidates=candidates" in other.warnings[0]
 
 
@@ -321,7 +322,7 @@ def test_codes_follow_the_vocabularies_of_a_mixture_or_an_earlier_run():
 
 def test_inspect_shows_lists_and_features_and_a_store_keeps_them(tmp_path):
     path = write_jsonl(tmp_path / "log.jsonl", offer_rows())
-    flags = "--one-step", "--column", "action=item"
+    flags = "--one-step", "--column", "action=item", "--column", "candidates=candidates"
     shown = run("inspect", path, *flags)
     assert "price, genre (3 categories)" in shown and "from 1 to 5" in shown
     assert "rarest" not in shown

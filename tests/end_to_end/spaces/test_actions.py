@@ -110,3 +110,10 @@ def test_mixed_logs_join_each_choices_labels():
     data = OfflineData([Log(first), Log(second)], one_step=True)
     assert [part.labels for part in data.spec.actions.parts] == [(3, 7), (1,)]
     assert streamed(data)["action"].tolist() == [[1, 0], [0, 0]]
+
+
+def test_many_whole_numbers_beside_a_choice_are_pointed_out():
+    log = pa.table({"obs": np.arange(80.0), "drug": ["a", "b"] * 40, "mg": np.arange(100, 180)})
+    options = {"one_step": True, "columns": {"action": "drug,mg"}}
+    assert "--categorical drug" in " ".join(OfflineData(log, **options).warnings)
+    assert OfflineData(log, categorical="drug", **options).spec.actions.amounts == [1]

@@ -85,7 +85,7 @@ def test_a_logger_that_favours_items_beyond_their_features_flatters_no_policy():
     )
     truth = np.mean(tastes * SIZE[best] + FAME[best])
     assert truth < log["reward"].mean() - 0.1
-    outcome = select("rule:taste * size", log, **SHOP)
+    outcome = select("rule:taste * size", log, assume="lists", **SHOP)
     assert outcome["verdict"] != "better"
     assert outcome["gain"]["low"] <= truth - log["reward"].mean() <= outcome["gain"]["high"]
 
@@ -285,3 +285,115 @@ def test_ray_a_resume_and_a_sweep_all_give_the_same_policy(tmp_path, world):
     assert select(tmp_path / "sweep", tmp_path / "log.parquet", engine="ray", fqe_updates=20)[
         "scores"
     ][1]
+
+
+def failed(outcome):
+    return [check["name"] for check in outcome["checks"] if not check["passed"]]
+
+
+def test_without_propensities_a_log_that_chooses_the_first_of_its_list_is_doubted():
+    log = worlds.shop(1500).drop(columns="propensity")
+    outcome = select("rule:taste * size", log, **SHOP)
+    assert (outcome["verdict"], failed(outcome)) == ("cannot_tell", ["lists"])
+    log["candidates"] = [sorted(row, key=lambda item: item["size"]) for row in log["candidates"]]
+    assert select("rule:taste * size", log, **SHOP)["verdict"] == "better"
+
+
+@SLOW
+def test_items_that_are_listed_but_blocked_are_noticed_in_a_long_tail():
+    random = np.random.default_rng(0)
+    size, lists = random.random(2000), random.random((4000, 2000)).argsort(axis=1)[:, :4]
+    lists = lists[(lists % 5 > 0).any(axis=1)]
+    chosen = lists[np.arange(len(lists)), ((lists % 5 > 0) + random.random(lists.shape)).argmax(1)]
+    offered = [[{"sku": f"s{item}", "size": size[item]} for item in row] for row in lists]
+    log = pd.DataFrame({"taste": random.random(len(lists)), "candidates": offered})
+    log["sku"], log["reward"] = [f"s{item}" for item in chosen], size[chosen]
+    outcome = select("rule:size", log, **SHOP)
+    assert outcome["verdict"] == "cannot_tell"
+    assert {"lists", "support", "propensities"} & {*failed(outcome)}
+
+
+def test_a_policy_is_judged_by_its_own_table_of_items_unless_it_is_given_the_newer(
+    tmp_path, caplog
+):
+    def write_items(sign):
+        pd.DataFrame({"sku": [f"s{n}" for n in range(80)], "size": sign * SIZE}).to_csv(
+            items, index=False
+        )
+
+    def as_ids(log):
+        return log.assign(candidates=[[item["sku"] for item in row] for row in log["candidates"]])
+
+    items, later = tmp_path / "items.csv", as_ids(worlds.shop(1000, seed=1))
+    write_items(1)
+    trained(tmp_path, as_ids(worlds.shop(1000)), SHOP | {"action_features": items}, "iql", 200)
+    write_items(-1)
+    assert select(tmp_path / "run", later)["verdict"] == "better"
+    assert "80 items altered" in caplog.text
+    assert select(tmp_path / "run", later, action_features=items)["verdict"] == "worse"
+
+
+def test_a_single_decisions_change_is_measured_from_its_column_or_not_judged(tmp_path):
+    """The policy wants the highest price, but the logged ones already rose by more than it may."""
+    random = np.random.default_rng(0)
+    log = pd.DataFrame(
+        {"obs": random.random(1500), "previous_price": random.integers(2, size=1500)}
+    )
+    log["price"] = log["reward"] = random.integers(6, size=1500)
+    options = {"one_step": True, "columns": {"action": "price"}}
+    policy = trained(
+        tmp_path, log, options, "iql", 200, actions={"price": {"max_change": 1}}, holdout=0.5
+    )
+    assert_covers(select(tmp_path / "run", tmp_path / "log.parquet"), 1.5, "worse")
+    assert failed(select(tmp_path / "run", log.drop(columns="previous_price"))) == ["limits"]
+    (table := tmp_path / "in.csv").write_text("obs,last\n0.5,2\n0.5,\n")
+    predict(policy, [str(table)], str(tmp_path / "out.parquet"), derive={"previous_price": "last"})
+    assert pd.read_parquet(tmp_path / "out.parquet")["predicted_action"].tolist() == [3, 5]
+    table.write_text("obs,previous_price\n0.5,2\n0.5,two\n")
+    with pytest.raises(InputError, match="row 1, column previous_price"):
+        predict(policy, [str(table)], str(tmp_path / "bad.parquet"))
+
+
+@pytest.mark.parametrize("unit", [1, pytest.param(1000, marks=SLOW)])
+def test_the_chance_of_a_choice_reveals_a_hidden_cause_whatever_the_amounts_unit(unit):
+    random = np.random.default_rng(0)
+    is_fit = random.random(3000) < 0.5
+    chance = np.where(is_fit, 0.85, 0.15)
+    is_a = random.random(3000) < chance
+    log = pd.DataFrame({"pain": random.random(3000), "drug": np.where(is_a, "a", "b")})
+    log["mg"], log["propensity"] = (
+        unit * random.uniform(0.1, 0.5, 3000),
+        np.where(is_a, chance, 1 - chance),
+    )
+    log["reward"] = 2.0 * is_fit - 0.4 * is_a + random.normal(0, 0.1, 3000)
+    outcome = select(f"always:a,{0.3 * unit}", log, **WARD)
+    assert (outcome["verdict"], failed(outcome)) == ("cannot_tell", ["propensities"])
+
+
+def test_what_predict_draws_is_a_log_that_the_runs_options_read(tmp_path):
+    """The ids could be taken for positions, and the run names its own propensity column."""
+
+    def numbered(log):
+        lists = [
+            [item | {"sku": int(item["sku"][1:])} for item in row] for row in log["candidates"]
+        ]
+        return log.assign(candidates=lists, sku=log["sku"].str[1:].astype(int))
+
+    options = SHOP | {"columns": SHOP["columns"] | {"propensity": "p"}}
+    log = numbered(worlds.shop(1000)).rename(columns={"propensity": "p"})
+    policy = trained(tmp_path, log, options, "iql", 150)
+    numbered(worlds.shop(1000, seed=1))[["taste", "candidates"]].to_parquet(
+        tmp_path / "next.parquet"
+    )
+    predict(
+        policy,
+        [str(tmp_path / "next.parquet")],
+        str(tmp_path / "out.parquet"),
+        explore=0.6,
+        top=2,
+        seed=0,
+    )
+    drawn = pd.read_parquet(tmp_path / "out.parquet")
+    drawn["reward"] = drawn["taste"] * SIZE[drawn["sku"]]
+    outcome = select(tmp_path / "run", drawn)
+    assert (outcome["verdict"], outcome["diagnostics"]["propensities"]) == ("better", "logged")
