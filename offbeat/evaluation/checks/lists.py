@@ -53,10 +53,11 @@ def _never_chosen(
     excess = picks @ (is_unchosen - by_chance)
     spread = np.sqrt(np.square(picks) @ (by_chance * (1 - by_chance)))
     if excess > max(CLEAR * spread, _MORE_OFTEN / 2 * len(offers)):
+        found, usual = (float(picks @ each) / len(offers) for each in (is_unchosen, by_chance))
         message = (
-            f"In {share(picks @ is_unchosen / len(offers))} of the rows the policy picks an item "
+            f"In {share(found)} of the rows the policy picks an item "
             f"that the log lists but never chooses, where chance accounts for "
-            f"{share(float(picks @ by_chance) / len(offers))}. Some items were probably not on offer."
+            f"{share(usual)}. Some items were probably not on offer."
         )
         advice = f"List only the items that could be chosen. {_LOG_THEM}"
         yield Check("lists", "failed", message, advice, EVERY_ESTIMATOR)
