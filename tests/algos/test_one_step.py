@@ -191,6 +191,8 @@ def test_a_seed_fixes_the_result_and_a_resume_keeps_it(job_of):
     first, state = weights("a"), torch.get_rng_state()
     assert first == weights("a", updates=50) == weights("b") != weights("c", seed=1)
     assert torch.equal(state, torch.get_rng_state())
+    with pytest.raises(InputError, match="its fit is done, but seed was 0"):
+        weights("a", seed=1)
 
 
 def test_an_interrupted_fit_is_done_again(job_of, monkeypatch):

@@ -24,7 +24,7 @@ from offbeat.algos.one_step.settings import OneStep
 from offbeat.core.spec import DataSpec
 
 _PLACES = 2_000_000  # that are scored
-_LINEAR_PENALTIES, _NETWORK_PENALTIES, _HIDDEN = (10.0, 300.0, 10_000.0), (1.0, 10.0), (32,)
+_LINEAR_PENALTIES, _NETWORK_PENALTIES, _HIDDEN = (10.0, 300.0, 10_000.0), (0.3, 3.0), (32, 16)
 
 
 class Objective(Link):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat._moved import current_name
+from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.core.scalers import Scalers
 from offbeat.core.settings import flattened
 from offbeat.datasets.storage.places import Place
@@ -89,6 +90,9 @@ class Trained:
         }
         if fixed := [change for key, change in changes.items() if key.startswith(_FIXED)]:
             raise InputError(f"Cannot resume {job.out} with other networks or data: {fixed[0]}.")
+        refits = [change for key, change in changes.items() if key.startswith(("algo.", "seed"))]
+        if refits and isinstance(job.algo, FittedAlgorithm):
+            raise InputError(f"Cannot resume {job.out}: its fit is done, but {refits[0]}.")
         if scalers != self.policy.scalers:
             raise InputError(
                 f"Cannot resume {job.out}: the data is now scaled otherwise. Is --env the same?"
@@ -134,6 +138,9 @@ class Origin:
         else:
             checkpoint = CheckpointFolder(place / "checkpoints").newest()
         self.policy: Policy = checkpoint.policy if checkpoint else load_policy(Path(path))
+        if isinstance(self.policy.algorithm, FittedAlgorithm):
+            name = self.policy.algorithm.name
+            raise InputError(f"--init-from {path}: {name} has no weights that can be trained on.")
         self._tensors = checkpoint.learner.tensors if checkpoint else {}
         for name, network in self.policy.networks.items():
             weights = network.state_dict(prefix=f"networks/{name}/")
