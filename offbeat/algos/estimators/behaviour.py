@@ -24,8 +24,6 @@ from offbeat.core.spec import DataSpec
 
 _COMPONENTS = 4  # one Gaussian would take the gap between two habits for the likeliest action
 _SMALLEST_STD = 0.03
-_ID_BUCKETS = 1 << 14
-_FAVOUR_PACE = 8  # a lone weight has to keep up with whole layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,21 +122,15 @@ class TimedMixedActors(nn.Module):
 
 
 class TimedScorers(nn.Module):
-    """Its candidates come with their ids, since a logger may favour items beyond their features."""
-
     def __init__(self, spec: DataSpec, algorithm: Algorithm) -> None:
         super().__init__()
         assert isinstance(spec.actions, CandidateSet)
         self.features = make_encoder(spec, algorithm)
         inputs = self.features.size + CLOCK_SIZE
         self.body = Scorer(inputs, spec.actions, algorithm.hidden, 1, FOLDS)
-        self.favour = nn.Parameter(torch.zeros(FOLDS, _ID_BUCKETS))
 
     def forward(self, obs: Observation, clock: Tensor, fold: Tensor | None = None) -> Distribution:
-        candidates = offered(obs)
-        logits = self.body(torch.cat([self.features(obs), clock], -1), candidates).squeeze(-1)
-        buckets = candidates[..., -1].long().flatten() % _ID_BUCKETS
-        logits = logits + _FAVOUR_PACE * self.favour.index_select(1, buckets).view(logits.shape)
+        logits = self.body(torch.cat([self.features(obs), clock], -1), offered(obs)).squeeze(-1)
         return Categorical(obs.allowed(_own(logits, fold)))
 
 

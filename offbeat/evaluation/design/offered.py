@@ -56,9 +56,9 @@ def for_critics(rows: Columns) -> Columns:
 
 
 def for_actors(rows: Columns, width: int) -> Columns:
-    """For fitting the logging policy: lists of one length, with their ids."""
+    """For fitting the logging policy: lists of one length."""
     offers, action = Offers.of(rows["candidates"]).thinned(width, rows["action"])
-    candidates, mask = offers.padded(width, ids=True)
+    candidates, mask = offers.padded(width)
     kept = {
         name: rows[name] for name in ("obs", "pixels", "clock", "fold", "weight") if name in rows
     }

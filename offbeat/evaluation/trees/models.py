@@ -12,6 +12,7 @@ from offbeat.core.scalers import unit_actions
 from offbeat.core.spaces import CandidateSet, Discrete, Mixed, choices_of, entry_names
 from offbeat.core.spec import DataSpec
 from offbeat.evaluation.evidence import Columns, Evidence
+from offbeat.evaluation.favour import FavouringBehaviour
 from offbeat.evaluation.fitting import BehaviourModel, ModelRows
 from offbeat.evaluation.trees.boosting import Boosted, Table
 from offbeat.evaluation.values import RowValues
@@ -52,6 +53,8 @@ def behaviour_model(evidence: Evidence, history: int, seed: int) -> BehaviourMod
     has_few = isinstance(spec.actions, Discrete) and 1 < spec.actions.size <= most
     if has_few and not spec.observations.images:
         return TreeBehaviour(evidence, history)
+    if isinstance(spec.actions, CandidateSet) and spec.actions.id_name:
+        return FavouringBehaviour(evidence, history, seed)
     return BehaviourModel(evidence, history, seed)
 
 
