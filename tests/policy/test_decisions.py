@@ -15,7 +15,7 @@ from offbeat import InputError, TorchLearner, export_policy, load_policy
 from offbeat.core.spaces import CandidateSet, Field, ObservationSpace
 from offbeat.core.spec import DataSpec, Limit
 from offbeat.deployment.requests import Responder
-from offbeat.policy import policy as policy_module
+from offbeat.policy import deciding
 from offbeat.policy.naming import each_row
 from tests.algos.toys import raw_items, raw_observations, small
 from tests.policy.policies import SHIPPING_SPECS, policy_of
@@ -39,7 +39,7 @@ def test_a_row_gets_the_same_candidate_however_it_is_asked(monkeypatch):
     policy, rows = policy_of("iql", "candidates"), raw_observations("candidates", 12)
     obs, lists = [row["obs"] for row in rows], [row["items"] for row in rows]
     expected = [policy.act(*row[:1], candidates=row[1]) for row in zip(obs, lists, strict=True)]
-    monkeypatch.setattr(policy_module, "_PLACES_AT_ONCE", 7)
+    monkeypatch.setattr(deciding, "_PLACES_AT_ONCE", 7)
     for found in (
         policy.act(obs, candidates=lists),
         policy.act(obs, candidates=list(map(json.dumps, lists))),
