@@ -66,10 +66,10 @@ def ward(patients: int = 4000) -> None:
 
 
 def kiln(minutes: int = 20_000) -> None:
-    """The operator trims the gas slowly and by feel, and runs below the best 900 degrees."""
+    """Operators trim the gas slowly, each shift to a habit of its own, and mostly run cold."""
     heat, load, gas, rows = 880.0, 10.0, 48.0, []
-    for _ in range(minutes):
-        gas += np.clip(0.3 * (47 + 0.1 * (880 - heat) - gas) + random.normal(0, 1.2), -2, 2)
+    for habit in np.repeat(random.normal(48, 2.5, minutes // 100), 100):
+        gas += np.clip(0.3 * (habit + 0.05 * (885 - heat) - gas) + random.normal(0, 1.2), -2, 2)
         rows.append((heat, load, gas))
         heat += 0.3 * (640 + 6 * gas - 4 * load - heat) + random.normal(0, 1)
         load += 0.05 * (10 - load) + random.normal(0, 0.4)

@@ -108,6 +108,11 @@ def assumptions(found: Estimates) -> Iterator[str]:
     yield f"{units} do not affect one another, as they would by sharing a stock or a budget."
     if found.yardstick.horizon == 1:
         yield "A decision has no effect on later rewards, or such effects are not meant to count."
+    elif found.decided_by == "fqe":
+        yield (
+            "The policy does not, step by step, drift into situations beyond any in the log, of "
+            "which the fitted model can only guess."
+        )
     for check in found.checks:
         if check.name == "support" and (check.below or check.above):
             yield "An action that the log never tried does no worse or better than any that it did."
