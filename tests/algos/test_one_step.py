@@ -149,6 +149,38 @@ def test_a_forbidden_action_gives_way_to_the_next_best(name, fit):
     assert (policy.distribution([[1.5, 0]] * 3, masks)[0].logits.isinf().numpy() == ~masks).all()
 
 
+def test_a_leaf_puts_the_best_action_first_though_it_is_seldom_allowed(fit):
+    random, mask = np.random.default_rng(0), np.ones((900, 3), bool)
+    mask[:, 0] = random.random(900) < 0.15
+    action = (random.random((900, 3)) * mask).argmax(1)
+    reward = np.choose(action, [12, 10, 0]) + random.normal(0, 0.3, 900)
+    policy = fit(
+        {"obs": np.ones(900), "action": action, "action_mask": mask, "reward": reward}, "tree"
+    )
+    masks = np.array([[1, 1, 1], [0, 1, 1]], bool)
+    assert policy.act([[1.0]] * 2, masks).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("name", "level"), [("tree", 0), ("regression", 1e10)])
+def test_an_untried_action_does_not_win_a_tie(name, level, fit):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, 1000)
+    action = np.where(x < 0, random.integers(2, size=1000), 1)
+    clicks = (action == 0) & (random.random(1000) < 0.2)
+    policy = fit({"obs": x, "action": action, "reward": level + 1.0 * clicks}, name)
+    assert policy.act([[-0.8], [-0.2], [0.2], [0.8]]).tolist() == [0, 0, 1, 1]
+
+
+def test_the_printed_tree_words_a_boolean_and_owns_up_to_limits(job_of):
+    member, action = np.arange(200) % 4 < 2, np.arange(200) % 2 * 20
+    log = {"member": member, "action": action, "reward": member == (action == 20)}
+    roles = {"columns": {"obs": ["member"]}}
+    job = job_of(log, "tree", data=roles, actions={"action": {"max": 15}})
+    lines = Trainer(job).fit()["policy_text"].splitlines()
+    assert lines[:2] == ["if member is false:", "    choose 0  (50% of rows)"]
+    assert lines[-1] == "The limits apply on top: the nearest allowed action is taken."
+
+
 @pytest.mark.parametrize("name", ["regression", "tree"])
 def test_weights_count(name, fit):
     action, is_heavy = np.arange(600) % 2, np.arange(600) % 10 < 2

@@ -16,6 +16,7 @@ from offbeat.algos.one_step.models.stored import Stored
 from offbeat.core.spec import DataSpec
 
 _SET_BACK = 20.0  # an unsupported action is never sampled either
+_ROUNDING = 1e-6  # of a score, which float32 does not lose
 
 
 class Blend(Stored):
@@ -83,6 +84,6 @@ class Supported(nn.Module):
         mask, scores = choices.mask, self.reward(choices) + self.correction(choices)
         best = scores.masked_fill(~mask, -torch.inf).amax(-1, keepdim=True)
         worst = scores.masked_fill(~mask, torch.inf).amin(-1, keepdim=True)
-        set_back = scores - 2 * (best - worst) - _SET_BACK
+        set_back = scores - 2 * (best - worst) - (_ROUNDING * best.abs()).clamp(min=_SET_BACK)
         scores = torch.where(self.support(choices), scores, set_back)
         return scores.masked_fill(~mask, -torch.inf)

@@ -17,7 +17,7 @@ from offbeat.algos.one_step.models.inputs import (
     pairs,
 )
 from offbeat.algos.one_step.models.stored import Stored
-from offbeat.core.spaces import CandidateSet, Discrete
+from offbeat.core.spaces import CandidateSet, Discrete, Field
 from offbeat.core.spec import DataSpec
 from offbeat.errors import printable
 
@@ -75,6 +75,8 @@ class Rules(Stored):
             for at in sorted(tested - self.layout.context_words.keys()):
                 name = printable(self.layout.context_names[at])
                 lines.append(f"A missing {name} counts as {filling.values[at]:.6g}.")
+        if spec.limits:
+            lines.append("The limits apply on top: the nearest allowed action is taken.")
         return "\n".join(lines)
 
     def _lines(self, spec: DataSpec, node: int, indent: str) -> Iterator[str]:
@@ -96,11 +98,13 @@ class Rules(Stored):
         if own < 0:
             name, words = layout.context_names[at], layout.context_words.get(at)
             space, has_gaps = spec.observations, False
+            is_boolean = not space.embedding and _is_boolean(space.fields, at)
             is_flag = at >= space.raw_size and not space.embedding
         else:
             name, words = f"its {layout.item_names[own]}", layout.item_words.get(own)
             assert isinstance(spec.actions, CandidateSet)
             is_flag, has_gaps = own >= spec.actions.features.size, own in spec.actions.gaps
+            is_boolean = _is_boolean(spec.actions.fields, own)
         name = printable(name)
         if words is not None:
             return f"{name} is {printable(repr(words[int(edge)])) if edge >= 0 else 'unknown'}", (
@@ -111,7 +115,8 @@ class Rules(Stored):
             return name, (1, 0)
         if edge <= MISSING / 2:
             return f"{name} is missing", (0, 1)
-        return f"{name} <= {edge:.12g}" + " or is missing" * has_gaps, (0, 1)
+        test = "is false" if is_boolean and 0 <= edge < 1 else f"<= {edge:.12g}"
+        return f"{name} {test}" + " or is missing" * has_gaps, (0, 1)
 
     def _outcome(self, spec: DataSpec, leaf: int) -> str:
         scores, share = self.leaves[leaf].numpy(), float(self.shares[leaf])
@@ -120,3 +125,7 @@ class Rules(Stored):
         ranked = np.argsort(-scores, kind="stable")[: _FALLBACKS if spec.has_masks else 1]
         labels = ", or else ".join(printable(str(spec.actions.labels[at])) for at in ranked)
         return f"choose {labels}  ({share:.0%} of rows)"
+
+
+def _is_boolean(fields: tuple[Field, ...], at: int) -> bool:
+    return any([field.boolean for field in fields for _ in range(field.size)][at : at + 1])
