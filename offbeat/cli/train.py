@@ -182,7 +182,7 @@ def _sweep_lines(result: dict[str, Any]) -> Iterator[str]:
     for member in result["members"]:
         varied = listing((f"{key}={value}" for key, value in member["settings"].items()), 30)
         score = "" if member["return_mean"] is None else f"  return {member['return_mean']:,.1f}"
-        yield f"{member['name']:<12}{member['status']:<10}{varied}{score}"
+        yield f"{member['name']:<11} {member['status']:<10}{varied}{score}"
     if "selection" in result:
         yield from outcome_lines(result["selection"])
     if result.get("exported"):

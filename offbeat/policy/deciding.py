@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from offbeat.algos.acting import centred, decide, drawn
 from offbeat.algos.base import Algorithm, State
+from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.algos.nets.distributions import Categorical
 from offbeat.algos.nets.observation import Observation, observation
 from offbeat.core.frozen import FrozenModule
@@ -69,7 +70,8 @@ class Decider:
             self.first_state[LAST_KNOWN] = torch.full((len(filling.carried),), torch.nan)
         self.limiter, self.explores = Limiter(spec), 0.0
         self.scores_are_rewards = bool(getattr(algorithm, "scores_are_rewards", False))
-        self.limited_choices = limits_on_choices(spec, self.limiter, self.scores_are_rewards)
+        is_one_step = isinstance(algorithm, FittedAlgorithm)  # it has no later step to work towards
+        self.limited_choices = limits_on_choices(spec, self.limiter, by_score=is_one_step)
         if self.limiter.has_memory:
             self.first_state[PREVIOUS] = torch.full((self.limiter.size,), torch.nan)
         self.networks = {

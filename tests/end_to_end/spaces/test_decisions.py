@@ -397,3 +397,14 @@ def test_what_predict_draws_is_a_log_that_the_runs_options_read(tmp_path):
     drawn["reward"] = drawn["taste"] * SIZE[drawn["sku"]]
     outcome = select(tmp_path / "run", drawn)
     assert (outcome["verdict"], outcome["diagnostics"]["propensities"]) == ("better", "logged")
+
+
+@pytest.mark.parametrize("name", ["tree", pytest.param("dr", marks=SLOW)])
+def test_a_one_step_learner_takes_the_best_label_within_its_limits(tmp_path, name):
+    random = np.random.default_rng(0)
+    log = pd.DataFrame({"obs": random.random(300), "action": 10 * random.integers(3, size=300)})
+    log["reward"] = log["action"].map({0: 1, 10: 0, 20: 2}) + random.normal(0, 0.1, 300)
+    data, algo = {"source": log, "one_step": True}, {"name": name, "models": ["linear"]}
+    settings = {"actions": {"action": {"max": 15}}, "mlflow": {"enabled": False}}
+    Trainer(Job(data=data, algo=algo, out=tmp_path / "run", **settings)).fit()
+    assert set(load_policy(tmp_path / "run").act(log[["obs"]])) == {0}
