@@ -1,10 +1,11 @@
 """Memory and time on a large log whose rows each list their candidates, with features.
 
-    python -m benchmarks.decisions.scale [--rows N] [--algo NAME]...
+    python -m benchmarks.decisions.scale [--rows N] [--algo NAME]... [--engine local|ray]
 
 There are three logs: all the rows with 50 candidates, the same with 5, and a tenth of the rows
 with 50. Each is converted, and then trained on. Memory is the peak of the whole process tree. The
 budget is for rows alone, so it is held against what the peak gains from the tenth to the whole.
+All three train on one engine, since Ray's own processes take far more than the budget.
 """
 
 import json
@@ -70,7 +71,13 @@ def write_log(file: Path, rows: int, candidates: int, seed: int) -> None:
 
 
 def trial(
-    rows: int, candidates: int, seed: int, algos: Sequence[str], updates: int, budget: int
+    rows: int,
+    candidates: int,
+    seed: int,
+    algos: Sequence[str],
+    updates: int,
+    budget: int,
+    engine: str,
 ) -> Iterator[Result]:
     with scratch() as folder:
         log, store = folder / "log.parquet", folder / "store"
@@ -81,6 +88,7 @@ def trial(
             trained = offbeat(
                 folder,
                 *("train", store, "--algo", algo, "--seed", seed, "--out", folder / algo),
+                *("--engine", engine),
                 *(("--updates", updates) if algo == "bc" else ()),
                 *("--set", f"memory_budget={budget}MiB", "--set", "mlflow.enabled=false"),
                 watch_memory=True,
@@ -105,14 +113,21 @@ def median(runs: Sequence[Result], key: str) -> float:
 @click.option("--algo", "algos", multiple=True, default=("bc", "regression"))
 @click.option("--updates", default=2_000, help="For bc.")
 @click.option("--budget", default=256, help="In MiB.")
+@click.option("--engine", type=click.Choice(["ray", "local"]), default="ray")
 @seed_options
 def main(
-    rows: int, algos: tuple[str, ...], updates: int, budget: int, seeds: int, first_seed: int
+    rows: int,
+    algos: tuple[str, ...],
+    updates: int,
+    budget: int,
+    engine: str,
+    seeds: int,
+    first_seed: int,
 ) -> None:
     sizes, runs = [(rows, MANY), (rows, FEW), (rows // 10, MANY)], []
     for seed in range(first_seed, first_seed + seeds):
         for size in sizes:
-            runs += trial(*size, seed, algos, updates, budget)
+            runs += trial(*size, seed, algos, updates, budget, engine)
             save("candidates-scale", runs)  # so that a later failure loses nothing
     table, targets = [], []
     for algo in algos:
