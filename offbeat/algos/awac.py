@@ -26,8 +26,10 @@ from offbeat.algos.nets.distributions import Categorical, Gaussian
 from offbeat.algos.nets.mixed import ChoicesThenAmounts
 from offbeat.algos.nets.networks import Actor, Critics
 from offbeat.algos.nets.observation import Observation
+from offbeat.algos.suiting import Suited, for_values
 from offbeat.core.spaces import Continuous, Mixed
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,9 @@ class AWAC(Algorithm):
     tau: float = setting(0.005, high=1)
     actor_lr: float = setting(3e-4)
     critic_lr: float = setting(3e-4)
+
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        return for_values(traits)
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")

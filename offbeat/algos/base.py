@@ -15,16 +15,21 @@ from torch.nn import Dropout as Dropout  # the learner seeds it
 
 from offbeat.algos.nets.encoders import Encoder
 from offbeat.algos.nets.observation import Observation
+from offbeat.algos.sampling import WholeLog as WholeLog
 from offbeat.algos.sampling import Window as Window
 from offbeat.algos.sampling import is_sampler
 from offbeat.core import plugins
 from offbeat.core.columns import Column as Column
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits as Traits
 from offbeat.errors import SettingError, suggestion
 
 Batch = Mapping[str, Any]  # tensors, but `obs`, `next_obs` and `final_obs` are `Observation`s
 Networks = Mapping[str, Any]  # modules
 State = Mapping[str, Tensor]  # what a policy carries from one step to the next
+# Entries that a state may have, which the policy fills: with its last action, as the networks gave
+# it, and with what that brought, in the log's units, or NaN if the caller does not say.
+TAKEN_ACTION, RECEIVED_REWARD = "taken_action", "received_reward"
 Schedule = Literal["constant", "cosine"]  # of a learning rate, over the run
 
 
@@ -130,6 +135,15 @@ class Algorithm(ABC):
             raise SettingError(("preset",), f"{cls.name} has no preset {name!r}. {hint}")
         return dict(cls.presets[name])
 
+    def suited_to(self, traits: Traits, spec: DataSpec) -> dict[str, Any]:
+        """Defaults for such a log, by a job's dotted keys. What the job sets counts first."""
+        return {}
+
+    @property
+    def has_suited_defaults(self) -> bool:
+        """A user's subclass of a built-in algorithm keeps the defaults that it was written for."""
+        return "suited_to" in vars(type(self))
+
     @abstractmethod
     def columns(self) -> tuple[str, ...]:
         """The batch columns that the losses read."""
@@ -153,6 +167,13 @@ class Algorithm(ABC):
     @property
     def has_sampler(self) -> bool:
         return type(self).sample is not Algorithm.sample and is_sampler(type(self).sample)
+
+    def prepare_networks(self, nets: Networks, log: WholeLog) -> None:  # noqa: B027
+        """Fill the networks' buffers in place, before the first update: with counts or scales."""
+
+    @property
+    def prepares_networks(self) -> bool:
+        return type(self).prepare_networks is not Algorithm.prepare_networks
 
     def targets(self) -> dict[str, Target]:
         return {}

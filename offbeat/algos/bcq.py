@@ -16,7 +16,9 @@ from offbeat.algos.losses import td_loss
 from offbeat.algos.nets.distributions import Categorical
 from offbeat.algos.nets.networks import Actor, Critics
 from offbeat.algos.nets.observation import Observation
+from offbeat.algos.suiting import Suited, for_values
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,9 @@ class BCQ(Algorithm):
     target_period: int = setting(1, low=1)
     lr: float = setting(3e-4)
     adam_eps: float = setting(1e-8)
+
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        return for_values(traits)
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")

@@ -28,8 +28,10 @@ from offbeat.algos.nets.actors import LogWeight, SquashedActor
 from offbeat.algos.nets.distributions import Categorical, Distribution
 from offbeat.algos.nets.networks import Critics, taken
 from offbeat.algos.nets.observation import Observation
+from offbeat.algos.suiting import Suited, for_values
 from offbeat.core.spaces import choices_of
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 _LARGEST_LOG_MULTIPLIER = math.log(1e6)
 
@@ -52,6 +54,9 @@ class CQL(Algorithm):
     samples: int = setting(10, low=1)  # from each of three sources, for each row
     warm_up: int | None = setting(None)  # updates of cloning; by default a tenth of the run
     target_gap: float | None = setting(None)  # if set, the penalty is tuned to reach it (Lagrange)
+
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        return for_values(traits)
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")

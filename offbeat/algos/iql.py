@@ -6,13 +6,20 @@ critics are each evaluated once on the batch.
 
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, Target, setting
-from offbeat.algos.losses import advantage_weights, expectile_loss, td_loss
+from offbeat.algos.losses import (
+    ADVANTAGE_SIZE,
+    advantage_weights,
+    implicit_critic_loss,
+    implicit_value_loss,
+    relative_advantage,
+)
 from offbeat.algos.nets.networks import Actor, Critics, Value
+from offbeat.algos.suiting import Suited, for_values
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +30,21 @@ class IQL(Algorithm):
 
     expectile: float = setting(0.7, high=1)
     beta: float = setting(3.0)  # multiplies the advantage
+    relative_advantage: bool = False  # whether that is first divided by its root mean square
     weight_cap: float = setting(100.0, low=1)
     tau: float = setting(0.005, high=1)
     actor_lr: float = setting(3e-4)
     critic_lr: float = setting(3e-4)
     value_lr: float = setting(3e-4)
+
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        suited = for_values(traits, spans_steps=True)
+        if not traits.is_far_sighted:
+            return suited
+        # One step changes little of a far reward, and few steps are towards it.
+        own = {"relative_advantage": True, "beta": 10.0, "expectile": 0.9}
+        own |= dict.fromkeys(("actor_lr", "critic_lr", "value_lr"), 1e-3)
+        return suited | {f"algo.{name}": value for name, value in own.items()}
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")
@@ -40,9 +57,10 @@ class IQL(Algorithm):
         }
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
+        size = ADVANTAGE_SIZE if self.relative_advantage else {}
         return (
             Phase("critic", self.critic_loss, {"critics": Adam(self.critic_lr)}),
-            Phase("value", self.value_loss, {"value": Adam(self.value_lr)}),
+            Phase("value", self.value_loss, {"value": Adam(self.value_lr)}, running=size),
             Phase("actor", self.actor_loss, {"actor": Adam(self.actor_lr, "cosine")}),
         )
 
@@ -50,22 +68,15 @@ class IQL(Algorithm):
         return {"target_critics": Target("critics", self.tau)}
 
     def critic_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
-        with torch.no_grad():
-            next_value = nets["value"](batch["next_obs"])
-        q = nets["critics"](batch["obs"], batch["action"])
-        return Loss(td_loss(q, batch, next_value), metrics={"q_mean": q})
+        return implicit_critic_loss(nets, batch)
 
     def value_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
-        q = nets["target_critics"](batch["obs"], batch["action"]).amin(0)
-        value = nets["value"](batch["obs"])
-        advantage = q - value
-        return Loss(
-            expectile_loss(advantage, self.expectile),
-            metrics={"value_mean": value},
-            shares={"advantage": advantage},
-        )
+        return implicit_value_loss(nets, batch, self.expectile)
 
     def actor_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
-        weight = advantage_weights(self.beta * batch["advantage"], self.weight_cap)
+        advantage = (
+            relative_advantage(batch, step) if self.relative_advantage else batch["advantage"]
+        )
+        weight = advantage_weights(self.beta * advantage, self.weight_cap)
         log_prob = nets["actor"](batch["obs"]).log_prob(batch["action"])
         return Loss(-weight * log_prob, metrics={"advantage_weight_mean": weight})

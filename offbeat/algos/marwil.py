@@ -13,7 +13,9 @@ from torch import nn
 from offbeat.algos.base import Adam, Algorithm, Batch, Loss, Networks, Phase, Step, setting
 from offbeat.algos.losses import advantage_weights
 from offbeat.algos.nets.networks import Actor, Value
+from offbeat.algos.suiting import Suited, for_values
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,9 @@ class MARWIL(Algorithm):
     norm_rate: float = setting(0.01, high=1)
     actor_lr: float = setting(1e-3)
     value_lr: float = setting(1e-3)
+
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        return {k: v for k, v in for_values(traits).items() if k != "algo.tau"}
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "return_to_go", "tail_discount", "final_obs")

@@ -8,7 +8,6 @@ log as TD3+BC's is, and its rate falls, so that the last policy is a settled one
 
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from offbeat.algos.base import (
@@ -24,10 +23,12 @@ from offbeat.algos.base import (
     Target,
     setting,
 )
-from offbeat.algos.losses import relative_to_batch, smoothed, td_loss
+from offbeat.algos.losses import penalised_td3_loss, relative_to_batch
 from offbeat.algos.nets.actors import DeterministicActor
 from offbeat.algos.nets.networks import Critics
+from offbeat.algos.suiting import Suited, for_td3
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,14 @@ class ReBRAC(Algorithm):
     actor_schedule: Schedule = "cosine"
     critic_lr: float = setting(1e-3)
 
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        suited, looser = for_td3(traits)
+        penalties = {
+            "algo.actor_penalty": ReBRAC.actor_penalty / looser,
+            "algo.critic_penalty": 0.0,
+        }
+        return suited | (penalties if looser > 1 else {})
+
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount", "next_action", "has_next_action")
 
@@ -75,14 +84,8 @@ class ReBRAC(Algorithm):
         }
 
     def critic_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
-        with torch.no_grad():
-            action = nets["target_actor"](batch["next_obs"]).mode()
-            action = smoothed(action, step.noise["target"], self.target_noise, self.noise_clip)
-            distance = batch["has_next_action"] * (action - batch["next_action"]).square().sum(-1)
-            next_q = nets["target_critics"](batch["next_obs"], action).amin(0)
-        q = nets["critics"](batch["obs"], batch["action"])
-        next_value = next_q - self.critic_penalty * distance
-        return Loss(td_loss(q, batch, next_value), metrics={"q_mean": q})
+        smoothing = step.noise["target"], self.target_noise, self.noise_clip
+        return penalised_td3_loss(nets, batch, smoothing, self.critic_penalty)
 
     def actor_loss(self, nets: Networks, batch: Batch, step: Step) -> Loss:
         action = nets["actor"](batch["obs"]).mode()

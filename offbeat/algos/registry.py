@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from offbeat.algos import ALGORITHMS, ONE_STEP
+from offbeat.algos.auto import Auto
 from offbeat.algos.base import Algorithm
 from offbeat.core import plugins
 from offbeat.core.settings import explain, refuse_unknown_keys
@@ -54,15 +55,24 @@ def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
             + " If these are continuous actions, pass --action-space continuous."
             * (kind != "candidates" and algorithm.handles == ("continuous",))
         )
+    if spec.chunk > 1 and not _takes_chunks(algorithm, wide := spec.for_networks):
+        others = listing(name for name, each in ALGORITHMS.items() if _takes_chunks(each(), wide))
+        problem = f"{algorithm.name} cannot learn chunks of these actions. These can: {others}."
+        raise SettingError(("prelearner", "chunk"), problem)
+
+
+def _takes_chunks(algorithm: Algorithm, wide: DataSpec) -> bool:
+    """A state of its own would miss the steps at which a chunk is played."""
+    return wide.actions.kind in algorithm.handles and not algorithm.initial_state(wide)
 
 
 def _named() -> dict[str, type[Algorithm]]:
-    return ALGORITHMS | ONE_STEP
+    return {**ALGORITHMS, **ONE_STEP, Auto.name: Auto}
 
 
 def _kind(name: Any) -> type[Algorithm]:
     if name is None:
-        raise SettingError((), f"name an algorithm with --algo. {suggestion('', _named())}")
+        return Auto
     if isinstance(name, type) or ":" in str(name):
         kind: type[Algorithm] = plugins.load(name, Algorithm)
         return kind

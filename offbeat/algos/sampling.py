@@ -1,13 +1,16 @@
-"""The rows that an algorithm's `sample` draws a batch from."""
+"""The rows that an algorithm sees besides its batches: a window to sample, and the whole log."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache, cached_property
 from inspect import signature
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER
+from offbeat.core.scalers import Scalers
 from offbeat.errors import InputError
 
 
@@ -54,3 +57,20 @@ class Window:
     def last(self) -> Tensor:
         """For each row, the index of its episode's last row."""
         return torch.searchsorted(self.first, self.first, right=True) - 1
+
+
+@dataclass(frozen=True)
+class WholeLog:
+    """Each call of `blocks` goes through the training rows, in the same order on every learner."""
+
+    blocks: Callable[[], Iterator[Mapping[str, np.ndarray]]]
+    scalers: Scalers  # that were applied to them
+
+    def first(self, rows: int) -> dict[str, np.ndarray]:
+        """Up to so many rows. Episodes are stored by a hash, and so these are a fair sample."""
+        parts = []
+        for block in self.blocks():
+            parts.append({name: values[:rows] for name, values in block.items()})
+            if (rows := rows - len(block["obs"])) <= 0:
+                break
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

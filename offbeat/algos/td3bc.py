@@ -25,7 +25,9 @@ from offbeat.algos.base import (
 from offbeat.algos.losses import relative_to_batch, smoothed, td_loss
 from offbeat.algos.nets.actors import DeterministicActor
 from offbeat.algos.nets.networks import Critics
+from offbeat.algos.suiting import Suited, for_td3
 from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,10 @@ class TD3BC(Algorithm):
     actor_lr: float = setting(3e-4)
     actor_schedule: Schedule = "cosine"
     critic_lr: float = setting(3e-4)
+
+    def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
+        suited, looser = for_td3(traits)
+        return suited | ({"algo.alpha": TD3BC.alpha * looser} if looser > 1 else {})
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")

@@ -18,10 +18,16 @@ job_options = together(
     option(
         "--algo",
         metavar="NAME",
-        help="bc, marwil, iql, cql, td3bc, awac, rebrac, bcq; for one-step logs regression, dr, "
-        "tree; or your own as module:Class.",
+        help="auto, which tries several and chooses; bc, flowbc, dt, marwil, iql, ifql, fql, cql, "
+        "bcq, spibb, awac, td3bc, td3awr, rebrac; for one-step logs regression, dr, tree; or your "
+        "own as module:Class.  [default: auto]",
     ),
-    option("--updates", type=COUNT, metavar="N", help="Gradient updates.  [default: 10000]"),
+    option(
+        "--updates",
+        type=COUNT,
+        metavar="N",
+        help="Gradient updates.  [default: 10000; auto plans its own]",
+    ),
     option("--out", metavar="RUN", help="A new folder for the run.  [default: under runs/]"),
     option("--config", type=Path, metavar="FILE", help="A job file. Flags override it."),
     option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any job setting."),
@@ -88,6 +94,8 @@ def _run_lines(result: dict[str, Any], env: str | None, episodes: int) -> Iterat
         yield f"Fitted {name} to {result['metrics']['num_rows_trained']:,} rows in {seconds:.0f} s."
     else:
         yield f"Trained {name} for {updates:,} updates in {seconds:.0f} s."
+    if "chosen_because" in result:
+        yield result["chosen_because"]
     if "policy_text" in result:
         yield from ("", *result["policy_text"].splitlines(), "")
     if (learned := result["return_mean"]) is not None:
@@ -183,6 +191,16 @@ def _sweep_lines(result: dict[str, Any]) -> Iterator[str]:
         varied = listing((f"{key}={value}" for key, value in member["settings"].items()), 30)
         score = "" if member["return_mean"] is None else f"  return {member['return_mean']:,.1f}"
         yield f"{member['name']:<11} {member['status']:<10}{varied}{score}"
+    if groups := result.get("groups"):
+        from offbeat.tracking.summary import Span
+
+        yield f"\nMean {groups[0]['measure']} over the seeds, with its 95% interval:"
+        for group in groups:
+            varied = listing((f"{key}={value}" for key, value in group["settings"].items()), 30)
+            seeds = f"{len(group['scores'])} seed{'s' * (len(group['scores']) != 1)}"
+            lost = f" (no score: {listing(group['unscored'])})" * bool(group["unscored"])
+            yield f"  {Span.of(group)!s:<28}{seeds:<10}{varied}{lost}".rstrip()
+        yield ""
     if "selection" in result:
         yield from outcome_lines(result["selection"])
     if result.get("exported"):

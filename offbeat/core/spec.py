@@ -1,12 +1,20 @@
 """The description of a dataset that networks and scalers are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from offbeat.core.preprocessing import Fences
-from offbeat.core.spaces import ActionSpace, Field, Mixed, ObservationSpace
+from offbeat.core.spaces import (
+    ActionSpace,
+    Continuous,
+    Field,
+    Mixed,
+    MultiDiscrete,
+    ObservationSpace,
+    choices_of,
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,25 @@ class DataSpec:
     mask_fields: tuple[Field, ...] = ()  # where the log had them
     action_fields: tuple[Field, ...] = ()  # if the policy answers by name, or has limits
     limits: tuple[Limit, ...] = ()
+    chunk: int = 1  # the actions that are chosen at once, and then played without looking
+
+    @property
+    def for_networks(self) -> Self:
+        """The spec as algorithms see it. To them a chunk is one wide action."""
+        if self.chunk == 1:
+            return self
+        choices = choices_of(self.actions) * self.chunk
+        wide = (
+            MultiDiscrete(choices) if choices else Continuous.unit(self.actions.size * self.chunk)
+        )
+        return replace(self, actions=wide, action_fields=(), limits=(), chunk=1)
+
+    @property
+    def has_rich_actions(self) -> bool:
+        """Whether they are named, limited, mixed or candidates, which older formats cannot say."""
+        return bool(
+            self.action_fields or self.limits or self.actions.kind in ("mixed", "candidates")
+        )
 
     @property
     def names_actions(self) -> bool:

@@ -236,7 +236,7 @@ class OfflineData:
             allowed = actions.size * (4 * actions.features.raw_size + 1)
         widths = {
             "obs": space.history * frame + allowed,
-            "action": 8 * len(choices_of(actions)) or 4 * actions.size,
+            "action": prelearner.spec.chunk * (8 * len(choices_of(actions)) or 4 * actions.size),
         }
         names = _STANDARD_COLUMNS.intersection(prelearner.columns or _USUAL_COLUMNS)
         return 8 + sum(widths.get(name.rpartition("_")[2], 4) for name in names)

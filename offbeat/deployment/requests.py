@@ -24,7 +24,7 @@ from offbeat.errors import InputError, listing, suggestion
 from offbeat.policy.limiting import PREVIOUS
 from offbeat.policy.naming import each_row, paths_of
 from offbeat.policy.observations import Rows, mask_in, observation_rows, uncarried, windows
-from offbeat.policy.policy import LAST_KNOWN, NO_DENSITY, Policy, Seed
+from offbeat.policy.policy import NO_DENSITY, Policy, Seed
 
 MOST_ROWS, MOST_OFFERED = 10_000, 1_000_000  # in one request; the latter counts candidates
 _LABELS = ("episode_id", "step")
@@ -104,11 +104,12 @@ class Responder:
             columns["log_propensity"] = chances.tolist()
         if self._log:
             columns["decision_id"] = [uuid.uuid4().hex for _ in numbers]
-        if LAST_KNOWN in later:
-            later[LAST_KNOWN] = _with_nulls(later[LAST_KNOWN])
-        answers, first = [], 0
+        for name, first in self._policy.first_state.items():
+            if name != PREVIOUS and first.isnan().any():  # there NaN stands for "not known"
+                later[name] = _with_nulls(later[name])
+        answers, start = [], 0
         for query in queries:
-            own = slice(first, first := first + len(query.numbers))
+            own = slice(start, start := start + len(query.numbers))
             part = {name: values[own] for name, values in columns.items()}
             next_state = {name: values[own].tolist() for name, values in later.items()}
             answers.append(self._checked(query, part, next_state))
@@ -163,6 +164,8 @@ class Responder:
         if request.get("state") is None:
             if self._policy.initial_state:
                 raise InputError(f"The policy carries a state from step to step, so it {_STATE}")
+            if spec.chunk > 1:
+                raise InputError(f"The policy plays {spec.chunk} actions at a time, so it {_STATE}")
             if names := uncarried(space, rows):
                 raise InputError(
                     f"A value of {listing(names, 3)} is missing, and takes the last known one of "

@@ -19,6 +19,10 @@ EVERY_ESTIMATOR = (*ESTIMATORS, "fqe")
 
 _FEWEST_EFFECTIVE = 50  # episodes; or half of all, if there are few
 FEWEST_TRIES = 15  # the same for one step, whose weights have no heavy tail
+_CARRIES_STATE = (
+    "the policy carries a state from step to step, which a model of single steps cannot follow. "
+    "Score it with --env."
+)
 _WEIGHT_SLACK = 0.05
 _MISFIT = 0.05  # of FQE's gain: it errs more, the further it goes from the logged policy
 _SLACK = 0.25  # of the scale of returns, for FQE's diagnostics
@@ -190,6 +194,9 @@ class Arm:
 
     def _add_fqe(self) -> None:
         found, imitation = self.found, self.imitation
+        if self.candidate.hides_state and imitation:
+            self.withheld["fqe"] = _CARRIES_STATE
+            return
         if not found.values or (imitation and not imitation.values):
             self.withheld["fqe"] = "it diverged."
             return

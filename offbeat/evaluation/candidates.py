@@ -1,10 +1,8 @@
 """The policies that are judged, as they would act on a log's rows."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,6 @@ from offbeat._moved import formerly_here
 from offbeat.core.offers import Offers
 from offbeat.core.scalers import unit_actions
 from offbeat.core.spaces import (
-    ActionSpace,
     CandidateSet,
     Continuous,
     Mixed,
@@ -20,50 +17,26 @@ from offbeat.core.spaces import (
     field_offsets,
 )
 from offbeat.core.spec import DataSpec
-from offbeat.datasets.columns.keeping import KEPT
 from offbeat.errors import InputError, listing, printable
-from offbeat.evaluation.matching import MatchingFeatures, check_same_actions, matching_columns
-from offbeat.policy.limiting import PREVIOUS, Limiter
-from offbeat.policy.naming import with_codes
-from offbeat.policy.observations import Rows, in_parts, positions
-from offbeat.policy.policy import Policy, codes_of, labels_at, load_policy
+from offbeat.evaluation.candidate import Candidate as Candidate
+from offbeat.evaluation.candidate import is_unit
+from offbeat.evaluation.candidate import log_unit_size as log_unit_size
+from offbeat.evaluation.carrying import Carrying
+from offbeat.evaluation.trained import Trained as Trained
+from offbeat.policy.limiting import Limiter
+from offbeat.policy.policy import Policy, load_policy
 from offbeat.policy.written.actions import codes_for, numbers_for, shown
 from offbeat.policy.written.columns import column_name, columns_of
 from offbeat.policy.written.kinds import Rule, WrittenPolicy, load_written
 from offbeat.policy.written.names import UNIFORM, is_written
 from offbeat.policy.written.picking import Picker
 from offbeat.prelearners.episodes import Episodes
-from offbeat.prelearners.observing import History
-from offbeat.prelearners.refilling import Refilling
 
 logger = logging.getLogger(__name__)
 
 _WHOLE_IN_FLOAT32 = 2**24
 
-__getattr__ = formerly_here("offbeat.policy.policy")
-
-
-class Candidate(ABC):
-    """It gets raw episodes. Its actions are the log's codes or, if continuous, scaled to [-1, 1].
-
-    A label that the log lacks has the code -1. A density is in the log's own units.
-    """
-
-    history = 1
-    previous_columns: tuple[str, ...] = ()  # that would tell the previous action, if it has a use
-    is_random = True
-    has_density = True  # if not, it can be sampled from, but `log_propensity` cannot be asked
-
-    def __init__(self, spec: DataSpec) -> None:
-        self.spec = spec
-
-    @abstractmethod
-    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
-        """Its actions at `obs` or, with the prefix "next_", at `next_obs`."""
-
-    @abstractmethod
-    def log_propensity(self, episodes: Episodes) -> np.ndarray:
-        """Of each logged action. Only asked of a candidate that `is_random` and `has_density`."""
+__getattr__ = formerly_here("offbeat.policy.policy", "offbeat.evaluation.trained")
 
 
 class Uniform(Candidate):
@@ -97,112 +70,6 @@ class Uniform(Candidate):
         if isinstance(space, Continuous):
             return np.full(len(episodes), -space.size * np.log(2) - log_unit_size(space))
         return np.full(len(episodes), -np.log([part.size for part in choices_of(space)]).sum())
-
-
-class Trained(Candidate):
-    """A policy as it will be deployed: greedy, unless it is to `sample`, and within its limits.
-
-    Its `max_change` is measured from the log's previous action.
-    """
-
-    def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
-        super().__init__(spec)
-        if policy.initial_state:
-            raise InputError(
-                f"{name}: it carries a state from step to step, which the estimators do not "
-                "follow. Score it in an environment, with --env and without --data."
-            )
-        self._told, policy = policy.limiter, policy.unnamed
-        self._policy, self.is_random = policy, sample
-        self.previous_columns = tuple(self._told.previous_fields)
-        self.history = policy.spec.observations.history
-        mine, logged = policy.spec.actions, spec.actions
-        self.has_density = policy.has_density and not isinstance(mine, Mixed)
-        check_same_actions(mine, logged, name)
-        if isinstance(mine, CandidateSet) and isinstance(logged, CandidateSet):
-            self._features = MatchingFeatures(mine, logged, name)
-        if isinstance(mine, Continuous) and isinstance(logged, Continuous):
-            self._to_unit = unit_actions(mine if logged.logged_normalized else logged)
-            lacks_flag = mine.logged_normalized and not logged.logged_normalized
-            if lacks_flag and _is_unit(logged) and not _is_unit(mine):
-                raise InputError(
-                    f"{name} was trained with --normalized-actions, and this log's actions lie "
-                    "in [-1, 1] too. Pass that flag, or --env to show that they are raw."
-                )
-        columns, self._vocabularies = matching_columns(policy.spec, spec, name)
-        own, wanted = spec.observations.filling, policy.spec.observations.filling
-        self._refilling = Refilling(own, wanted, columns)
-        if own and not wanted and set(own.marked) & set(columns):
-            logger.warning(
-                "%s was trained without --on-missing, and refuses an observation with a missing "
-                "value. It is judged as if those were first filled by this log's rules.",
-                name,
-            )
-
-    def choose(self, episodes: Episodes, prefix: str, random: np.random.Generator) -> np.ndarray:
-        parts, greedy = self._seen(episodes, prefix), not self.is_random
-        found = [
-            self._policy.act(rows, mask, greedy, random, **more) for _, rows, mask, more in parts
-        ]
-        actions = np.concatenate(found).reshape(len(episodes), -1)
-        if isinstance(space := self.spec.actions, Continuous):
-            return self._to_unit.apply(with_codes(space, actions))
-        if isinstance(space, CandidateSet):
-            return actions[:, 0]
-        return codes_of(space, actions).reshape(episodes["action"].shape)
-
-    def log_propensity(self, episodes: Episodes) -> np.ndarray:
-        space, actions, shift = self.spec.actions, self._as_own(episodes["action"]), 0.0
-        if isinstance(space, Continuous) and space.logged_normalized:
-            shift = (np.abs(episodes["action"]) < 1) @ np.log(self._to_unit.scale)
-        found = [
-            self._policy.log_propensity(rows, actions[part], mask, **more)
-            for part, rows, mask, more in self._seen(episodes, "")
-        ]
-        return np.concatenate(found) + shift
-
-    def _as_own(self, actions: np.ndarray) -> np.ndarray:
-        """Logged actions as the policy gives them."""
-        if isinstance(space := self.spec.actions, Continuous):
-            return self._to_unit.invert(actions) if space.logged_normalized else actions
-        return actions if isinstance(space, CandidateSet) else labels_at(space, actions)
-
-    def _previous(self, episodes: Episodes, prefix: str) -> np.ndarray:
-        """The action before, or what the log's own columns say of that."""
-        previous = self._as_own(episodes["action"]).astype(np.float32).reshape(len(episodes), -1)
-        if not prefix:
-            previous = np.where(episodes.starts[:, None], np.nan, np.roll(previous, 1, axis=0))
-        space = replace(self.spec.observations, images=())
-        columns = columns_of(space, episodes[f"{prefix}obs"], None, self._told.previous_fields)
-        for name in () if prefix else self.previous_columns:
-            if KEPT + name in episodes:
-                columns.setdefault(name, episodes[KEPT + name])
-        told = self._told.previous_in(columns, 1, len(episodes))
-        return np.where(np.isnan(told), previous, told)
-
-    def _seen(self, episodes: Episodes, prefix: str) -> Iterator[tuple[slice, Rows, Any, Any]]:
-        """Parts of the rows, with their masks and whatever else the policy takes."""
-        previous = self._previous(episodes, prefix) if self._policy.limiter.has_memory else None
-        episodes = self._refilling.apply(episodes)
-        for values in (episodes["obs"], episodes["next_obs"]):
-            for position, lookup in self._vocabularies.items():
-                values[:, position] = lookup[values[:, position].astype(int)]
-        seen = History(self.history)(episodes, self.spec)
-        numbers, mask = seen[f"{prefix}obs"], seen.columns.get(f"{prefix}mask")
-        pixels = seen.columns.get(f"{prefix}pixels", np.zeros((len(seen), 0), np.uint8))
-        if mask is not None:
-            [mine], [logged] = choices_of(self._policy.spec.actions), choices_of(self.spec.actions)
-            mask = np.pad(mask, ((0, 0), (0, 1)))[:, positions(mine.labels, logged.labels)]
-            mask |= ~mask.any(axis=1, keepdims=True)
-        numbers, pixels = (
-            each.reshape(len(seen), self.history, each.shape[1] // self.history)
-            for each in (numbers, pixels)
-        )
-        for part, rows, allowed in in_parts(numbers, pixels, mask, is_filled=True):
-            more: dict[str, Any] = {} if previous is None else {"state": {PREVIOUS: previous[part]}}
-            if "candidates" in episodes:
-                more["candidates"] = self._features(episodes[f"{prefix}candidates"][part])
-            yield part, rows, allowed, more
 
 
 class Written(Candidate):
@@ -283,7 +150,7 @@ class Written(Candidate):
                 *(name, listing(rounded)),
             )
         actions = self.spec.actions
-        if isinstance(actions, Continuous) and actions.logged_normalized and not _is_unit(actions):
+        if isinstance(actions, Continuous) and actions.logged_normalized and not is_unit(actions):
             logger.warning("%s: its actions are taken as normalized, as the log's are.", name)
 
     def _given(self, episodes: Episodes, prefix: str, rows: np.ndarray) -> np.ndarray:
@@ -330,6 +197,11 @@ class Scoring(Candidate):
         return np.where(own == episodes["action"], 0, -np.inf)
 
 
+def candidate_of(policy: Policy, spec: DataSpec, sample: bool, name: str) -> Trained:
+    carries = policy.initial_state or policy.spec.chunk > 1
+    return (Carrying if carries else Trained)(policy, spec, sample, name)
+
+
 def candidate_for(
     name: str,
     spec: DataSpec,
@@ -343,7 +215,7 @@ def candidate_for(
         policy = load_policy(name).exploring(explore)
         if takes_logs_items and isinstance(space := policy.spec.actions, CandidateSet):
             policy = policy.with_spec(actions=replace(space, table=None))
-        return Trained(policy, spec, sample or explore > 0, name)
+        return candidate_of(policy, spec, sample or explore > 0, name)
     if explore:
         raise InputError(f"{printable(name)}: --explore is for a trained policy.")
     if name == UNIFORM:
@@ -355,14 +227,3 @@ def candidate_for(
     candidate = Written(written, spec)
     candidate.try_on(blocks)
     return candidate
-
-
-def log_unit_size(space: ActionSpace) -> float:
-    """The logarithm of the volume, in the log's units, of a unit cube of scaled actions."""
-    if not isinstance(space, Continuous) or space.logged_normalized:
-        return 0.0
-    return float(np.log(unit_actions(space).scale).sum())
-
-
-def _is_unit(space: Continuous) -> bool:
-    return max(map(abs, space.low + space.high)) <= 1 + 1e-6

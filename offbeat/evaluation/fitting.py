@@ -11,6 +11,7 @@ import torch
 
 from offbeat.algos.base import Algorithm
 from offbeat.algos.estimators.behaviour import Behaviour
+from offbeat.algos.estimators.folds import CLOCK_SIZE
 from offbeat.algos.nets.distributions import Distribution
 from offbeat.algos.nets.observation import with_observations
 from offbeat.core.offers import Offers
@@ -60,6 +61,7 @@ class ModelRows(OfflinePreLearner):
         super().__init__(spec, scaling, gamma=self.yardstick.gamma)
         rewards = evidence.rewards.moments
         self.unit = (float(np.hypot(rewards.mean[0], rewards.std[0])) or 1) * self.yardstick.span
+        self.plan_size = candidate.plan_size if candidate else 0
         self._lacking = evidence.survey.share_lacking_next
 
     def transform(self, episodes: Episodes) -> Episodes:
@@ -84,9 +86,11 @@ class ModelRows(OfflinePreLearner):
         return replace(scaled, columns=columns, keep=decisions(episodes, definition.horizon))
 
     def of_candidate(self, candidate: Candidate, raw: Episodes, scaled: Episodes) -> Columns:
-        random = random_for(raw)
-        own, following = (candidate.choose(raw, prefix, random) for prefix in ("", "next_"))
-        rows = {"own_action": own, "next_action": following}
+        decided = candidate.decisions(raw, random_for(raw))
+        own = decided["own_action"]
+        rows = {"own_action": own, "next_action": decided["next_action"]}
+        for at in ("", "next_") if candidate.plan_size else ():  # Q takes both as they are
+            rows[f"{at}clock"] = np.hstack([raw[f"{at}clock"], decided[f"{at}plan"]])
         if not (candidate.is_random and candidate.has_density):
             is_same = (own == raw["action"]).reshape(len(raw), -1).all(axis=1)
             return rows | {"log_target": np.where(is_same, 0, -np.inf)}
@@ -272,7 +276,8 @@ class BehaviourModel:
     ) -> Iterator[tuple[Distribution, Any]]:
         names = f"{prefix}obs", f"{prefix}clock", "fold"
         for batch in batches(rows, [*names, *more]):
-            yield self._network(*(batch[name] for name in names)), batch
+            obs, clock, fold = (batch[name] for name in names)
+            yield self._network(obs, clock[:, :CLOCK_SIZE], fold), batch
 
 
 class ImitatedRows(ModelRows):

@@ -70,6 +70,7 @@ def _fit(evidence: Evidence, rows: ModelRows, updates: int, seed: int) -> nn.Mod
     scale = evidence.yardstick.span / rows.unit
     algorithm = BoundedFQE(
         gamma=evidence.yardstick.gamma,
+        plan_size=rows.plan_size,
         lowest=min(evidence.rewards.low, 0) * scale,
         highest=max(evidence.rewards.high, 0) * scale,
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from offbeat.algos.base import RECEIVED_REWARD
 from offbeat.core.environments import EnvFacts, make_env
 from offbeat.core.spaces import MASK_KEY, Continuous, Discrete, ObservationSpace, choices_of
 from offbeat.errors import InputError, listing
@@ -97,6 +98,10 @@ def policy_controller(policy: Policy, env: EnvFacts, *, sample: bool, seed: int)
             name: np.array([each.state.get(name, initial.numpy()) for each in rollouts])
             for name, initial in policy.first_state.items()
         }
+        if RECEIVED_REWARD in state:
+            state[RECEIVED_REWARD] = np.array(
+                [[np.nan, *each.rewards[-1:]][-1] for each in rollouts]
+            )
         actions, later = policy.step(obs, mask, not sample, random, state=state)
         for index, each in enumerate(rollouts):
             each.state = {name: values[index] for name, values in later.items()}

@@ -166,6 +166,7 @@ class SupportedRows(ModelRows):
         own_action[lacks] = rows["action"][lacks]
         next_action[lacks_later] = rows["action"][np.flatnonzero(lacks_later) + 1]
         return {
+            **{name: rows[name] for name in ("clock", "next_clock")},
             "own_action": own_action,
             "next_action": next_action,
             "wanted_action": rows["own_action"],

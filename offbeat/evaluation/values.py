@@ -59,7 +59,7 @@ class FittedValues:
     def __init__(self, evidence: Evidence, rows: ModelRows, updates: int | None, seed: int) -> None:
         self._definition, self._unit = evidence.yardstick, rows.unit
         updates = updates or default_updates(evidence.yardstick)
-        algorithm = FQE(gamma=evidence.yardstick.gamma)
+        algorithm = FQE(gamma=evidence.yardstick.gamma, plan_size=rows.plan_size)
         learner, stream = learner_and_stream(algorithm, evidence, rows, updates, seed)
         with closing(learner):
             learner.update_from_iterator(stream, updates)

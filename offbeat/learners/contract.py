@@ -57,6 +57,8 @@ def check_stream(algorithm: Algorithm, spec: DataSpec, prelearner: Any) -> None:
     made, built = prelearner.spec.observations, spec.observations
     if (made.history, made.embedding) != (built.history, built.embedding):
         raise InputError("The stream changes observations: build the learner from prelearner.spec.")
+    if prelearner.spec.chunk != spec.chunk:
+        raise InputError("The stream's chunks differ: build the learner from prelearner.spec.")
 
 
 def by_row(phase: Phase, name: str, values: Tensor, batch: Mapping[str, Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 from offbeat.algos.base import Algorithm
 from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.algos.registry import check_handles
+from offbeat.algos.sampling import WholeLog
 from offbeat.core.frozen import FrozenModule
 from offbeat.core.scalers import Scalers
 from offbeat.core.spec import DataSpec
@@ -71,10 +72,10 @@ class TorchLearner(UpdateLoop):
             shares_gpu=self.peers.backend == "gloo",
         )
         self.kernels = getattr(execution, "kernels", None)
-        self._to_tensors = ToTensors(algorithm, spec, self.device)
+        self._to_tensors = ToTensors(algorithm, spec.for_networks, self.device)
         update = Update(
             algorithm,
-            spec,
+            spec.for_networks,
             seed=seed,
             device=self.device,
             total=total_updates,
@@ -93,7 +94,7 @@ class TorchLearner(UpdateLoop):
 
     def assess(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """The losses on these rows, without learning from them, and the agreement in actions."""
-        return assess(self.algorithm, self.spec, self.update, self._to_tensors(batch))
+        return assess(self.algorithm, self.spec.for_networks, self.update, self._to_tensors(batch))
 
     def start_trace(self) -> None:
         self.profiler.is_on = True
@@ -104,7 +105,8 @@ class TorchLearner(UpdateLoop):
 
     def policy(self) -> Policy:
         """A copy of the acting networks as they are now, with the stream's scalers."""
-        acting = {name: self.networks[name] for name in self.algorithm.acts_with(self.spec)}
+        names = self.algorithm.acts_with(self.spec.for_networks)
+        acting = {name: self.networks[name] for name in names}
         return Policy(self.algorithm, self.spec, acting, self.scalers, self._embedder)
 
     def get_state(self) -> LearnerState:
@@ -148,8 +150,24 @@ class TorchLearner(UpdateLoop):
             self._feed = IterableFeed(
                 batches, self._to_tensors, self.position, self.seed, self.peers.rank
             )
+        self.prepare_networks(batches)
         self._source = batches
         return self._feed
+
+    def prepare_networks(self, batches: Any) -> None:
+        """Before the first update, show the whole log to an algorithm that asks for it."""
+        if self.updates or not self.algorithm.prepares_networks:
+            return
+        if hasattr(batches, "whole_log"):
+            self.algorithm.prepare_networks(
+                self.networks, WholeLog(batches.whole_log, self.scalers)
+            )
+        else:
+            logger.warning(
+                "%s looks over the whole log before it trains, which takes a stream of "
+                "OfflineData.sample. On other batches it goes without those counts or scales.",
+                self.algorithm.name,
+            )
 
     def close(self) -> None:
         """Let go of the data, and stop any loading in the background."""

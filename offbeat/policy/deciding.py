@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from offbeat.algos.acting import centred, decide, drawn
 from offbeat.algos.base import Algorithm, State
 from offbeat.algos.fitted import FittedAlgorithm
-from offbeat.algos.nets.distributions import Categorical
+from offbeat.algos.nets.distributions import Categorical, Distribution
 from offbeat.algos.nets.observation import Observation, observation
 from offbeat.core.frozen import FrozenModule
 from offbeat.core.offers import Offers
@@ -22,6 +22,7 @@ from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import CandidateSet, Discrete, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
+from offbeat.policy.chunks import PLAYED, Replanned, in_turn, no_plan
 from offbeat.policy.decision import Decision
 from offbeat.policy.entries import Entries, checked_entries
 from offbeat.policy.exploring import Exploring
@@ -46,6 +47,11 @@ _NO_EPISODE = (
     "observation stands alone, so it is filled as at an episode's first step. "
     "policy.episode(), offbeat serve and offbeat export carry values from step to step."
 )
+NO_PLAN = (
+    "The policy plays {} actions at a time, but here each observation stands alone, so it gives "
+    "the first action of a new chunk. policy.episode(), offbeat serve and offbeat export play "
+    "whole chunks, as a verdict assumes."
+)
 _NO_PREVIOUS = (
     "The policy has a max_change, but here it is told no previous action, so only its min and max "
     "hold. Use policy.episode(), or give {} in the observation."
@@ -64,8 +70,9 @@ class Decider:
         embedder: FrozenModule | None = None,
     ) -> None:
         self.algorithm, self.spec, self.scalers, self.embedder = algorithm, spec, scalers, embedder
-        self.noise, self.initial_state = algorithm.acting_noise(spec), algorithm.initial_state(spec)
-        self.first_state = dict(self.initial_state)  # the algorithm's, and the filling's
+        self.noise = algorithm.acting_noise(spec.for_networks)
+        self.initial_state = algorithm.initial_state(spec.for_networks)
+        self.first_state = {**self.initial_state, **no_plan(spec)}  # the algorithm's, and others
         if (filling := spec.observations.filling) and filling.carried:
             self.first_state[LAST_KNOWN] = torch.full((len(filling.carried),), torch.nan)
         self.limiter, self.explores = Limiter(spec), 0.0
@@ -154,7 +161,13 @@ class Decider:
             given = {name: draws[name] for name in noise or ()}
             draws = drawn(self.noise, len(numbers), generator) | given
         own = {name: before[name] for name in self.initial_state}
-        if offers is None:
+        choice: Distribution
+        if self.spec.chunk > 1:
+            if state is None:
+                warnings.warn(NO_PLAN.format(self.spec.chunk), stacklevel=4)
+            choice = self._replanned(before[PLAYED], seen, draws)
+            later: State = {name: before[name] for name in no_plan(self.spec)}
+        elif offers is None:
             choice, later = decide(self.algorithm, self.spec, self.networks, seen, draws, own)
         else:
             choice, later, allowed = self._among(offers, seen, draws, own)
@@ -166,6 +179,15 @@ class Decider:
             choice = Exploring.of(choice.mode(), sizes, allowed, self.explores)
         parts = choice, {**later, **carried}, not axes, allowed, offers, previous
         return Decision(self.spec, self.scalers.action, self.limiter, *parts)
+
+    def _replanned(self, played: Tensor, seen: Observation, noise: State) -> Replanned:
+        wide, fresh, due = self.spec.for_networks, None, played % self.spec.chunk == 0
+        if due.any():
+            part = seen.mapped(lambda each: each[due])
+            own = {name: each[due] for name, each in noise.items()}
+            fresh, _ = decide(self.algorithm, wide, self.networks, part, own)
+            fresh = in_turn(self.spec, fresh, played[due])
+        return Replanned(fresh, due, wide.actions.size)
 
     def _among(
         self, offers: Offers, seen: Observation, noise: State, state: State

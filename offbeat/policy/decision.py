@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.algos.base import State
+from offbeat.algos.base import TAKEN_ACTION, State
 from offbeat.algos.nets.distributions import Categorical, Distribution, Gaussian
 from offbeat.core.offers import Offers
 from offbeat.core.scalers import Affine
 from offbeat.core.spaces import CandidateSet, Continuous, Discrete, Mixed, choices_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
+from offbeat.policy.chunks import next_in_plan
 from offbeat.policy.limiting import PREVIOUS, Limiter
 from offbeat.policy.naming import codes_of, labels_at, with_codes, with_labels
 from offbeat.policy.observations import category_text
@@ -36,9 +37,10 @@ class Decision:
 
     def actions(self, chosen: Tensor) -> tuple[np.ndarray, State]:
         """What was drawn from the distribution, as raw actions, and the state after them."""
+        chosen, state = played(self.spec, chosen, self.state)
         space, picks = self.spec.actions, chosen.numpy()
         if self.offers is not None:
-            return np.array(self.offers.answers[self.offers.firsts + picks].tolist()), self.state
+            return np.array(self.offers.answers[self.offers.firsts + picks].tolist()), state
         if isinstance(space, Continuous):
             raw = self.scaler.invert(picks) if self.scaler else picks
             numbers = raw.astype(np.float32).clip(*self.limiter.bounds(raw, self.previous))
@@ -46,9 +48,9 @@ class Decision:
         else:
             numbers = actions = labels_at(space, picks)
         if self.previous is None:
-            return actions, self.state
+            return actions, state
         taken = torch.tensor(numbers.astype(np.float32).reshape(self.previous.shape))
-        return actions, {**self.state, PREVIOUS: taken}
+        return actions, {**state, PREVIOUS: taken}
 
     def log_chance(self, action: np.ndarray, clipped: bool) -> np.ndarray:
         space, rows = self.spec.actions, len(self.distribution.mode())
@@ -101,6 +103,16 @@ class Decision:
             is_outside = (raw < low - margin) | (raw > high + margin)
             return np.where(is_outside.any(axis=1), -np.inf, result)
         return np.asarray(result)
+
+
+def played(spec: DataSpec, chosen: Tensor, state: State) -> tuple[Tensor, State]:
+    """This step's action, out of what the networks chose, and the state that knows of it."""
+    if spec.chunk > 1:
+        chosen, plan = next_in_plan(spec, chosen, state)
+        return chosen, {**state, **plan}
+    if TAKEN_ACTION in state:
+        return chosen, {**state, TAKEN_ACTION: chosen.float().reshape(state[TAKEN_ACTION].shape)}
+    return chosen, state
 
 
 def _places(offers: Offers, action: np.ndarray) -> np.ndarray:

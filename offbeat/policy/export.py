@@ -14,9 +14,11 @@ import torch
 
 from offbeat import __version__
 from offbeat.algos.acting import CENTRES, drawn
+from offbeat.algos.nets.flows import Drawn, FromNoise
 from offbeat.core.offers import KEY_SIZE, Offers
 from offbeat.core.spaces import CandidateSet, Continuous, Discrete, choices_of
 from offbeat.errors import InputError, TrainingError, listing, printable, require_extra
+from offbeat.policy.chunks import PLAN, PLAYED, Replanned
 from offbeat.policy.graph import PolicyGraph
 from offbeat.policy.limiting import PREVIOUS
 from offbeat.policy.naming import with_codes
@@ -30,6 +32,7 @@ _Run = Callable[[Inputs], list[np.ndarray]]  # gives the action, and then the ne
 
 METADATA_KEY = "offbeat"
 TOLERANCE = 1e-5
+_FLOW_TOLERANCE = 1e-3  # a flow draws near starts apart, and rounding errors with them
 _CHECKED_BATCHES = (1, 7, 64)
 _LISTS = ("mask", "candidates")
 
@@ -79,6 +82,11 @@ def expectations(metadata: dict[str, Any]) -> list[str]:
             f"state.{PREVIOUS} is what max_change is measured from: the last step's "
             f"next_state.{PREVIOUS}, or NaN if there is none."
         )
+    if PLAN in metadata.get("initial_state", ()):
+        lines.append(
+            f"It plays chunks of actions. state.{PLAN} and state.{PLAYED} are 0 at an episode's "
+            "first step, and after that the last step's next_state."
+        )
     if "candidates" in metadata["inputs"]:
         features = listing((field["column"] for field in metadata["actions"]["fields"]), most=30)
         lines.append(
@@ -127,6 +135,10 @@ def random_inputs(graph: PolicyGraph, rows: int) -> Inputs:
         if each.is_floating_point():  # others may be indices, and have to stay in their range
             state += random.random(state.shape)
         inputs[f"state.{name}"] = state
+    if spec.chunk > 1:
+        plan = random.random((rows, *graph.policy.first_state[PLAN].shape), np.float32)
+        inputs[f"state.{PLAN}"] = plan.round() if choices_of(spec.actions) else plan
+        inputs[f"state.{PLAYED}"] = np.arange(rows) * spec.chunk // 2
     if space.filling and space.filling.carried:
         seen = inputs["obs"].reshape(rows, space.history, -1)[::-1, -1]
         inputs[f"state.{LAST_KNOWN}"] = seen[:, list(space.filling.carried)].copy()
@@ -202,6 +214,8 @@ def _write_onnx(program: Any, metadata: dict[str, Any], file: Path) -> _Run:
 
 def _check(graph: PolicyGraph, run: _Run) -> None:
     policy, space, parts = graph.policy.unnamed, graph.policy.spec.actions, len(graph.actions.names)
+    is_flow = any(isinstance(each, FromNoise) for each in policy.networks.values())
+    tolerance = _FLOW_TOLERANCE if is_flow else TOLERANCE
     for rows in (*_CHECKED_BATCHES, *([9] if graph.takes_lists else [])):
         inputs = random_inputs(graph, rows)
         seen, mask, outputs = as_rows(policy, inputs), inputs.get("mask"), run(inputs)
@@ -218,7 +232,7 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
             # Scaled by the range, since float32 has no more digits for an action near 0 in it.
             span = np.maximum(policy.scalers.action.scale if policy.scalers.action else 1, 1)
             both = with_codes(space, found), with_codes(space, expected)
-            agrees = np.isclose(*both, TOLERANCE, TOLERANCE * span)
+            agrees = np.isclose(*both, tolerance, tolerance * span)
         else:
             found = graph.labels_of(found) if graph.holds_items else found
             agrees = found == expected
@@ -228,16 +242,27 @@ def _check(graph: PolicyGraph, run: _Run) -> None:
                     for each in (found, expected)
                 )
                 agrees = own >= best - TOLERANCE
-        carries = all(map(_is_same_state, found_state, (later[name] for name in state)))
-        if found.shape != expected.shape or not agrees.all() or not carries:
+        carries = [
+            _is_same_state(own, later[name], tolerance)
+            for own, name in zip(found_state, state, strict=True)
+        ]
+        is_right = np.all([agrees.reshape(rows, -1).all(1), *carries], axis=0)
+        if is_flow:  # of two draws that tie, either may be chosen
+            options = policy.distribution(seen, noise=noise, state=state)[0]
+            if isinstance(options, Drawn | Replanned):
+                is_right |= options.is_close_call(TOLERANCE).numpy()
+        if found.shape != expected.shape or not is_right.all():
             raise TrainingError(
                 "The exported file does not act as the policy does, and is not kept."
             )
 
 
-def _is_same_state(found: np.ndarray, expected: np.ndarray) -> bool:
-    slack = TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    return found.shape == expected.shape and np.allclose(found, expected, 0, slack, equal_nan=True)
+def _is_same_state(found: np.ndarray, expected: np.ndarray, tolerance: float) -> np.ndarray:
+    """For each row."""
+    if found.shape != expected.shape:
+        return np.zeros(len(expected), bool)
+    slack = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    return np.isclose(found, expected, 0, slack, equal_nan=True).reshape(len(found), -1).all(1)
 
 
 def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
@@ -259,17 +284,16 @@ def _metadata(graph: PolicyGraph, example: Inputs) -> dict[str, Any]:
         "actions": asdict(spec.actions),
         "actions_are_positions": graph.gives_positions,
     }
-    is_new = spec.action_fields or spec.limits or spec.actions.kind in ("mixed", "candidates")
-    if noise or state or is_new:
+    if noise or state or spec.has_rich_actions:
         metadata |= {
-            "format_version": 3 if is_new else 2,
+            "format_version": 3 if spec.has_rich_actions else 2,
             "outputs": [*graph.actions.names, *(f"next_state.{name}" for name in state)],
             "noise": {
                 name: {"kind": each.kind, "centre": CENTRES[each.kind]}
                 for name, each in noise.items()
             },
             "initial_state": {  # JSON has no NaN
-                name: [None] * len(each) if name in (LAST_KNOWN, PREVIOUS) else each.tolist()
+                name: np.where(each.isnan(), None, each).tolist()  # type: ignore[call-overload]
                 for name, each in state.items()
             },
         }

@@ -11,6 +11,8 @@ from offbeat.algos.nets.observation import observation
 from offbeat.core.preprocessing import Filling
 from offbeat.core.scalers import Affine
 from offbeat.core.spaces import CandidateSet
+from offbeat.policy.chunks import PLAYED, in_turn, no_plan
+from offbeat.policy.decision import played
 from offbeat.policy.graph_actions import Actions
 from offbeat.policy.limited_choices import LimitedLabels
 from offbeat.policy.limiting import PREVIOUS
@@ -34,6 +36,7 @@ class PolicyGraph(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy, self.networks = policy, nn.ModuleDict(policy.networks)
+        self.plan = list(no_plan(policy.spec))
         self.embedder = policy.embedder.module if policy.embedder else None
         self.obs, self.actions = _Scaler(policy.scalers.obs), Actions(policy)
         filling, space = policy.spec.observations.filling, policy.spec.actions
@@ -79,16 +82,20 @@ class PolicyGraph(nn.Module):
         flat_pixels = torch.cat(pixels, -1).flatten(1) if pixels else None
         obs = observation(numbers.reshape(rows, -1), flat_pixels, mask, candidates)
         nets = dict(self.networks.items())
-        distribution, later = decide(policy.algorithm, policy.spec, nets, obs, noise, state)
+        plan, wide = {name: state.pop(name) for name in self.plan}, policy.spec.for_networks
+        distribution, later = decide(policy.algorithm, wide, nets, obs, noise, state)
+        if plan:
+            distribution = in_turn(policy.spec, distribution, plan[PLAYED])
         if self.limited_choices is not None:
             distribution, _ = self.limited_choices(distribution, mask, previous)
-        chosen = self.answers[distribution.mode()] if self.holds_items else distribution.mode()
+        chosen, later = played(policy.spec, distribution.mode(), {**later, **plan})
+        chosen = self.answers[chosen] if self.holds_items else chosen
         outputs, numbers = self.actions(chosen, previous)
         if isinstance(self.limited_choices, LimitedLabels):
             numbers = self.limited_choices.labels[chosen].unsqueeze(1)
         previous = None if previous is None else numbers.clone()
         # Copies, since ONNX cannot give one tensor the names of both an input and an output.
-        outputs += [later[name].clone() for name in policy.initial_state]
+        outputs += [later[name].clone() for name in (*policy.initial_state, *plan)]
         outputs += [each for each in (known, previous) if each is not None]
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 

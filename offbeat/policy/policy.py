@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.algos.base import Algorithm
+from offbeat.algos.base import RECEIVED_REWARD, Algorithm
 from offbeat.algos.nets.distributions import Distribution
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.core import plugins
@@ -48,8 +48,8 @@ Seed = int | np.random.Generator | None
 
 _EMBEDDER = "(embedder)."  # before its weights' names
 NO_DENSITY = (
-    "the policy acts on noise, or its distribution has no log_prob, so the chance of an action "
-    "is not known"
+    "the policy acts on noise or in chunks, or its distribution has no log_prob, so the chance of "
+    "an action is not known"
 )
 
 
@@ -66,8 +66,8 @@ class Policy(Decider):
         embedder: FrozenModule | None = None,
     ) -> Self:
         with torch.random.fork_rng(devices=[]):
-            built = algorithm.networks(spec)
-        networks = {name: built[name] for name in algorithm.acts_with(spec)}
+            built = algorithm.networks(spec.for_networks)
+        networks = {name: built[name] for name in algorithm.acts_with(spec.for_networks)}
         nn.ModuleDict(networks).load_state_dict({n: torch.tensor(w) for n, w in weights.items()})
         return cls(algorithm, spec, networks, scalers, embedder)
 
@@ -185,6 +185,8 @@ class Policy(Decider):
                 f"--explore is for choices, and these actions are {self.spec.actions}. "
                 "Use --sample, which draws them around the policy's own."
             )
+        if share and self.spec.chunk > 1:
+            raise InputError("--explore is for single choices, and this policy plays chunks.")
         other = copy(self)
         other.explores = share
         for name in ("has_density", "unnamed"):
@@ -205,7 +207,7 @@ class Policy(Decider):
     @cached_property
     def has_density(self) -> bool:
         """Whether `log_prob` can tell the chance of an action."""
-        if self.noise or self.explores:
+        if self.noise or self.explores or self.spec.chunk > 1:
             return bool(self.explores)
         space = self.spec.observations
         numbers, pixels = (
@@ -273,8 +275,12 @@ class Episode:
         seed: Seed = None,
         *,
         candidates: Any = None,
+        reward: float | None = None,
     ) -> Any:
+        """`reward` is what the last action brought. Most policies have no use for it."""
         policy, rows = self._policy, observation_rows(self._space, obs)
+        if reward is not None and RECEIVED_REWARD in self.state:
+            self.state[RECEIVED_REWARD] = np.asarray(reward)
         if rows.axes:
             raise InputError("An episode takes one observation at a time.")
         self._window.append(rows)

@@ -35,8 +35,9 @@ class Description:
     embedder: str | None = None
 
 
-FORMAT = DocumentFormat("offbeat policy", 3, Description, oldest=1)
-_SINCE_VERSION_3 = {"action_fields": True, "limits": True}
+FORMAT = DocumentFormat("offbeat policy", 4, Description, oldest=1)
+_SINCE_VERSION_4 = {"chunk": True}
+_SINCE_VERSION_3 = {"action_fields": True, "limits": True, **_SINCE_VERSION_4}
 _SINCE_VERSION_2 = {
     "spec": {
         "observations": {"filling", "derivation"},
@@ -62,8 +63,10 @@ def _in_oldest_version(description: Description) -> bytes:
     spec, scaler = description.spec, description.scalers.obs
     space, fences = spec.observations, spec.statistics.fences or (scaler and scaler.fences)
     is_negated = any(field.column.startswith("-") for field in space.fields)
-    if spec.action_fields or spec.limits or spec.actions.kind in ("mixed", "candidates"):
+    if spec.chunk > 1:
         return FORMAT.dumps(description)
+    if spec.has_rich_actions:
+        return replace(FORMAT, version=3).dumps(description, {"spec": _SINCE_VERSION_4})
     if space.filling or space.derivation or space.is_empty or fences or is_negated:
         return replace(FORMAT, version=2).dumps(description, {"spec": _SINCE_VERSION_3})
     return replace(FORMAT, version=1).dumps(description, _SINCE_VERSION_2)

@@ -1,5 +1,6 @@
 """Blocks of episodes to flat training columns."""
 
+from offbeat.prelearners.chunks import Chunk
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import Embed, History, Relabel
 from offbeat.prelearners.prelearner import OfflinePreLearner
@@ -13,6 +14,7 @@ from offbeat.prelearners.transforms import (
 )
 
 __all__ = [
+    "Chunk",
     "Embed",
     "Episodes",
     "History",

@@ -11,7 +11,8 @@ from offbeat.core.offers import Offers
 from offbeat.core.scalers import Scalers
 from offbeat.core.spaces import parts_of
 from offbeat.core.spec import DataSpec
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, SettingError, listing
+from offbeat.prelearners.chunks import Chunk
 from offbeat.prelearners.episodes import Episodes
 from offbeat.prelearners.observing import Embed, History, Relabel
 from offbeat.prelearners.returns import NStep, ReturnToGo
@@ -26,7 +27,7 @@ from offbeat.prelearners.transforms import (
 )
 
 # Scaling twice would escape the policy's scalers, and a second NStep would count rewards twice.
-_ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep, History, Embed)
+_ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep, History, Embed, Chunk)
 
 
 class Consumer(Protocol):
@@ -89,6 +90,9 @@ class OfflinePreLearner:
         scale_rewards: bool = True,
         n_step: int | None = None,
         history: int = 1,
+        chunk: int = 1,
+        reward_scale: float | None = None,
+        reward_shift: float = 0.0,
         module_use: Literal["embed", "reward"] | None = None,
         transforms: Sequence[TransformLike] = (),
         **arguments: Any,
@@ -105,7 +109,11 @@ class OfflinePreLearner:
         columns = tuple(dict.fromkeys([*algorithm.columns(), *declared]))
         if sources := {name: each.source for name, each in declared.items() if each.source}:
             transforms = [*transforms, PassThrough(sources)]
-        n_step = algorithm.n_step(spec) if n_step is None else n_step
+        if chunk != 1 and n_step not in (None, 1, chunk):
+            raise SettingError(
+                ("prelearner", "n_step"), "a row spans its chunk, so leave this out."
+            )
+        n_step = 1 if chunk != 1 else algorithm.n_step(spec) if n_step is None else n_step
         if module_use:
             if arguments.get("module_spec") is None:
                 raise InputError("module_use needs a module_spec.")
@@ -114,13 +122,15 @@ class OfflinePreLearner:
             scale_observations &= module_use != "embed"
             scale_rewards &= module_use != "reward"
         arguments.setdefault("top_fraction", getattr(algorithm, "top_fraction", 1.0))
+        reads_rewards = bool({"reward", "return_to_go"} & set(columns))
         standard: list[tuple[bool, TransformLike]] = [
             (scale_observations, ScaleObservations()),
             (True, ScaleActions()),
-            (scale_rewards and bool({"reward", "return_to_go"} & set(columns)), ScaleRewards()),
+            (scale_rewards and reads_rewards, ScaleRewards(reward_scale, reward_shift)),
             (history != 1, History(history)),
             ("return_to_go" in columns, ReturnToGo()),
             (n_step != 1, NStep(n_step)),
+            (chunk != 1, Chunk(chunk)),
             ("next_action" in columns, NextAction()),
         ]
         chosen = [*transforms, *(transform for wanted, transform in standard if wanted)]
@@ -189,7 +199,8 @@ class OfflinePreLearner:
 
     @property
     def steps_ahead(self) -> int:
-        return max((each.n for each in self.transforms if isinstance(each, NStep)), default=1)
+        spans = [each.n for each in self.transforms if isinstance(each, NStep)]
+        return max([*spans, 2 * self.spec.chunk - 1])  # the next action is a chunk too
 
     @property
     def parts(self) -> list[Any]:

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from offbeat.core.documents import DocumentFormat, Format
 from offbeat.core.provenance import FileRows, Holdout
 from offbeat.errors import InputError
+from offbeat.tracking.choice import Choice
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,11 @@ class Link:
         }
 
 
-SWEEP_FORMAT = Format("offbeat sweep", 1)
+SWEEP_FORMAT = Format("offbeat sweep", 2, oldest=1)
 EVALUATION_FORMAT = Format("offbeat evaluation", 2, oldest=1)
 EXPLANATION_FORMAT = Format("offbeat explanation", 1)
 _FACTS = DocumentFormat("offbeat run facts", 2, Facts, oldest=1)
+_CHOICE = DocumentFormat("offbeat choice of algorithm", 1, Choice)
 _LINK = DocumentFormat("offbeat MLflow link", 1, Link)
 
 
@@ -91,6 +93,7 @@ class RunFiles:
         self.facts_file, self.mlflow_file = path / "facts.json", path / "mlflow.json"
         self.evaluation_file, self.report_file = path / "evaluation.json", path / "report.html"
         self.explanation_file = path / "explanation.json"
+        self.choice_file, self.trials = path / "auto.json", path / "trials"
         self.tensorboard, self.lock_file = path / "tensorboard", path / ".lock"
 
     @classmethod
@@ -145,6 +148,14 @@ class RunFiles:
         if not self.facts_file.exists():
             return None
         return _FACTS.loads(self.facts_file.read_bytes(), str(self.facts_file))
+
+    def choice(self) -> Choice | None:
+        if not self.choice_file.exists():
+            return None
+        return _CHOICE.loads(self.choice_file.read_bytes(), str(self.choice_file))
+
+    def write_choice(self, choice: Choice) -> None:
+        write_whole(self.choice_file, _CHOICE.dumps(choice))
 
     def link(self) -> Link:
         with suppress(OSError, InputError):

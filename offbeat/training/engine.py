@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from offbeat.datasets.offline_data import OfflineData
@@ -23,6 +24,8 @@ from offbeat.training.progress import Progress, Recoverable, StopRules
 from offbeat.training.saving.checkpoints import Checkpoint, Checkpointer, CheckpointFolder
 from offbeat.training.saving.resuming import Origin, refuse_anothers, resumed_state
 from offbeat.training.saving.run_folder import RunFolder
+from offbeat.training.suiting import suited_job
+from offbeat.training.surveying import traits_of
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +71,9 @@ class Engine:
 
         self.data = make_data()
         check_log(job, self.data)
+        stored = resumed.state.job if resumed else None
+        origin = self._origin.policy if self._origin else None
+        job = suited_job(job, partial(traits_of, self.data), self.data.spec, stored, origin)
         earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
         self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
         self.streams = make_streams(job, self.data, self.prelearner, resumed)
@@ -91,7 +97,7 @@ class Engine:
             self._state = resumed_state(resumed, self.job, self.data.digest, scalers)
             self.checkpointer.restore_callbacks(resumed)
             logger.info("Resuming from update %s.", f"{self.progress.updates:,}")
-        phases = [phase.name for phase in job.algo.phases(self.prelearner.spec)]
+        phases = [phase.name for phase in job.algo.phases(self.prelearner.spec.for_networks)]
         self.rules = StopRules(job, self.progress, len(self.streams[0]), phases)
         self.restarts, self.first_update_at = 0, 0.0
         self.in_step = True  # false while the learners may be ahead of `progress`

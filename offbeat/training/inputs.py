@@ -94,6 +94,9 @@ def make_prelearner(job: Job, data: OfflineData, earlier: Policy | None) -> Offl
     if job.prelearner.module_state:
         settings["module_state"] = _read_weights(job.prelearner.module_state)
     if earlier is not None:
+        if earlier.spec.chunk != job.prelearner.chunk:
+            problem = f"the run that --init-from names has {earlier.spec.chunk}. Set the same."
+            raise SettingError(("prelearner", "chunk"), problem)
         _adopt_spaces(data, earlier.spec)
         statistics = earlier.spec.statistics
         if earlier.scalers.reward is None:

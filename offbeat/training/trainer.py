@@ -5,10 +5,12 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from math import ceil
 from typing import Any, Self
 
+from offbeat.algos.auto import Auto
+from offbeat.core import plugins
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, OffbeatError, SettingError, TrainingError
@@ -26,8 +28,10 @@ from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress,
 from offbeat.training.inputs import announce_engine, open_data, session_of
 from offbeat.training.loop import Loop
 from offbeat.training.progress import Iteration
+from offbeat.training.saving.resuming import as_chosen_before
 from offbeat.training.saving.run_folder import RunFolder, fresh_run_path
 from offbeat.training.signals import SignalGuard
+from offbeat.training.suiting import announce_suited
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +57,9 @@ class Trainer:
         self.folder.refuse_if_used(job.resume)
         if job.resume and has_first_rules(self.folder.path / "job.yaml"):
             self.job = job.model_copy(update={"data": job.data.model_copy(update={"rules": 1})})
+        if job.resume and isinstance(job.algo, Auto):
+            self.job = as_chosen_before(self.job, self.folder)
+        self._is_announced = False
         self.status = "new"  # then starting and running, and at last finished, stopped or failed
         self.result: dict[str, Any] = {}
         self.setup_seconds = 0.0
@@ -133,8 +140,10 @@ class Trainer:
 
     def announce(self) -> None:
         """Say what was understood of the data."""
-        announce(self.engine.data)
+        if not self._is_announced:
+            announce(self.engine.data)
         announce_engine(self.engine.streams[0].on_ray)
+        announce_suited(self.engine.job)
 
     def begin_iteration(self) -> None:
         self._asked.updates = 0
@@ -207,7 +216,12 @@ class Trainer:
         self.resources.enter_context(self.folder.held(job.resume))
         self.resources.enter_context(session_of(job))
         check_resources(job.learners, job.cpus_per_learner, job.gpus_per_learner)
-        self.engine = Engine(job, self.folder, self._callbacks, self.make_data, self.make_learners)
+        make_data = cache(self.make_data)
+        if isinstance(job.algo, Auto):
+            announce(make_data())
+            self._is_announced = True
+            job = plugins.load(job.algo.chooser)(job, make_data(), self.folder)
+        self.engine = Engine(job, self.folder, self._callbacks, make_data, self.make_learners)
         self.announce()
         self.resources.enter_context(self.engine.group)
         self.engine.start()

@@ -12,7 +12,7 @@ from offbeat.core.settings import Settings
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, MissingColumn
-from offbeat.evaluation.candidates import Trained
+from offbeat.evaluation.candidates import Trained, candidate_of
 from offbeat.evaluation.explaining.explanation import explanation
 from offbeat.policy.policy import load_policy
 from offbeat.policy.written import is_written, policy_name
@@ -84,7 +84,7 @@ def _unhindered(entry: Entry, log: OfflineData) -> Trained | None:
     if is_written(entry.path) or not (policy := load_policy(entry.path)).limiter.has_memory:
         return None
     limits = tuple(replace(limit, change=None) for limit in policy.spec.limits)
-    return Trained(policy.with_spec(limits=limits), log.spec, False, entry.path)
+    return candidate_of(policy.with_spec(limits=limits), log.spec, False, entry.path)
 
 
 def _opened(entry: Entry, source: Any, env: str | None, options: dict[str, Any]) -> Opened:

@@ -12,6 +12,7 @@ import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from offbeat.algos.auto import Auto
 from offbeat.algos.registry import setting_names
 from offbeat.core.settings import Settings, flattened
 from offbeat.errors import InputError, SettingError
@@ -202,6 +203,9 @@ def _members(base: dict[str, Any], sweep: SweepSettings) -> list[Member]:
         try:
             job = Job(**settings)
             check_options(job)
+            if isinstance(job.algo, Auto):
+                problem = "name one with --algo, or in the grid. auto is for `offbeat train`."
+                raise SettingError(("algo",), problem)
         except InputError as error:
             shown = json.dumps(without_secrets(varied))
             raise InputError(f"In the member with {shown}: {error}") from None

@@ -18,7 +18,7 @@ from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
 from offbeat.learners.distributed.resources import room_for, threads_for
 from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.group import LearnerGroup
-from offbeat.learners.learner import Batches
+from offbeat.learners.learner import Batches, TorchLearner
 from offbeat.runtime.startup import live_nodes
 from offbeat.training.config.job import Job
 from offbeat.training.engine import Asked
@@ -29,6 +29,8 @@ from offbeat.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
+Opener = Callable[[Job], OfflineData]
+
 _STOP_SECONDS = 9
 
 
@@ -38,6 +40,8 @@ class _Unfed(LearnerGroup):
     def attach(self, streams: Sequence[Batches]) -> None:
         assert self.local is not None and isinstance(streams[0], Windowed)
         self.local.adopt(streams[0].prelearner)
+        if isinstance(self.local, TorchLearner):
+            self.local.prepare_networks(streams[0])
 
 
 class _Member(Trainer):
@@ -59,13 +63,18 @@ class Cohort:
     """`check` is called between stretches of updates, and may raise to stop them."""
 
     def __init__(
-        self, jobs: Sequence[Job], signals: SignalGuard, check: Callable[[], None]
+        self,
+        jobs: Sequence[Job],
+        signals: SignalGuard,
+        check: Callable[[], None],
+        opener: Opener = open_data,
     ) -> None:
+        self._opener = opener
         self._jobs, self._signals, self._loop = jobs, signals, Loop(signals, check)
 
     def run(self) -> None:
         """A member that diverges ends as failed. Any other error ends them all."""
-        data = open_data(self._jobs[0])
+        data = self._opener(self._jobs[0])
         with ExitStack() as stack:
             members = [stack.enter_context(_Member(job, data)) for job in self._jobs]
             for member in members:
@@ -115,11 +124,16 @@ def plan_slots(job: Job, cohorts: int) -> tuple[int, int]:
     return slots, cpus or threads_for(slots, gpus, nodes)
 
 
-def run_here(cohorts: Sequence[list[Job]], signals: SignalGuard, watch: Callable[[], None]) -> None:
+def run_here(
+    cohorts: Sequence[list[Job]],
+    signals: SignalGuard,
+    watch: Callable[[], None],
+    opener: Opener = open_data,
+) -> None:
     for jobs in cohorts:
         for restart in range(jobs[0].faults.max_restarts, -1, -1):
             try:
-                Cohort(jobs, signals, watch).run()
+                Cohort(jobs, signals, watch, opener).run()
                 break
             except WorkerLost as error:
                 if not restart:

@@ -6,12 +6,14 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
 from offbeat.core.environments import EnvFacts
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.logs import open_log
+from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, SettingError, TrainingError
@@ -29,9 +31,12 @@ from offbeat.training.fitted import check_log
 from offbeat.training.hooks import reporting
 from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data, session_of
 from offbeat.training.saving.checkpoints import CheckpointFolder
-from offbeat.training.saving.resuming import Trained
+from offbeat.training.saving.resuming import Origin, Trained
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.signals import SignalGuard
+from offbeat.training.suiting import suited_job
+from offbeat.training.surveying import traits_of
+from offbeat.workflows.grouping import by_setting
 from offbeat.workflows.plan import LOOSE_KEYS, Member, Plan, Stages
 from offbeat.workflows.scheduling import plan_slots, run_here, run_on_ray
 from offbeat.workflows.selection import SelectSettings, select
@@ -53,14 +58,17 @@ class Sweep:
     """Takes a job's settings, and also `sweep` and maybe `prepare`, `select` and `export`."""
 
     def __init__(self, **settings: Any) -> None:
-        self.plan = Plan.of(settings)
+        self._adopt(Plan.of(settings), settings)
+
+    def _adopt(self, plan: Plan, settings: dict[str, Any]) -> None:
+        self.plan = plan
         self._resume, self._ui = bool(settings.get("resume")), settings.get("ui")
         self._given = settings
         assert self._first.out is not None
         self.folder = SweepFolder(self._first.out.parent)
         self.folder.refuse_if_used(self._resume)
-        if self._resume and has_first_rules(self.folder.sweep_file):
-            self._given = with_overrides(settings, {"data.rules": 1})
+        if self._resume and (as_then := self._as_when_stored()):
+            self._given = with_overrides(settings, as_then)
             self.plan = Plan.of(self._given)
         self._signals, self._shown_at = SignalGuard(), time.monotonic()
         if export := self.plan.stages.export:
@@ -97,6 +105,20 @@ class Sweep:
                 result = self._record("finished")
             return result | self._select_and_export()
 
+    def _as_when_stored(self) -> dict[str, Any]:
+        """Members that have yet to start are read and trained as those of their day were."""
+        if not self.folder.is_sweep:
+            return {}
+        earlier: dict[str, Any] = {} if "suited" in self.folder.settings() else {"suited": {}}
+        return earlier | ({"data.rules": 1} if has_first_rules(self.folder.sweep_file) else {})
+
+    def _open_data(self, job: Job) -> OfflineData:
+        return open_data(job)
+
+    def _announce(self, data: OfflineData) -> None:
+        announce(data)
+        announce_engine(self._uses_ray)
+
     @property
     def _first(self) -> Job:
         return self.plan.members[0].job
@@ -114,19 +136,29 @@ class Sweep:
             raise InputError(f"Cannot resume {folder.path}: the settings under sweep have changed.")
         if store := self.plan.stages.prepare:
             self._prepare(store)
+        data = self._open_data(self._first)
+        self._suit_members(data)
         if folder.is_sweep:
             self._check_members()
-        data = open_data(self._first)
         self._uses_ray = self._is_side_by_side
         for job in (cohort[0].job for cohort in self.plan.cohorts()):
             check_log(job, data)
             size = data.accounting.transitions * data.row_bytes(make_prelearner(job, data, None))
             self._uses_ray |= Placement(job.data_engine, job.memory_budget).streams_on_ray(size)
-        announce(data)
-        announce_engine(self._uses_ray)
+        self._announce(data)
         folder.begin(dump_yaml(stored))
         folder.write_facts(reporting.gather_facts(data))
         self._record("running")
+
+    def _suit_members(self, data: OfflineData) -> None:
+        """Before they are put in cohorts, which share the discount and the rewards' scale."""
+        traits = cache(partial(traits_of, data))
+        origin = cache(lambda path: Origin(path).policy)
+        for at, member in enumerate(self.plan.members):
+            job, before = member.job, self._trained(member) if self.folder.is_sweep else None
+            start = origin(job.init_from) if job.init_from and not before else None
+            job = suited_job(job, traits, data.spec, before.settings if before else None, start)
+            self.plan.members[at] = replace(member, job=job)
 
     def _check_members(self) -> None:
         """Each member, finished or not, has to be able to resume as a single run would."""
@@ -137,7 +169,7 @@ class Sweep:
         if gone := [each.path for each in self.folder.members() if each.path.name not in names]:
             raise InputError(f"Cannot resume {gone[0]}: these settings make no such member.")
         for cohort in self.plan.cohorts():
-            data = open_data(cohort[0].job)
+            data = self._open_data(cohort[0].job)
             for member in cohort:
                 if not (before := self._trained(member)):
                     continue
@@ -167,7 +199,7 @@ class Sweep:
         staged = (*Stages.model_fields, *LOOSE_KEYS)
         given = {key: value for key, value in self._given.items() if key not in staged}
         stages = self.plan.stages.model_dump(mode="json", exclude_none=True)
-        return without_secrets(given | stages) | own
+        return {"suited": None} | without_secrets(given | stages) | own
 
     def _prepare(self, store: str) -> None:
         job = self._first
@@ -241,8 +273,10 @@ class Sweep:
             "status": status,
             "out": str(folder.path),
             "mlflow_run_id": folder.link().run_id,
-            "members": self._statuses(),
+            "members": (members := self._statuses()),
         }
+        if groups := by_setting(members, folder.evaluation()):
+            result["groups"] = groups
         with reporting.never_fatal("The sweep's record cannot be written"):
             folder.write_json(folder.members_file, result)
             write_report(folder)
@@ -257,6 +291,7 @@ class Sweep:
         outcome = select(
             self.folder.path, logs_of(job), env=job.env, backend=job.backend, **options
         )
+        recorded = self._record("finished")  # with the members' scores
         is_refused = stages.select.require_better and not outcome["accepted"]
         exported = None
         if stages.export and not is_refused:
@@ -264,4 +299,8 @@ class Sweep:
             own.unlink(missing_ok=True)  # from before a resume
             exported = stages.export.out or own
             export_policy(load_policy(outcome["policy"]), stages.export.format, exported)
-        return {"selection": outcome, "refused": is_refused, "exported": exported and str(exported)}
+        return recorded | {
+            "selection": outcome,
+            "refused": is_refused,
+            "exported": exported and str(exported),
+        }

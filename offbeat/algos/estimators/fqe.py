@@ -28,6 +28,7 @@ class FQE(Algorithm):
     hidden: tuple[int, ...] = setting((128, 64), low=1)
     lr: float = setting(2e-3)
     tau: float = setting(0.2, high=1)  # values have to travel back over the whole horizon
+    plan_size: int = setting(0)  # numbers after the clock's, of what the policy has planned
 
     def columns(self) -> tuple[str, ...]:
         now = ("obs", "action", "clock", "reward", "discount", "fold")
@@ -62,7 +63,7 @@ class TimedCritics(nn.Module):
         space, self.coder = spec.actions, _coder(spec.actions)
         self.choices = [choice.size for choice in choices_of(space)]
         size = sum(self.choices) or space.size if self.coder is None else self.coder.size
-        inputs = self.features.size + size + CLOCK_SIZE
+        inputs = self.features.size + size + CLOCK_SIZE + getattr(algorithm, "plan_size", 0)
         *earlier, last = algorithm.hidden
         self.body, self.head = MLP(inputs, earlier, last, FOLDS), MLP(last, (), 1, FOLDS)
 

@@ -1,6 +1,7 @@
 """Action distributions, without torch's argument checks, which wait for the device."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from offbeat._moved import formerly_here
+from offbeat.algos.nets.observation import Observation
 
 LOG_STD_RANGE = (-5.0, 2.0)
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -93,6 +95,17 @@ class PartlyCertain(Gaussian):
     def log_prob(self, action: Tensor) -> Tensor:
         deviations = (action - self.mean) * (-self.log_std).exp()
         return (-(0.5 * deviations.square() + self.log_std + _LOG_SQRT_2PI) * self.vary).sum(-1)
+
+
+def distribution_of(
+    output: Tensor, choices: Sequence[int], log_std: Tensor | None, obs: Observation
+) -> Distribution:
+    """From an actor's last layer: the logits of each of the `choices`, or else a mean."""
+    if log_std is not None:
+        return Gaussian(output.tanh(), log_std.clamp(*LOG_STD_RANGE))
+    if len(choices) == 1:
+        return Categorical(obs.allowed(output))
+    return MultiCategorical(tuple(map(Categorical, output.split(list(choices), -1))))
 
 
 def normal_log_prob(deviations: Tensor, log_std: Tensor) -> Tensor:

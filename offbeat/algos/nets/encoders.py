@@ -62,3 +62,19 @@ class Features(Encoder):
         frames = self.space.split_images(obs.pixels.unflatten(-1, (self.space.history, -1)))
         seen = [network(each) for network, each in zip(self.images, frames, strict=True)]
         return torch.cat([numbers, *seen] if self.has_numbers else seen, -1)
+
+
+class Waves(Features):
+    """Each feature with its sines and cosines, from which sharp edges are sooner learned."""
+
+    frequencies: Tensor
+
+    def __init__(self, space: ObservationSpace) -> None:
+        super().__init__(space)
+        self.register_buffer("frequencies", torch.tensor([2.0, 4.0, 8.0]), persistent=False)
+        self.size *= 1 + 2 * len(self.frequencies)
+
+    def forward(self, obs: Observation) -> Tensor:
+        plain = super().forward(obs)
+        angles = (plain.unsqueeze(-1) * self.frequencies).flatten(-2)
+        return torch.cat([plain, 0.5 * angles.sin(), 0.5 * angles.cos()], -1)

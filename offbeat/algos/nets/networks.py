@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from offbeat._moved import formerly_here
 from offbeat.algos.nets.candidates import Scorer, offered, picked
 from offbeat.algos.nets.distributions import LOG_STD_RANGE as LOG_STD_RANGE
-from offbeat.algos.nets.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from offbeat.algos.nets.distributions import Distribution, distribution_of
 from offbeat.algos.nets.encoders import Encoder, Features
 from offbeat.algos.nets.heads import actor_head
 from offbeat.algos.nets.layers import MLP
@@ -18,7 +18,7 @@ from offbeat.algos.nets.observation import Observation
 from offbeat.core.spaces import CandidateSet, Mixed, choices_of
 from offbeat.core.spec import DataSpec
 
-__getattr__ = formerly_here("offbeat.algos.nets.actors")
+__getattr__ = formerly_here("offbeat.algos.nets.actors", "offbeat.algos.nets.distributions")
 
 
 class Architecture(Protocol):
@@ -54,12 +54,7 @@ class Actor(nn.Module):
     def forward(self, obs: Observation) -> Distribution:
         if self.head is not None:
             return self.head(self.features(obs), obs)
-        output = self.body(self.features(obs))
-        if self.log_std is not None:
-            return Gaussian(output.tanh(), self.log_std.clamp(*LOG_STD_RANGE))
-        if len(self.choices) == 1:
-            return Categorical(obs.allowed(output))
-        return MultiCategorical(tuple(map(Categorical, output.split(self.choices, -1))))
+        return distribution_of(self.body(self.features(obs)), self.choices, self.log_std, obs)
 
 
 class Value(nn.Module):

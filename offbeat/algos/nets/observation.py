@@ -1,7 +1,7 @@
 """A batch of observations, as networks take it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,6 +19,11 @@ class Observation(NamedTuple):
     def allowed(self, scores: Tensor) -> Tensor:
         """A score for each action, with minus infinity for the forbidden ones."""
         return scores if self.mask is None else scores.masked_fill(~self.mask, -math.inf)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Observation":
+        """With each part changed alike, such as cut down to some rows."""
+        pixels, mask = (None if part is None else change(part) for part in self[1:])
+        return Observation(change(self.numbers), pixels, mask)
 
 
 class Offer(Observation):

@@ -113,7 +113,8 @@ def link_blocks(
     """
     linked = list(blocks)
     open_ended = [index for index, block in enumerate(blocks) if block.goes_on]
-    reaches = {"n_step": prelearner.steps_ahead, "history": prelearner.spec.observations.history}
+    ahead = "n_step" if prelearner.spec.chunk == 1 else "Twice the chunk"
+    reaches = {ahead: prelearner.steps_ahead, "history": prelearner.spec.observations.history}
     for name, steps in reaches.items():
         if open_ended and steps > OVERLAP:
             raise InputError(f"{name} can be at most {OVERLAP} for episodes as long as this log's.")

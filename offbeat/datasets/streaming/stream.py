@@ -95,6 +95,13 @@ class Stream:
             buffer.append({name: values[picked] for name, values in columns.items()})
         return buffer.columns()
 
+    def whole_log(self) -> Iterator[Columns]:
+        """Every rank's rows, a block at a time and in the stored order, read in this process."""
+        whole = [Slice(block, 0, block.transitions) for block in self.blocks]
+        for columns in map_items(partial(_prelearn, self.prelearner), whole, on_ray=False):
+            if len(columns["obs"]):
+                yield columns
+
     def order(self, pass_index: int, window: int, rows: int) -> np.ndarray:
         """Row indices for each batch of a window. Rows come round again to fill the last batch."""
         updates, span = self._updates(window), self._span(window)

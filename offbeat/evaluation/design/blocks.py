@@ -13,6 +13,7 @@ from offbeat.datasets.columns.keeping import KEPT
 from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.storage.store import read_shard, to_episodes
 from offbeat.datasets.streaming.blocks import Block
+from offbeat.datasets.streaming.split import Split
 from offbeat.errors import InputError, printable
 from offbeat.evaluation.design.offered import item_labels
 from offbeat.evaluation.design.rewards import Rewards
@@ -34,6 +35,7 @@ class KeyedBlock(Block):
     reward: str | None = None  # a kept column to take for the reward
     share: float = 1.0  # of the episodes, for a sample
     kept: tuple[str, ...] = ()  # the kept columns to load
+    also: tuple[Split, bool] | None = None  # a second split, and whether to take what it holds out
 
     def load(self) -> Episodes:
         table = read_shard(self.shard)
@@ -54,6 +56,8 @@ class KeyedBlock(Block):
             unit = to_numpy(table["group"])
         unit = unit[_firsts(episodes.starts | (step == 0))]
         wanted = self.split.held_out(table) == self.held_out
+        if self.also:
+            wanted &= self.also[0].held_out(table) == self.also[1]
         if self.half is not None:
             wanted &= draw(unit) // FOLDS % 2 == self.half
         if self.share < 1:

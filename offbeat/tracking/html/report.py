@@ -38,6 +38,7 @@ def write_report(files: RunFiles) -> None:
         algorithms={name: own.result().get("algorithm", "") for name, own in members.items()},
         curves=list(filter(None, curves)),
         facts=facts,
+        choice=files.choice(),
         settings=flattened(files.settings()),
     )
     write_whole(files.report_file, page)
@@ -74,7 +75,7 @@ def _template() -> jinja2.Template:
         number=number, plain=wording.plain, counted=wording.count, algorithm=wording.algorithm
     )
     pages.filters.update(percent=percent, label=label, breakable=_breakable, typeset=_typeset)
-    pages.globals.update(charts=charts, scale_of=_scale)
+    pages.globals.update(charts=charts, scale_of=_scale, span_of=Span.of)
     return pages.get_template("report.html.j2")
 
 

@@ -166,7 +166,8 @@ class Sink:
         settings = files.sweep_file if files.is_sweep else files.job_file
         others = files.result_file, files.members_file, files.facts_file, files.evaluation_file
         for file in filter(
-            Path.exists, (settings, files.report_file, files.explanation_file, *others)
+            Path.exists,
+            (settings, files.report_file, files.explanation_file, files.choice_file, *others),
         ):
             client.log_artifact(self._id, str(file))
         if status == "FINISHED" and files.policy.is_dir():

@@ -1,7 +1,8 @@
 """Everything that defines a training job."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 from pydantic.types import ByteSize, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from offbeat.algos.auto import Auto
 from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.core.settings import Settings
@@ -102,6 +104,9 @@ class PreLearnerSettings(Settings):
     scale_rewards: bool = True
     n_step: PositiveInt | None = None  # by default the algorithm's
     history: PositiveInt = 1
+    chunk: PositiveInt = 1  # actions that are chosen at once
+    reward_scale: PositiveFloat | None = None  # by default the rewards' root mean square
+    reward_shift: float = 0.0
     transforms: tuple[Buildable, ...] = ()  # they run first, on raw units
     subclass: Named = None
     module_spec: Named = None
@@ -152,6 +157,13 @@ class FaultSettings(Settings):
     deadline: PositiveFloat = 300.0  # seconds without progress
 
 
+@dataclass(frozen=True)
+class _AlgoKeys:
+    """The algorithm's settings that were given. An `Algorithm` or a preset gives them all."""
+
+    names: frozenset[str] | None = field(default=None, compare=False)
+
+
 class Job(Settings):
     """A job file's keys, the command line's flags and these arguments are the same settings."""
 
@@ -197,6 +209,35 @@ class Job(Settings):
     ui: Literal["mlflow", "tensorboard"] | None = None
     profile: bool = False
     callbacks: tuple[Buildable, ...] = ()
+    suited: dict[str, Any] | None = None  # the defaults that were taken from the log, once they are
+
+    _algo_keys: _AlgoKeys = pydantic.PrivateAttr(_AlgoKeys())
+
+    def with_algo(self, settings: Mapping[str, Any]) -> Self:
+        job = self.model_copy(update={"algo": from_settings(settings)})
+        job._algo_keys = _AlgoKeys(frozenset(settings))
+        return job
+
+    def gives(self, key: str) -> bool:
+        """Whether this dotted setting was set on purpose."""
+        group, _, name = key.partition(".")
+        if (names := self._algo_keys.names) is None:
+            return True
+        if group == "algo":
+            return name in names
+        return (
+            name in getattr(self, group).model_fields_set if name else key in self.model_fields_set
+        )
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _note_algo_keys(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        job = validate(values)
+        algo = values.get("algo") if isinstance(values, Mapping) else job.algo
+        if values is not job and (isinstance(algo, Auto) or not isinstance(algo, Algorithm)):
+            given = algo if isinstance(algo, Mapping) else {}
+            job._algo_keys = _AlgoKeys(None if given.get("preset") else frozenset(given))
+        return job
 
     @classmethod
     def from_yaml(

@@ -174,6 +174,7 @@ def summary(trainer: TrainerView, error: BaseException | None) -> dict[str, Any]
         "seconds": progress.seconds,
         "metrics": progress.last_result,
         **_as_text(engine),
+        **({"chosen_because": choice.reason} if (choice := trainer.folder.choice()) else {}),
     }
 
 
@@ -201,13 +202,17 @@ def gather_facts(data: OfflineData, lineage: Lineage | None = None) -> Facts:
 def compare_actions(engine: Engine) -> tuple[ActionShares, ...]:
     """The logged actions and the policy's, on a sample of the training rows."""
     policy, sample = engine.saved.policy, engine.streams[0].peek(_SAMPLE_ROWS)
-    if "action" not in sample or policy.algorithm.initial_state(policy.spec):
+    if "action" not in sample or policy.initial_state:
         return ()
     if "candidates" in sample:  # their positions mean nothing
         return ()
-    batch = with_observations(ToTensors(policy.algorithm, policy.spec, torch.device("cpu"))(sample))
-    chosen = decide(policy.algorithm, policy.spec, policy.networks, batch["obs"])[0].mode()
-    both = np.stack([each.numpy().reshape(len(each), -1) for each in (batch["action"], chosen)])
+    algorithm, wide = policy.algorithm, policy.spec.for_networks
+    batch = with_observations(ToTensors(algorithm, wide, torch.device("cpu"))(sample))
+    chosen = decide(algorithm, wide, policy.networks, batch["obs"])[0].mode()
+    firsts = (
+        each.reshape(len(each), policy.spec.chunk, -1)[:, 0] for each in (batch["action"], chosen)
+    )
+    both = np.stack(list(firsts))
     space, parts = policy.spec.actions, []
     if policy.scalers.action:
         both = policy.scalers.action.invert(both)

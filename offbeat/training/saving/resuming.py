@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat._moved import current_name
+from offbeat.algos.auto import Auto
 from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.core.scalers import Scalers
 from offbeat.core.settings import flattened
@@ -20,6 +21,7 @@ from offbeat.training.config.secrets import is_marker
 from offbeat.training.saving import checkpoints
 from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
 from offbeat.training.saving.run_folder import RunFolder
+from offbeat.training.suiting import with_settings
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +31,31 @@ _FIXED = (
     "algo.hidden",
     "algo.encoder",
     "algo.top_fraction",
+    *("algo.relative_advantage", "algo.draws", "algo.context", "algo.width"),
+    *("algo.states", "algo.min_count", "algo.caution"),
     "holdout",
     "split_seed",
     "data.normalized_actions",
     "prelearner.",
 )
+_CHOSEN = (
+    "updates",
+    *(
+        f"prelearner.{name}"
+        for name in ("chunk", "history", "n_step", "reward_scale", "reward_shift")
+    ),
+)
 _ORDER = ("batch_size", "learners", "window_rows", "data_seed")
 _NOTED = ("algo.", "seed", "precision", "kernels", "compile", *_ORDER)
 # What a checkpoint that lacks one of these settings was trained with.
-_IF_ABSENT: dict[str, Any] = {"kernels": False, "algo.actor_schedule": "constant"}
+_IF_ABSENT: dict[str, Any] = {
+    "kernels": False,
+    "algo.actor_schedule": "constant",
+    "algo.relative_advantage": False,
+    "prelearner.chunk": 1,
+    "prelearner.reward_scale": None,
+    "prelearner.reward_shift": 0.0,
+}
 _DROPPED_BY_0_1 = re.compile(r"(?i)(key|secret|token|passw(or)?d|credential)s?($|[^a-z])")
 
 
@@ -46,6 +64,21 @@ def refuse_anothers(checkpoint: Checkpoint, folder: RunFolder, where: str) -> No
     owner = Path(checkpoint.state.job["out"])
     if owner.exists() and not owner.samefile(folder.path):
         raise InputError(f"{where}: it holds the checkpoints of another run, {owner}.")
+
+
+def as_chosen_before(job: Job, folder: RunFolder) -> Job:
+    """A job that names no algorithm resumes with its run's, and with what was chosen beside it."""
+    assert isinstance(job.algo, Auto)
+    stored = folder.settings() if folder.job_file.is_file() else {}
+    if not stored and job.checkpoint.folder:
+        last = CheckpointFolder(Place.parse(job.checkpoint.folder)).newest()
+        stored = last.state.job if last else {}
+    if not isinstance(algo := stored.get("algo"), dict) or algo.get("name") == Auto.name:
+        return job
+    before = flattened(stored)
+    chosen = {key: before[key] for key in _CHOSEN if key in before and not job.gives(key)}
+    job = with_settings(job.with_algo(algo | job.algo.shared), chosen)
+    return job.model_copy(update={"suited": stored.get("suited") or {}})
 
 
 def resumed_state(

@@ -1,0 +1,28 @@
+"""What a log is like, as far as that bears on how to learn from it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Of the training rows. All but the first two come from a sample of them."""
+
+    rows: int
+    length: float  # of an episode, on average
+    numbers: int  # in an observation
+    terminates: bool  # whether any episode of the log does
+    reward_mean: float
+    reward_spread: float
+    eventful_share: float  # of the rows: those that terminate, or whose reward is not the usual one
+    wait: float  # steps to the next such row, on average
+    jitter: float  # of continuous actions from one step to the next, as a share of their range
+    repeated_share: float  # of the rows: those whose very observation is seen many times
+
+    @property
+    def is_one_step(self) -> bool:
+        return self.length <= 1
+
+    @property
+    def is_far_sighted(self) -> bool:
+        """Whether rewards come later than the usual discount of 0.99 looks ahead."""
+        return self.wait > 100

@@ -1,0 +1,131 @@
+"""Which algorithms are worth trying on a log, the most cautious first.
+
+A policy is the more cautious, the less it relies on values of actions that the log has not tried.
+Fitted Q evaluation flatters those that stray far from the log, so none such is entered.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from offbeat.algos import ONE_STEP
+from offbeat.algos.auto import Auto
+from offbeat.core.spec import DataSpec
+from offbeat.core.traits import Traits
+from offbeat.training.config.job import Job
+from offbeat.workflows.auto.habits import Habits
+
+_DEEP, _WIDE = (128, 128, 128), (256, 256)
+_BRISK = {"tau": 0.02, "critic_lr": 1e-3}  # values have few updates in which to settle
+_MOSTLY = 0.5  # of the rows
+_SOME_VARIETY, _MUCH_VARIETY, _MANY_MODED = 0.01, 0.1, 0.15
+_PERSISTENT, _VERY_PERSISTENT = 0.5, 0.8
+_CHUNKS_AN_EPISODE = 5  # at the least
+
+
+@dataclass(frozen=True)
+class Entry:
+    algo: dict[str, Any]
+    why: str
+    passes: int  # through a network, in one update: one forwards and two backwards
+    chunk: int = 1
+    unless_suited: dict[str, Any] = field(default_factory=dict)  # more of the algorithm's settings
+
+
+def portfolio(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None) -> list[Entry]:
+    if not learns_from_rewards(job, spec, traits):
+        return [_clone(job, traits, habits)]
+    if _can_be_fitted(job, spec, traits):
+        why = "Each decision stands alone, so it models the reward, by cross-validation."
+        return [Entry({"name": "regression"}, why, passes=0)]
+    return list(_sequential(job, spec, traits, habits))
+
+
+def learns_from_rewards(job: Job, spec: DataSpec, traits: Traits) -> bool:
+    """Rewards that never vary still teach something if episodes can end."""
+    settings = job.prelearner
+    if settings.module_use == "reward" or (spec.has_rewards and settings.transforms):
+        return True
+    can_end = traits.terminates and not traits.is_one_step and traits.reward_mean
+    return spec.has_rewards and bool(traits.reward_spread or can_end)
+
+
+def _can_be_fitted(job: Job, spec: DataSpec, traits: Traits) -> bool:
+    is_table = not spec.observations.images or job.prelearner.module_use == "embed"
+    needs_updates = job.learners or job.gpus_per_learner or job.profile or job.algo.encoder
+    is_plain = (
+        is_table and not needs_updates and job.prelearner.history == job.prelearner.chunk == 1
+    )
+    return traits.is_one_step and is_plain and spec.actions.kind in ONE_STEP["regression"].handles
+
+
+def _sequential(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None) -> Iterator[Entry]:
+    kind, is_chunked = spec.actions.kind, job.prelearner.chunk > 1
+    if kind == "discrete" and traits.repeated_share > _MOSTLY and not is_chunked:
+        why = "Observations repeat, so it counts them, and clones the log where counts are low."
+        yield Entry({"name": "spibb", "hidden": _DEEP[:2], "lr": 3e-3}, why, passes=12)
+    else:
+        yield (clone := _clone(job, traits, habits))
+        if clone.chunk > 1:
+            yield _plain_clone("It reacts at every step, which a chunk does not.")
+    if kind in ("discrete", "candidates") and not is_chunked:
+        why = "It learns the values of the choices, and marks down those that were seldom made."
+        yield Entry({"name": "cql", "hidden": _DEEP}, why, 6, unless_suited=_BRISK)
+    if habits and (chunk := _chunk(job, traits, habits, _PERSISTENT)) > 1:
+        why = "It takes the best of several chunks like the log's, which carry values far."
+        algo = {"name": "ifql", "hidden": _DEEP, "draws": 16, "flow_steps": 5}
+        yield Entry(algo, why, 15, min(chunk, 5))
+    why = "It clones the log, and favours the actions that did better than others."
+    own = {"relative_advantage": True, "beta": 2.0, "value_lr": 1e-3, "actor_lr": 1e-3}
+    yield Entry({"name": "iql", "hidden": _DEEP}, why, 15, unless_suited=_BRISK | own)
+    if habits and habits.variety > _MUCH_VARIETY and not traits.is_far_sighted:
+        why = "The log tries varied actions, so it may follow the slope of their values."
+        yield Entry({"name": "rebrac", "hidden": _DEEP}, why, 19, unless_suited=_BRISK)
+
+
+def _clone(job: Job, traits: Traits, habits: Habits | None) -> Entry:
+    flow = {"name": "flowbc", "hidden": (256, 256, 256)}
+    if habits and (chunk := _chunk(job, traits, habits, _VERY_PERSISTENT)) > 1:
+        why = "The log keeps to a course that observations do not show, so it clones whole chunks."
+        return Entry(flow, why, 3, chunk)
+    if habits and habits.variety > _SOME_VARIETY and habits.many_moded > _MANY_MODED:
+        return Entry(
+            flow, "The log acts in several ways, which a flow clones without averaging.", 3
+        )
+    return _plain_clone("It clones the log, without its noise.")
+
+
+def _plain_clone(why: str) -> Entry:
+    return Entry({"name": "bc", "hidden": _WIDE}, why, passes=3)
+
+
+def _chunk(job: Job, traits: Traits, habits: Habits, least: float) -> int:
+    """About as many steps as a departure from the usual action lasts."""
+    assert isinstance(job.algo, Auto)
+    if not job.algo.chunks or job.prelearner.n_step or job.prelearner.chunk > 1:
+        return 1
+    if habits.variety < _SOME_VARIETY or habits.persistence < least:
+        return 1
+    steps = 8 if habits.persistence > _VERY_PERSISTENT else 5
+    return max(min(steps, int(traits.length / _CHUNKS_AN_EPISODE)), 1)
+
+
+def in_words(spec: DataSpec, traits: Traits, habits: Habits | None) -> list[str]:
+    """What the rules went by."""
+    shape = "single decisions" if traits.is_one_step else f"episodes of {traits.length:,.0f} steps"
+    said = [f"The log has {traits.rows:,} training rows, in {shape}. Actions are {spec.actions}."]
+    if not spec.has_rewards:
+        said.append("It has no rewards. If a column holds them, pass --column reward=NAME.")
+    elif traits.is_far_sighted:
+        said.append(f"Rewards are sparse: the next is {traits.wait:,.0f} steps away on average.")
+    if traits.repeated_share > _MOSTLY:
+        said.append(
+            f"{traits.repeated_share:.0%} of the rows have an observation that recurs often."
+        )
+    if habits:
+        said.append(
+            f"Observations leave {habits.variety:.0%} of the actions' variance unexplained. "
+            f"That part correlates by {habits.persistence:.2f} from step to step, and has several "
+            f"modes in {habits.many_moded:.0%} of the rows."
+        )
+    return said
