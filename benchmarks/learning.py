@@ -3,7 +3,7 @@
     python -m benchmarks.learning [TASK[/ALGO]]... [--jobs N] [--no-peer]
 
 A score is the final policy's mean return in 30 episodes, which start from the same seeds for both.
-Settings are offbeat's defaults, with 2x256 networks throughout. Each run takes one core, and all
+Settings are offbeat's defaults, with 2x256 networks but for auto. A run takes one core, and all
 take some hours. Finished runs are kept in benchmarks/.work/learning, so a stopped table carries on;
 empty that folder after changing an algorithm's code. Hopper needs `pip install '.[benchmarks]'`.
 """
@@ -14,6 +14,8 @@ import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import click
 
@@ -21,9 +23,15 @@ from benchmarks.peers import run_peer
 from benchmarks.support.jobs import offbeat, scratch
 from benchmarks.support.reporting import WORK, Result, Target, benchmark_command, conclude, show
 from benchmarks.support.tasks import TASKS
-from offbeat.algos.registry import from_settings, to_settings
+from offbeat import Job
+from offbeat.algos.registry import to_settings
+from offbeat.training.inputs import open_data
+from offbeat.training.suiting import suited_job
+from offbeat.training.surveying import traits_of
 
 SEEDS, EPISODES, HIDDEN = 3, 30, [256, 256]
+MOST_OF_THE_WAY = 0.9  # from the log to the best named algorithm, for auto
+_KEPT = ("return_mean", "logged_return_mean", "algorithm", "wall_seconds")
 
 
 @dataclass(frozen=True)
@@ -47,13 +55,23 @@ ROWS = (
     Row("catch", "cql", 0.9, batch_size=64, peer_seeds=0),
     *(Row("hopper", algo, peer_seeds=1) for algo in ("bc", "iql", "td3bc")),
     Row("hopper", "rebrac"),  # here its score varies widely with the seed
+    *(Row(task, "bc", peer_seeds=0) for task in ("pendulum", "cartpole", "catch")),
+    *(Row(task, "auto", peer_seeds=0) for task in TASKS),
 )
+
+
+@cache
+def settings_of(row: Row) -> dict[str, Any]:
+    """With the defaults that offbeat suits to the log."""
+    job = Job(data=TASKS[row.task].log(), algo={"name": row.algo, "hidden": HIDDEN}, engine="local")
+    data = open_data(job)
+    return to_settings(suited_job(job, lambda: traits_of(data), data.spec).algo)
 
 
 def score(row: Row, library: str, seed: int) -> Result:
     task = TASKS[row.task]
     run = {
-        "algo": to_settings(from_settings({"name": row.algo, "hidden": HIDDEN})),
+        "algo": settings_of(row),
         "env": task.env,
         "episodes": EPISODES,
         "updates": task.updates,
@@ -68,19 +86,19 @@ def score(row: Row, library: str, seed: int) -> Result:
         if library == "d3rlpy":
             result = run_peer(library, run | {"data": task.log()})[0]
         else:
+            sizes = ("--updates", task.updates, "--batch-size", row.batch_size)
+            sizes += ("--set", f"algo.hidden={HIDDEN}")
             with scratch() as folder:
                 measured = offbeat(
                     folder,
                     *("train", task.log(), *task.flags, "--env", task.env, "--algo", row.algo),
-                    *("--updates", task.updates, "--batch-size", row.batch_size, "--seed", seed),
-                    *("--set", f"algo.hidden={HIDDEN}", "--set", f"evaluation.episodes={EPISODES}"),
+                    *(() if row.algo == "auto" else sizes),
+                    *("--seed", seed, "--set", f"evaluation.episodes={EPISODES}"),
                     *("--set", "mlflow.enabled=false", "--out", folder / "run"),
                 )
-            result = json.loads(measured.output)
+            result = json.loads(measured.output) | {"wall_seconds": measured.seconds}
         file.parent.mkdir(exist_ok=True)
-        file.write_text(
-            json.dumps({k: result.get(k) for k in ("return_mean", "logged_return_mean")})
-        )
+        file.write_text(json.dumps({k: result.get(k) for k in _KEPT}))
     return {"row": str(row), "library": library, "seed": seed, **json.loads(file.read_text())}
 
 
@@ -110,6 +128,14 @@ def judge(rows: list[Row], runs: list[Result]) -> tuple[list[Result], list[Targe
             targets.append(Target(f"{row} against its log", median, low=logged))
         if theirs:
             targets.append(Target(f"{row} against d3rlpy's worst seed", median, low=min(theirs)))
+    for line in (each for each in lines if each["row"].endswith("/auto")):
+        task, own = line["row"].partition("/")[0], medians.pop(line["row"])
+        named = {name: value for name, value in medians.items() if name.startswith(f"{task}/")}
+        if named:
+            wanted = line["logged"] + MOST_OF_THE_WAY * (max(named.values()) - line["logged"])
+            targets.append(Target(f"{task}/auto against the best named", own, low=wanted))
+        if f"{task}/bc" in named:
+            targets.append(Target(f"{task}/auto against cloning", own, low=named[f"{task}/bc"]))
     hopper = {name: value for name, value in medians.items() if name.startswith("hopper/")}
     if (cloned := hopper.pop("hopper/bc", None)) is not None and hopper:
         targets.append(Target("the best on hopper against bc", max(hopper.values()), low=cloned))

@@ -21,7 +21,12 @@ def load(path, n_step, gamma):
         return d3rlpy.dataset.create_infinite_replay_buffer(episodes, transition_picker=picker)
     arrays = np.load(path)
     names = ("observations", "actions", "rewards", "terminals", "timeouts")
-    return d3rlpy.dataset.MDPDataset(*(arrays[name] for name in names), transition_picker=picker)
+    kind = "DISCRETE" if arrays["actions"].dtype.kind == "i" else "CONTINUOUS"
+    return d3rlpy.dataset.MDPDataset(
+        *(arrays[name] for name in names),
+        transition_picker=picker,
+        action_space=d3rlpy.ActionSpace[kind],
+    )
 
 
 def configure(ours, updates, is_discrete):
@@ -78,13 +83,16 @@ def configure(ours, updates, is_discrete):
     return kind, settings | {theirs: ours[own] for own, theirs in names.items()}
 
 
-def scalers(dataset, env):
+def scalers(dataset, env, reward_scale=None):
     rewards = np.concatenate([episode.rewards for episode in dataset.episodes])
+    size = float(np.mean(rewards**2) ** 0.5)
     found = {
         "observation_scaler": preprocessing.StandardObservationScaler(),
-        "reward_scaler": preprocessing.MultiplyRewardScaler(float(np.mean(rewards**2) ** -0.5)),
+        "reward_scaler": preprocessing.MultiplyRewardScaler(1 / (reward_scale or size)),
     }
-    if isinstance(space := env.action_space, gymnasium.spaces.Box):
+    if not env and dataset.dataset_info.action_space != d3rlpy.ActionSpace.DISCRETE:
+        found["action_scaler"] = preprocessing.MinMaxActionScaler()
+    elif env and isinstance(space := env.action_space, gymnasium.spaces.Box):
         found["action_scaler"] = preprocessing.MinMaxActionScaler(space.low, space.high)
     return found
 
@@ -101,13 +109,14 @@ def main(task):
     d3rlpy.seed(task["seed"])
     dataset = load(task["data"], task.get("n_step", 1), task["algo"]["gamma"])
     env = task.get("env") and gymnasium.make(task["env"])
+    learns = env or task.get("save")  # otherwise only its speed is measured
     is_discrete = dataset.dataset_info.action_space == d3rlpy.ActionSpace.DISCRETE
     updates, period = (
-        (task["updates"], 100) if env else (10**6, 5 if task["algo"]["name"] == "cql" else 50)
+        (task["updates"], 100) if learns else (10**6, 5 if task["algo"]["name"] == "cql" else 50)
     )
     kind, settings = configure(task["algo"], updates, is_discrete)
-    # Without an environment only speed is measured, and scaling each batch would slow it down.
-    settings |= scalers(dataset, env) if env else {}
+    # Scaling each batch would slow it down.
+    settings |= scalers(dataset, env, task.get("reward_scale")) if learns else {}
     algo = kind(batch_size=task["batch_size"], gamma=task["algo"]["gamma"], **settings).create(
         "cpu:0"
     )
@@ -119,10 +128,13 @@ def main(task):
         show_progress=False,
         save_interval=updates,
     )
-    if not env:
+    if not learns:
         return finish(report_rate(lambda: next(epochs) and period, task["seconds"], 2 * period))
     for _ in epochs:
         pass
+    if not env:
+        algo.save_policy(task["save"])
+        return finish({})
     returns = [episode_return(algo, env, seed) for seed in range(task["episodes"])]
     return finish({"return_mean": float(np.mean(returns))})
 

@@ -25,7 +25,7 @@ class Task:
     flags: tuple[object, ...] = ()
 
 
-def _kept(name: str, write: Callable[[Path], object]) -> Path:
+def kept_log(name: str, write: Callable[[Path], object]) -> Path:
     path = WORK / "logs" / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
@@ -81,15 +81,15 @@ def _record_unsteady(path: Path) -> None:
     recording.record(EnvFacts.read("CartPole-v1"), control, path, episodes=2000, seed=10**6)
 
 
-UNSTEADY_CARTPOLE = Task("CartPole-v1", 0, lambda: _kept("unsteady.parquet", _record_unsteady))
+UNSTEADY_CARTPOLE = Task("CartPole-v1", 0, lambda: kept_log("unsteady.parquet", _record_unsteady))
 TASKS = {
     "pendulum": Task("Pendulum-v1", 10_000, lambda: public_data() / "d3rlpy-v1/pendulum_v1.1.0.h5"),
     "cartpole": Task("CartPole-v1", 10_000, lambda: public_data() / "d3rlpy-v1/cartpole_v1.1.0.h5"),
-    "hopper": Task("Hopper-v5", 50_000, lambda: _kept("hopper.npz", _record_hopper)),
+    "hopper": Task("Hopper-v5", 50_000, lambda: kept_log("hopper.npz", _record_hopper)),
     "catch": Task(
         catch.ENV_ID,
         3000,
-        lambda: _kept("catch.parquet", _record_catch),
+        lambda: kept_log("catch.parquet", _record_catch),
         ("--set", "prelearner.history=2"),
     ),
 }

@@ -48,7 +48,7 @@ def to_settings(algorithm: Algorithm) -> dict[str, Any]:
 
 def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
     if (kind := spec.actions.kind) not in algorithm.handles:
-        others = listing(name for name, each in ALGORITHMS.items() if kind in each.handles)
+        others = listing((name for name, each in ALGORITHMS.items() if kind in each.handles), 99)
         raise InputError(
             f"{algorithm.name} takes {' or '.join(algorithm.handles)} actions, and these are "
             f"{spec.actions}. The algorithms that take them are {others}."
@@ -56,7 +56,7 @@ def check_handles(algorithm: Algorithm, spec: DataSpec) -> None:
             * (kind != "candidates" and algorithm.handles == ("continuous",))
         )
     if spec.chunk > 1 and not _takes_chunks(algorithm, wide := spec.for_networks):
-        others = listing(name for name, each in ALGORITHMS.items() if _takes_chunks(each(), wide))
+        others = listing((n for n, each in ALGORITHMS.items() if _takes_chunks(each(), wide)), 99)
         problem = f"{algorithm.name} cannot learn chunks of these actions. These can: {others}."
         raise SettingError(("prelearner", "chunk"), problem)
 

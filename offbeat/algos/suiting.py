@@ -7,6 +7,7 @@ their size in any case. These rules see to logs that depart from that in other w
 import math
 from typing import Any
 
+from offbeat.core.spec import DataSpec
 from offbeat.core.traits import Traits
 
 Suited = dict[str, Any]  # by a job's dotted keys
@@ -58,4 +59,12 @@ def for_td3(traits: Traits) -> tuple[Suited, float]:
     if not traits.is_far_sighted:
         return suited, 1
     suited["algo.tau"] = 0.1  # these targets move at every other update, and by a single step
-    return suited, 30 if traits.jitter > _WIDE_JITTER else 1
+    return suited, 60 if traits.jitter > _WIDE_JITTER else 1
+
+
+def for_penalised_td3(traits: Traits, spec: DataSpec, usual_penalty: float) -> Suited:
+    """The more dimensions an action has, the fewer of its directions the log has tried."""
+    suited, looser = for_td3(traits)
+    if (penalty := usual_penalty * spec.actions.size / looser) != usual_penalty:
+        suited["algo.actor_penalty"] = round(penalty, 6)
+    return suited | ({"algo.critic_penalty": 0.0} if looser > 1 else {})

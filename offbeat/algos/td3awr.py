@@ -30,7 +30,7 @@ from offbeat.algos.losses import (
 )
 from offbeat.algos.nets.actors import DeterministicActor
 from offbeat.algos.nets.networks import Critics, Value
-from offbeat.algos.suiting import Suited, for_td3
+from offbeat.algos.suiting import Suited, for_penalised_td3
 from offbeat.core.spec import DataSpec
 from offbeat.core.traits import Traits
 
@@ -54,12 +54,7 @@ class TD3AWR(Algorithm):
     critic_lr: float = setting(1e-3)
 
     def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
-        suited, looser = for_td3(traits)
-        penalties = {
-            "algo.actor_penalty": TD3AWR.actor_penalty / looser,
-            "algo.critic_penalty": 0.0,
-        }
-        return suited | (penalties if looser > 1 else {})
+        return for_penalised_td3(traits, spec, TD3AWR.actor_penalty)
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount", "next_action", "has_next_action")

@@ -16,7 +16,15 @@ from offbeat import InputError, TorchLearner, load_policy
 from offbeat.algos import ALGORITHMS
 from offbeat.algos.base import Adam
 from offbeat.algos.registry import from_settings, to_settings
-from tests.algos.toys import CASES, SHIPPED_CASES, SPECS, random_batches, raw_observations, small
+from tests.algos.toys import (
+    CASES,
+    FLOWS,
+    SHIPPED_CASES,
+    SPECS,
+    random_batches,
+    raw_observations,
+    small,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This policy was trained with action masks")
 
@@ -46,7 +54,8 @@ def test_a_phase_changes_just_the_networks_that_it_declares(name, space):
         }
         assert changed - set(algorithm.targets()) == set(phase.trains)
     declared = set(algorithm.targets()).union(*(phase.trains for phase in phases))
-    assert declared == set(trained.networks)
+    weighted = {name for name, weights in trained.update.weights.items() if len(weights)}
+    assert declared == weighted
 
 
 @pytest.mark.parametrize(("name", "space"), CASES)
@@ -92,12 +101,15 @@ def test_a_saved_policy_acts_as_the_trained_one(tmp_path, name, space):
     trained.update_from_iterator(random_batches(space, 2), 5)
     loaded = load_policy(tmp_path)
     np.testing.assert_array_equal(loaded.act(obs), actions)
-    np.testing.assert_array_equal(loaded.log_prob(obs, actions), policy.log_prob(obs, actions))
     assert np.ravel(loaded.act(obs[3])).tolist() == pytest.approx(
         np.ravel(actions[3]).tolist(), abs=1e-6
     )
     sampled = loaded.act(obs, deterministic=False, seed=0)
-    assert np.isfinite(loaded.log_prob(obs, sampled)).all()
+    np.testing.assert_array_equal(sampled, policy.act(obs, deterministic=False, seed=0))
+    assert loaded.has_density == (name not in FLOWS)
+    if loaded.has_density:
+        np.testing.assert_array_equal(loaded.log_prob(obs, actions), policy.log_prob(obs, actions))
+        assert np.isfinite(loaded.log_prob(obs, sampled)).all()
 
 
 @pytest.mark.parametrize("name", MASKED)
@@ -108,7 +120,7 @@ def test_a_forbidden_action_with_the_highest_value_is_never_chosen_or_bootstrapp
     batch |= {f"{at}mask": np.tile([True, True, False], (32, 1)) for at in ("", "next_", "final_")}
     plain, tempted = learner(name, "masked"), learner(name, "masked")
     for network in tempted.networks.values():
-        if network.body[-1].bias.shape[-1] == 3:
+        if hasattr(network, "body") and network.body[-1].bias.shape[-1] == 3:
             network.body[-1].bias[..., 2] += 1e4
     reports = [each.update_from_iterator([batch], 3) for each in (plain, tempted)]
     losses = [{key: v for key, v in report.items() if key.endswith("loss")} for report in reports]
@@ -126,15 +138,23 @@ def test_actions_on_their_bounds_and_a_saturated_actor_give_no_nan(name):
     trained.networks["actor"].body[-1].bias[:2] += torch.tensor([50.0, -50.0])
     report = trained.update_from_iterator([batch | {"action": np.sign(batch["action"])}], 4)
     assert np.isfinite(list(report.values())).all()
-    assert np.isfinite(trained.policy().log_prob(batch["obs"], np.sign(batch["action"]))).all()
+    policy = trained.policy()
+    assert (np.abs(policy.act(batch["obs"])) <= 1).all()
+    assert (
+        name in FLOWS or np.isfinite(policy.log_prob(batch["obs"], np.sign(batch["action"]))).all()
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "space", "others"),
     [
-        ("td3bc", "discrete", "bc, marwil, iql, cql, awac, bcq"),
-        ("bcq", "continuous", "bc, marwil, iql, cql, td3bc, awac, rebrac"),
-        ("cql", "multi-discrete", "bc, marwil, iql"),
+        ("td3bc", "discrete", "bc, marwil, iql, cql, awac, bcq, dt, spibb"),
+        (
+            "bcq",
+            "continuous",
+            "bc, marwil, iql, cql, td3bc, awac, rebrac, flowbc, ifql, fql, td3awr, dt",
+        ),
+        ("cql", "multi-discrete", "bc, marwil, iql, dt"),
     ],
 )
 def test_a_space_that_is_not_handled_names_those_that_can(name, space, others):

@@ -88,7 +88,7 @@ def test_a_constant_action_comes_back_and_a_constant_column_gives_no_nan(tmp_pat
     ).policy()
     assert policy.act(log["obs"]).tolist() == [70] * 100
     assert policy.act(log["obs"][0], deterministic=False) == 70
-    assert np.isfinite(policy.log_prob(log["obs"], log["action"])).all()
+    assert not policy.has_density or np.isfinite(policy.log_prob(log["obs"], log["action"])).all()
 
 
 @pytest.mark.parametrize(("name", "space"), PLAIN_CASES)
@@ -106,7 +106,7 @@ def test_only_cloning_repeats_a_common_mistake_whose_cost_comes_later(tmp_path, 
     faster = dict.fromkeys(("lr", "actor_lr", "critic_lr", "value_lr"), 3e-3) | {"tau": 0.1}
     quick = {key: value for key, value in faster.items() if hasattr(ALGORITHMS[name], key)}
     action = trained(ALGORITHMS[name](**SMALL, **quick), path, 500).policy().act([1, 0, 0])
-    assert (action > 22) == (name != "bc")
+    assert (action > 22) == (name not in ("bc", "flowbc"))
 
 
 def test_a_stream_discounted_otherwise_than_the_algorithm_is_refused(tmp_path):

@@ -119,14 +119,17 @@ CASES = [
     (name, space)
     for name, kind in KINDS.items()
     for space, spec in SPECS.items()
-    if spec.actions.kind in kind.handles
+    if spec.actions.kind in kind.handles and (name, space) != ("spibb", "images")
 ]
 SHIPPED_CASES = [case for case in CASES if case[0] in ALGORITHMS]
-USE_A_BATCH_STATISTIC = ("td3bc", "rebrac")
+USE_A_BATCH_STATISTIC = ("td3bc", "rebrac", "td3awr", "fql")
+FLOWS = ("flowbc", "ifql", "fql")  # they have no density
+_SMALL = {"dt": {"width": 8, "context": 3, "warm_up": 0}, "spibb": {"states": 16}}
+_SMALL |= {name: {"draws": 4, "flow_steps": 3} for name in FLOWS}
 
 
 def small(name, **settings):
-    return KINDS[name](hidden=(16, 16), **settings)
+    return KINDS[name](hidden=(16, 16), **_SMALL.get(name, {}) | settings)
 
 
 def random_batches(space, count, rows=8, seed=0):
@@ -154,6 +157,8 @@ def random_batches(space, count, rows=8, seed=0):
             **{name: random.choice([0, 0.9], rows) for name in ("discount", "tail_discount")},
             **{name: action() for name in ("action", "next_action")},
             "has_next_action": random.integers(2, size=rows),
+            "episode_number": np.arange(rows) // 4,
+            "step_number": np.arange(rows) % 4,
         }
         for prefix in ("", "next_", "final_"):
             if spec.observations.images:

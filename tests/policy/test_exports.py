@@ -15,12 +15,16 @@ from offbeat.core.frozen import FrozenModule
 from offbeat.core.spaces import MASK_KEY, field_offsets
 from offbeat.policy.export import as_rows, random_inputs
 from offbeat.policy.graph import PolicyGraph
-from tests.algos.toys import SHIPPED_CASES
+from tests.algos.toys import FLOWS, SHIPPED_CASES
 from tests.policy.policies import assert_same_actions, policy_of
 
-# test_decisions.py has the actions that are no plain array.
+# test_decisions.py has the actions that are no plain array, and test_chunks.py flows and states.
 EVERY_CASE = [
-    *(case for case in SHIPPED_CASES if case[1] not in ("candidates", "mixed")),
+    *(
+        case
+        for case in SHIPPED_CASES
+        if case[1] not in ("candidates", "mixed") and case[0] not in (*FLOWS, "dt")
+    ),
     ("iql", "words"),
     ("bc", "only an image"),
 ]

@@ -228,7 +228,7 @@ def test_what_takes_rows_alone_refuses_a_state(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_policy_with_noise_is_judged_on_a_log_and_one_with_a_state_is_not(tmp_path):
+def test_policies_with_noise_or_a_state_are_judged_on_a_log(tmp_path):
     random, policy = np.random.default_rng(0), policy_of(Flow, AMONG)
     obs, action = random.normal(size=(3000, 4)), random.integers(2, size=3000)
     reward = (action == policy.act(obs)).astype(float)
@@ -236,8 +236,9 @@ def test_a_policy_with_noise_is_judged_on_a_log_and_one_with_a_state_is_not(tmp_
     log = write_log(tmp_path / "log.parquet", **columns)
     policy.save(tmp_path / "flow")
     policy_of(Recurrent, AMONG).save(tmp_path / "recurrent")
-    with pytest.raises(InputError, match="carries a state"):
-        select(tmp_path / "recurrent", log, one_step=True)
+    agrees = np.mean(policy_of(Recurrent, AMONG).act(obs) == policy.act(obs))
+    carrying = select(tmp_path / "recurrent", log, one_step=True, fqe_updates=100)
+    assert carrying["value"]["value"] == pytest.approx(agrees, abs=0.05)
     outcome = select(tmp_path / "flow", log, one_step=True, fqe_updates=100)
     assert (outcome["verdict"], outcome["estimates"]["wis"]["value"]) == (
         "better",

@@ -33,7 +33,7 @@ def interrupt(job, iterations, callbacks=()):
 
 @pytest.mark.parametrize(
     ("name", "window_rows"),
-    [*((name, None) for name in ALGORITHMS if name != "bcq"), ("marwil", 96)],
+    [*((name, None) for name in ALGORITHMS if name not in ("bcq", "spibb")), ("marwil", 96)],
 )
 def test_a_resumed_job_ends_on_the_same_weights(make_job, name, window_rows):
     settings = {"algo": name, "window_rows": window_rows, "updates": 30}

@@ -85,7 +85,7 @@ def test_flags_override_the_file_and_keep_its_other_settings(tmp_path):
         ({"holdout": 1}, "Setting holdout: it should be less than 1"),
         ({"data.columns.rewrd": "r"}, "'rewrd' is not a column role. Did you mean 'reward'?"),
         ({"data": []}, "name the log to train on"),
-        ({"algo": {}}, "name an algorithm with --algo. Choose from: bc, marwil, iql, cql"),
+        ({"algo": {"beta": 3}}, "algo.beta: there is no such setting"),
         ({"resume": True}, "Setting resume: name the run's folder with --out."),
         ({"out": "s3://bucket/run"}, "Setting out: it must be a folder"),
         ({"precision": "tf32"}, "tf32 needs a GPU"),

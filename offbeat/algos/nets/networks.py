@@ -117,7 +117,7 @@ class Critics(nn.Module):
 
 def one_hot(action: Tensor, sizes: Sequence[int]) -> Tensor:
     """A column for each label of each choice. An unknown code lights none."""
-    parts = action.reshape(len(action), -1).split(1, -1)
+    parts = action.reshape(action.shape[0], -1).split(1, -1)
     codes = [torch.arange(size, device=action.device) for size in sizes]
     return torch.cat([part == each for part, each in zip(parts, codes, strict=True)], -1).float()
 

@@ -117,6 +117,7 @@ def _member(trial: Trial, job: Job, folder: RunFolder, updates: int) -> Member:
         "out": folder.trials.absolute() / trial.name,
         "updates": updates,
         "resume": True,
+        "data_seed": job.seed if job.data_seed is None else job.data_seed,
         "learners": 0,
         "stop": StopSettings(),
         "checkpoint": CheckpointSettings(keep=1),
