@@ -34,7 +34,7 @@ from offbeat.tracking.run_files import RunFiles
 
 KEPT, MOST_SECONDS, CURVE_POINTS = WORK / "hard", 1800, 5
 NARROW = "algo.hidden=[128,128,128]"
-FEW_DRAWS = ("algo.draws=16", "algo.flow_steps=5")
+LIGHT_IFQL = ("algo.critic_hidden=[128,128,128]", "algo.draws=12", "algo.flow_steps=5")
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Row:
 ROWS = (
     Row("pusht", "bc", 15_000, has_peer=True),
     Row("pusht", "flowbc", 15_000, ("prelearner.chunk=8",)),
-    Row("pusht", "dt", 5000),
+    Row("pusht", "dt", 10_000),
     Row("maze", "rebrac", 15_000, (NARROW,), has_peer=True),
     Row("maze", "td3bc", 15_000, (NARROW,)),
     Row("maze", "td3awr", 15_000, (NARROW,)),
     Row("maze", "iql", 15_000, (NARROW,)),
-    Row("cube", "iql", 20_000, (NARROW,), has_peer=True),
-    Row("cube", "ifql", 20_000, (NARROW, *FEW_DRAWS, "prelearner.chunk=5")),
-    Row("cube", "fql", 20_000, (NARROW, "algo.flow_steps=5", "prelearner.chunk=5")),
+    Row("cube", "iql", 10_000, (NARROW,), has_peer=True),
+    Row("cube", "ifql", 25_000, (*LIGHT_IFQL, "prelearner.chunk=8")),
+    Row("cube", "fql", 10_000, (NARROW, "algo.flow_steps=5", "prelearner.chunk=8")),
     *(Row(task, "cql", 5000, has_peer=True) for task in ("icu", "gumbel")),
     *(Row(task, "spibb", 2000) for task in ("icu", "gumbel")),
     *(Row(task, "auto") for task in TASKS),

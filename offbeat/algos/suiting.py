@@ -14,9 +14,8 @@ Suited = dict[str, Any]  # by a job's dotted keys
 
 WAVES = "offbeat.algos.nets.encoders:Waves"
 _SHORTEST, _LONGEST = 100, 1000  # steps that the discount looks ahead
-_WANDERING = 10  # times as long as a good policy takes to reach a reward, at a guess
+_WANDERING = 20  # times as long as a good policy takes to reach a reward, at a guess
 _FEW_NUMBERS, _MANY_ROWS = 8, 100_000
-_WIDE_JITTER = 0.15  # of the actions' range
 
 
 def for_rewards(traits: Traits) -> Suited:
@@ -37,7 +36,9 @@ def for_values(traits: Traits, *, spans_steps: bool = False) -> Suited:
     suited = for_rewards(traits)
     if not traits.is_far_sighted:
         return suited
-    ahead = min(max(traits.wait / _WANDERING, _SHORTEST), _LONGEST)
+    # An episode that ends in its reward went there on purpose. Other logs come upon it by chance.
+    steps = traits.wait if traits.ending_share > 0.5 else traits.wait / _WANDERING
+    ahead = min(max(steps, _SHORTEST), _LONGEST)
     size = math.hypot(traits.reward_spread, traits.reward_mean * (not suited))
     suited |= {"algo.gamma": round(1 - 1 / ahead, 4), "algo.tau": 0.03}
     suited["prelearner.reward_scale"] = (size or 1) * ahead / 10
@@ -59,7 +60,7 @@ def for_td3(traits: Traits) -> tuple[Suited, float]:
     if not traits.is_far_sighted:
         return suited, 1
     suited["algo.tau"] = 0.1  # these targets move at every other update, and by a single step
-    return suited, 60 if traits.jitter > _WIDE_JITTER else 1
+    return suited, 60 if traits.is_jittery else 1
 
 
 def for_penalised_td3(traits: Traits, spec: DataSpec, usual_penalty: float) -> Suited:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Traits:
-    """Of the training rows. All but the first two come from a sample of them."""
+    """Of the training rows. Of a large log, the last four come from a sample."""
 
     rows: int
     length: float  # of an episode, on average
     numbers: int  # in an observation
     terminates: bool  # whether any episode of the log does
+    ending_share: float  # of the episodes: those whose last row terminates
     reward_mean: float
     reward_spread: float
     eventful_share: float  # of the rows: those that terminate, or whose reward is not the usual one
@@ -21,6 +22,11 @@ class Traits:
     @property
     def is_one_step(self) -> bool:
         return self.length <= 1
+
+    @property
+    def is_jittery(self) -> bool:
+        """Whether very different actions follow one another, so that the log has tried most."""
+        return self.jitter > 0.15
 
     @property
     def is_far_sighted(self) -> bool:

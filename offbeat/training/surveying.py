@@ -41,6 +41,7 @@ def traits_of(data: OfflineData) -> Traits:
         length=accounting.transitions / accounting.episodes,
         numbers=spec.observations.size + spec.observations.pixels,
         terminates=bool(accounting.terminated_episodes),
+        ending_share=accounting.terminated_episodes / accounting.episodes,
         reward_mean=moments.mean[0] if moments.count else 0.0,
         reward_spread=float(moments.std[0]) if moments.count else 0.0,
         eventful_share=float(is_eventful.mean()),

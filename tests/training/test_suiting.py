@@ -14,8 +14,8 @@ from tests.training.test_checkpoints import interrupt
 
 @pytest.fixture
 def sparse(tmp_path):
-    """One long episode, with a reward at every 4,001st step."""
-    columns = random_log([12_003]) | {"reward": 1.0 * (np.arange(12_003) % 4001 == 4000)}
+    """One long episode, with a reward at every 8,001st step."""
+    columns = random_log([24_003]) | {"reward": 1.0 * (np.arange(24_003) % 8001 == 8000)}
     return str(write_log(tmp_path / "sparse.parquet", **columns))
 
 
@@ -25,8 +25,8 @@ def stored(job):
 
 def test_the_traits_of_a_sparse_log(sparse):
     traits = traits_of(OfflineData(sparse))
-    assert (traits.wait, traits.length, traits.terminates) == (2000, 12_003, False)
-    assert traits.eventful_share == 3 / 12_003
+    assert (traits.wait, traits.length, traits.terminates) == (4000, 24_003, False)
+    assert traits.eventful_share == 3 / 24_003
     assert traits.jitter == pytest.approx(12**-0.5, abs=0.005)  # the deviation of a uniform share
 
 

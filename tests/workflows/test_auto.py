@@ -26,6 +26,7 @@ USUAL = Traits(
     length=200,
     numbers=4,
     terminates=False,
+    ending_share=0,
     reward_mean=0,
     reward_spread=1,
     eventful_share=1,
@@ -47,8 +48,8 @@ def entered(space, habits=None, job=None, has_rewards=True, **traits):
     [
         ("bc iql rebrac", {"space": "continuous", "habits": NOISY}),
         ("bc iql", {"space": "continuous", "habits": STEADY}),
-        ("flowbc iql rebrac", {"space": "continuous", "habits": Habits(0.4, 0.1, 0.5)}),
-        ("flowbc*8 bc ifql*5 iql", {"space": "continuous", "habits": PURPOSEFUL}),
+        ("flowbc bc iql rebrac", {"space": "continuous", "habits": Habits(0.4, 0.1, 0.5)}),
+        ("flowbc*8 bc ifql*8 iql", {"space": "continuous", "habits": PURPOSEFUL}),
         ("flowbc*2 bc ifql*2 iql", {"space": "continuous", "habits": PURPOSEFUL, "length": 12}),
         (
             "bc iql",

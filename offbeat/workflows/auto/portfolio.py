@@ -16,11 +16,12 @@ from offbeat.training.config.job import Job
 from offbeat.workflows.auto.habits import Habits
 
 _DEEP, _WIDE = (128, 128, 128), (256, 256)
+_FLOW: dict[str, Any] = {"name": "flowbc", "hidden": (256, 256, 256)}
 _BRISK = {"tau": 0.02, "critic_lr": 1e-3}  # values have few updates in which to settle
 _MOSTLY = 0.5  # of the rows
 _SOME_VARIETY, _MUCH_VARIETY, _MANY_MODED = 0.01, 0.1, 0.15
 _PERSISTENT, _VERY_PERSISTENT = 0.5, 0.8
-_CHUNKS_AN_EPISODE = 5  # at the least
+_CHUNK, _CHUNKS_AN_EPISODE = 8, 5  # at the most, and at the least
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,22 @@ def _sequential(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None)
         yield Entry({"name": "spibb", "hidden": _DEEP[:2], "lr": 3e-3}, why, passes=12)
     else:
         yield (clone := _clone(job, traits, habits))
-        if clone.chunk > 1:
-            yield _plain_clone("It reacts at every step, which a chunk does not.")
+        if clone.algo["name"] != "bc":
+            yield _plain_clone("It clones the mean action, and reacts at every step.")
     if kind in ("discrete", "candidates") and not is_chunked:
         why = "It learns the values of the choices, and marks down those that were seldom made."
         yield Entry({"name": "cql", "hidden": _DEEP}, why, 6, unless_suited=_BRISK)
-    if habits and (chunk := _chunk(job, traits, habits, _PERSISTENT)) > 1:
+    # Among a few draws of jittery chunks, none is good at all of its steps.
+    is_steady = habits and (habits.persistence > _PERSISTENT or traits.is_far_sighted)
+    if (
+        habits
+        and is_steady
+        and not traits.is_jittery
+        and (chunk := _chunk(job, traits, habits)) > 1
+    ):
         why = "It takes the best of several chunks like the log's, which carry values far."
-        algo = {"name": "ifql", "hidden": _DEEP, "draws": 16, "flow_steps": 5}
-        yield Entry(algo, why, 15, min(chunk, 5))
+        algo = _FLOW | {"name": "ifql", "critic_hidden": _DEEP, "draws": 12, "flow_steps": 5}
+        yield Entry(algo, why, 9, chunk)
     why = "It clones the log, and favours the actions that did better than others."
     own = {"relative_advantage": True, "beta": 2.0, "value_lr": 1e-3, "actor_lr": 1e-3}
     yield Entry({"name": "iql", "hidden": _DEEP}, why, 15, unless_suited=_BRISK | own)
@@ -84,13 +92,13 @@ def _sequential(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None)
 
 
 def _clone(job: Job, traits: Traits, habits: Habits | None) -> Entry:
-    flow = {"name": "flowbc", "hidden": (256, 256, 256)}
-    if habits and (chunk := _chunk(job, traits, habits, _VERY_PERSISTENT)) > 1:
+    is_purposeful = habits and habits.persistence > _VERY_PERSISTENT
+    if habits and is_purposeful and (chunk := _chunk(job, traits, habits)) > 1:
         why = "The log keeps to a course that observations do not show, so it clones whole chunks."
-        return Entry(flow, why, 3, chunk)
+        return Entry(_FLOW, why, 3, chunk)
     if habits and habits.variety > _SOME_VARIETY and habits.many_moded > _MANY_MODED:
         return Entry(
-            flow, "The log acts in several ways, which a flow clones without averaging.", 3
+            _FLOW, "The log acts in several ways, which a flow clones without averaging.", 3
         )
     return _plain_clone("It clones the log, without its noise.")
 
@@ -99,15 +107,13 @@ def _plain_clone(why: str) -> Entry:
     return Entry({"name": "bc", "hidden": _WIDE}, why, passes=3)
 
 
-def _chunk(job: Job, traits: Traits, habits: Habits, least: float) -> int:
-    """About as many steps as a departure from the usual action lasts."""
+def _chunk(job: Job, traits: Traits, habits: Habits) -> int:
+    """A log that follows a fixed rule gains nothing by chunks, and would lose its reactions."""
     assert isinstance(job.algo, Auto)
-    if not job.algo.chunks or job.prelearner.n_step or job.prelearner.chunk > 1:
+    is_settled = not job.algo.chunks or job.prelearner.n_step or job.prelearner.chunk > 1
+    if is_settled or habits.variety < _SOME_VARIETY:
         return 1
-    if habits.variety < _SOME_VARIETY or habits.persistence < least:
-        return 1
-    steps = 8 if habits.persistence > _VERY_PERSISTENT else 5
-    return max(min(steps, int(traits.length / _CHUNKS_AN_EPISODE)), 1)
+    return max(min(_CHUNK, int(traits.length / _CHUNKS_AN_EPISODE)), 1)
 
 
 def in_words(spec: DataSpec, traits: Traits, habits: Habits | None) -> list[str]:
