@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.hard.playing import Actor, played
 
 EPISODES, STEPS, TESTS = 1000, 1001, 50
+FLAGS = ("--column", "terminated=-masks", "--column", "truncated=terminals")
 TASK = "cube-single-singletask-task2-v0"
 
 

@@ -79,6 +79,7 @@ def ours(row: Row, seed: int, curves: bool) -> Result:
                 folder,
                 *("train", task.log(seed), "--algo", row.algo, "--seed", seed, "--out", run.path),
                 *(("--updates", row.updates) if row.updates else ()),
+                *task.flags,
                 *(f"--set={each}" for each in settings),
                 *("--engine", "local", "--updates-per-iteration", 1000),
             )

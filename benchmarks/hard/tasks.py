@@ -23,6 +23,7 @@ class Task:
     score: Callable[[Actor], float]
     best_named: float  # the targets
     auto: float
+    flags: tuple[str, ...] = ()
 
 
 def _recorded(name: str, record: Callable[[Path], None]) -> Callable[[int], Path]:
@@ -58,7 +59,7 @@ def _convert_pusht(path: Path) -> None:
 TASKS = {
     "pusht": Task(_recorded("pusht", _convert_pusht), pusht.score, 0.75, 0.70),
     "maze": Task(_recorded("maze", maze.record), maze.score, 100, 80),
-    "cube": Task(_recorded("cube", cube.record), cube.score, 0.8, 0.65),
+    "cube": Task(_recorded("cube", cube.record), cube.score, 0.8, 0.65, cube.FLAGS),
     "icu": Task(
         _drawn("icu", lambda seed: icu.the_unit().log(icu.the_unit().play(seed, 0))),
         _in_icu,

@@ -15,7 +15,7 @@ Suited = dict[str, Any]  # by a job's dotted keys
 WAVES = "offbeat.algos.nets.encoders:Waves"
 _SHORTEST, _LONGEST = 100, 1000  # steps that the discount looks ahead
 _WANDERING = 20  # times as long as a good policy takes to reach a reward, at a guess
-_FEW_NUMBERS, _MANY_ROWS = 8, 100_000
+_FEW_NUMBERS, _MANY_ROWS, _NEARLY_ALL = 8, 100_000, 0.9
 
 
 def for_rewards(traits: Traits) -> Suited:
@@ -37,7 +37,7 @@ def for_values(traits: Traits, *, spans_steps: bool = False) -> Suited:
     if not traits.is_far_sighted:
         return suited
     # An episode that ends in its reward went there on purpose. Other logs come upon it by chance.
-    steps = traits.wait if traits.ending_share > 0.5 else traits.wait / _WANDERING
+    steps = traits.wait if traits.ending_share > _NEARLY_ALL else traits.wait / _WANDERING
     ahead = min(max(steps, _SHORTEST), _LONGEST)
     size = math.hypot(traits.reward_spread, traits.reward_mean * (not suited))
     suited |= {"algo.gamma": round(1 - 1 / ahead, 4), "algo.tau": 0.03}

@@ -18,6 +18,8 @@ from offbeat.prelearners.episodes import Episodes
 
 
 class Carrying(Trained):
+    follows_state = True
+
     def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
         super().__init__(policy, spec, sample, name)
         self._first = {**policy.initial_state, **no_plan(policy.spec)}

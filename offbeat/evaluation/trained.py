@@ -42,8 +42,14 @@ class Trained(Candidate):
     Its `max_change` is measured from the log's previous action.
     """
 
+    follows_state = False  # if not, a policy with chunks gives the first action of a new one
+
     def __init__(self, policy: Policy, spec: DataSpec, sample: bool, name: str) -> None:
         super().__init__(spec)
+        if policy.initial_state and not self.follows_state:
+            raise InputError(
+                f"{name}: it carries a state from step to step, and here each row is taken alone."
+            )
         self._told, policy = policy.limiter, policy.unnamed
         self._policy, self.is_random = policy, sample
         self._decided: dict[tuple[int, ...], Arrays] = {}
@@ -169,7 +175,9 @@ class Trained(Candidate):
         state = state if seen.previous is None else state | {PREVIOUS: seen.previous}
         for part, obs, allowed in in_parts(seen.numbers[rows], seen.pixels[rows], mask, True):
             own = rows[part]
-            more: dict[str, Any] = {"state": {n: v[own] for n, v in state.items()} or None}
+            more: dict[str, Any] = {}
+            if state or self._policy.spec.chunk > 1:
+                more["state"] = {name: values[own] for name, values in state.items()}
             if seen.candidates is not None:
                 more["candidates"] = self._features(seen.candidates[own])
             yield part, obs, allowed, more

@@ -30,7 +30,9 @@ def sampled_blocks(data: OfflineData) -> Iterator[Episodes]:
 
 def traits_of(data: OfflineData) -> Traits:
     columns = [_columns(episodes, data.spec) for episodes in sampled_blocks(data)]
-    reward, terminated, obs, changes = (np.concatenate(each) for each in zip(*columns, strict=True))
+    reward, terminated, starts, obs, changes = (
+        np.concatenate(each) for each in zip(*columns, strict=True)
+    )
     values, counts = np.unique(reward, return_counts=True)
     is_eventful = terminated | (reward != values[counts.argmax()])
     spec, accounting = data.spec, data.accounting
@@ -38,14 +40,14 @@ def traits_of(data: OfflineData) -> Traits:
     moments = spec.statistics.reward
     return Traits(
         rows=spec.statistics.transitions,
-        length=accounting.transitions / accounting.episodes,
+        length=(length := _typical_length(data)),
         numbers=spec.observations.size + spec.observations.pixels,
         terminates=bool(accounting.terminated_episodes),
-        ending_share=accounting.terminated_episodes / accounting.episodes,
+        ending_share=_ending_share(is_eventful, terminated, starts),
         reward_mean=moments.mean[0] if moments.count else 0.0,
         reward_spread=float(moments.std[0]) if moments.count else 0.0,
         eventful_share=float(is_eventful.mean()),
-        wait=_wait(is_eventful, _typical_length(data)),
+        wait=_wait(is_eventful, length),
         jitter=float(np.sqrt(changes.mean() / 2)) if len(changes) else 0.0,
         repeated_share=float(sightings[sightings >= _MANY_TIMES].sum() / len(obs)),
     )
@@ -59,7 +61,13 @@ def _columns(episodes: Episodes, spec: DataSpec) -> tuple[np.ndarray, ...]:
         shares = ScaleActions()(episodes, spec)["action"] / 2
         follows = episodes.has_action[1:] & ~episodes.starts[1:]
         changes = np.square(np.diff(shares, axis=0)[follows]).mean(1)
-    return episodes["reward"][own], episodes["terminated"][own], compared, changes
+    return (
+        episodes["reward"][own],
+        episodes["terminated"][own],
+        episodes.starts[own],
+        compared,
+        changes,
+    )
 
 
 def _typical_length(data: OfflineData) -> float:
@@ -74,3 +82,8 @@ def _wait(is_eventful: np.ndarray, length: float) -> float:
         return 0.0
     gaps = np.diff(np.flatnonzero(is_eventful), prepend=-1).astype(float)
     return min(float(gaps @ (gaps - 1) / 2 / gaps.sum()), length)
+
+
+def _ending_share(is_eventful: np.ndarray, terminated: np.ndarray, starts: np.ndarray) -> float:
+    stops = np.flatnonzero(is_eventful | np.append(starts[1:], True))
+    return float(np.diff(stops, prepend=-1) @ terminated[stops] / len(starts))

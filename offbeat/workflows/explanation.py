@@ -12,7 +12,7 @@ from offbeat.core.settings import Settings
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, MissingColumn
-from offbeat.evaluation.candidates import Trained, candidate_of
+from offbeat.evaluation.candidates import Trained
 from offbeat.evaluation.explaining.explanation import explanation
 from offbeat.policy.policy import load_policy
 from offbeat.policy.written import is_written, policy_name
@@ -56,6 +56,9 @@ def explain(
         log, *_, warnings = _opened(entry, data, env, options)
         announce(log)
         shipped = entry.candidate(log, sample=False)
+        if shipped.hides_state or shipped.plan_size:
+            shipped = Trained(load_policy(entry.path), log.spec, False, entry.path)
+            warnings.append("The policy plays chunks, and this explains the first action of each.")
         free = _unhindered(entry, log) or shipped
         found = explanation(log, shipped, free, settings.depth, settings.seed)
     outcome = {"policy": entry.path, "data": _name_of(log), **found}
@@ -84,7 +87,7 @@ def _unhindered(entry: Entry, log: OfflineData) -> Trained | None:
     if is_written(entry.path) or not (policy := load_policy(entry.path)).limiter.has_memory:
         return None
     limits = tuple(replace(limit, change=None) for limit in policy.spec.limits)
-    return candidate_of(policy.with_spec(limits=limits), log.spec, False, entry.path)
+    return Trained(policy.with_spec(limits=limits), log.spec, False, entry.path)
 
 
 def _opened(entry: Entry, source: Any, env: str | None, options: dict[str, Any]) -> Opened:

@@ -3,6 +3,7 @@
 A fair coin is shown at each of four steps, and naming it pays 1. The logging policy mostly does.
 """
 
+import shutil
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from offbeat import OfflineData, Policy, select
+from offbeat import InputError, OfflineData, Policy, explain, select
 from offbeat.algos.base import Algorithm
 from offbeat.algos.nets.distributions import Categorical, Gaussian, MultiCategorical
 from offbeat.core.scalers import Scalers
@@ -18,7 +19,7 @@ from offbeat.datasets.streaming.blocks import blocks_of
 from offbeat.evaluation.candidates import candidate_of
 from tests.support import write_log
 
-EPISODES, STEPS = 1500, 4
+EPISODES, STEPS = 4000, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,3 +114,13 @@ def test_another_state_is_judged_by_weights_alone(tmp_path, is_continuous):
     assert "carries a state" in outcome["withheld"]["fqe"]
     assert outcome["verdict"] == ("cannot_tell" if is_continuous else "worse")
     assert is_continuous or outcome["value"]["low"] < 2 < outcome["value"]["high"]
+
+
+def test_an_explanation_is_of_a_chunks_first_action_and_refuses_another_state(tmp_path):
+    log = world(tmp_path, False)
+    saved(Repeating, log, False)
+    assert any("first action" in note for note in explain(tmp_path / "policy", log)["notes"])
+    shutil.rmtree(tmp_path / "policy")
+    saved(Lagging, log, False)
+    with pytest.raises(InputError, match="carries a state"):
+        explain(tmp_path / "policy", log)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import yaml
 
@@ -143,3 +144,15 @@ def test_a_negated_truth_is_minus_one_as_a_reward():
     log = {"action": [0, 1], "failed": [True, False]}
     store = prepared(log, one_step=True, columns={"reward": "-failed"})
     assert sorted(each[2] for each in transitions(store)) == [-1, 0]
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_masks_that_disagree_with_terminals_name_ogbenchs_reading(tmp_path, agrees):
+    obs, is_last = np.arange(41.0)[:, None], np.arange(40) % 20 == 19
+    masks = 1.0 * (~is_last if agrees else np.arange(40) != 7)
+    arrays = {"observations": obs[:-1], "next_observations": obs[1:], "actions": np.sin(obs[1:])}
+    np.savez(log := tmp_path / "log.npz", **arrays, rewards=-masks, masks=masks, terminals=is_last)
+    assert any("OGBench" in each for each in OfflineData(log).warnings) != agrees
+    told = OfflineData(log, columns={"terminated": "-masks", "truncated": "terminals"})
+    assert not any("OGBench" in each for each in told.warnings)
+    assert told.accounting.terminated_episodes == (2 if agrees else 1)

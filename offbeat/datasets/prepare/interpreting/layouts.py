@@ -34,6 +34,7 @@ class Layout:
     lacks: tuple[str, ...] = ()  # roles for which the log has no column of a known name
     formats: tuple[str, ...] = ()  # empty for any
     owns: tuple[str, ...] = ()  # roles that no other column may play, if its pattern finds none
+    moot_with: str | None = None  # a role: once the user names its column, the layout is not tried
     takes_leaves: bool = False  # whether the observation is of innermost fields, each by its name
     fits: Callable[[pa.Table, Roles], bool] = lambda table, roles: True
     warn: Callable[[pa.Table], Iterator[str]] = lambda table: iter(())
@@ -44,6 +45,23 @@ def _holds_continuation_flags(table: pa.Table, roles: Roles) -> bool:
     array = cells.unwrapped(table[roles["terminated"][0][1:]])
     values = cells.numbers(cells.truths_as_numbers(array))[~cells.absent(array), 0]
     return bool(np.all((values == 0) | ((values >= 0.9) & (values <= 1))) and values.any())
+
+
+def _masks_beside_terminals(table: pa.Table) -> Iterator[str]:
+    names = (_matching(name, table.column_names)[0] for name in ("masks", "terminals"))
+    arrays = (cells.truths_as_numbers(cells.unwrapped(table[name])) for name in names)
+    masks, ends = (cells.numbers(each)[:, 0] for each in arrays)
+    if np.isin(masks, (0, 1)).all() and masks.any() and (masks == ends).any():
+        yield (
+            "masks is ignored, and disagrees with terminals. In OGBench's layout, 0 in masks is "
+            "the termination and terminals only cuts an episode off. If that is so, pass "
+            "--column terminated=-masks --column truncated=terminals."
+        )
+
+
+def _holds_single_numbers(table: pa.Table, roles: Roles) -> bool:
+    kinds = [table[name].type for name in _matching("masks|terminals", table.column_names)]
+    return all(pa.types.is_primitive(kind) for kind in kinds)
 
 
 def _is_one_episode(table: pa.Table, roles: Roles) -> bool:
@@ -178,6 +196,13 @@ TOOLS = (
 )
 # Each that fits counts, for the roles that are still open.
 NAMES = (
+    Layout(
+        "",
+        "masks terminals",
+        moot_with="terminated",
+        fits=_holds_single_numbers,
+        warn=_masks_beside_terminals,
+    ),
     Layout("", "dones_float", {"done": "dones_float"}, lacks=("done",)),
     Layout("", "not_?dones?", {"terminated": "-not_?dones?"}, lacks=("terminated",)),
     *(
@@ -209,7 +234,7 @@ def recognise(table: pa.Table, declared: Declared, options: DataOptions, format:
     stored = table.column_names
     names = [*stored, *paths.nested_names(table)]
     for group in (TOOLS, NAMES):
-        for layout in group:
+        for layout in (each for each in group if each.moot_with not in options.columns):
             if (roles := _roles(layout, table, names, declared, format)) is None:
                 continue
             declared = replace(
