@@ -145,8 +145,9 @@ def judge(rows: list[Row], runs: list[Result]) -> tuple[list[Result], list[Targe
 @benchmark_command(__doc__)
 @click.argument("wanted", nargs=-1, type=click.Choice([*TASKS, *map(str, ROWS)]), metavar="[ROWS]")
 @click.option("--jobs", default=os.cpu_count(), help="Runs at once.")
+@click.option("--seeds", default=SEEDS)
 @click.option("--peer/--no-peer", default=True)
-def main(wanted: tuple[str, ...], jobs: int, peer: bool) -> None:
+def main(wanted: tuple[str, ...], jobs: int, seeds: int, peer: bool) -> None:
     # The second two spare d3rlpy its page faults; they change no result.
     os.environ.update(
         OMP_NUM_THREADS="1",
@@ -154,9 +155,9 @@ def main(wanted: tuple[str, ...], jobs: int, peer: bool) -> None:
         MALLOC_MMAP_THRESHOLD_=str(1 << 25),
     )
     rows = [row for row in ROWS if not wanted or {row.task, str(row)} & set(wanted)]
-    todo = [(row, "offbeat", seed) for seed in range(SEEDS) for row in rows]
+    todo = [(row, "offbeat", seed) for seed in range(seeds) for row in rows]
     for row in rows if peer else ():
-        todo += [(row, "d3rlpy", seed) for seed in range(row.peer_seeds)]
+        todo += [(row, "d3rlpy", seed) for seed in range(min(row.peer_seeds, seeds))]
     with ThreadPoolExecutor(jobs) as pool:
         runs = list(pool.map(lambda each: score(*each), todo))
     lines, targets = judge(rows, runs)

@@ -5,9 +5,9 @@
     python -m benchmarks.hard.table [TASK[/ALGO]]... [--seeds N] [--peer-seeds N] [--curves]
 
 Training never sees a simulator. The score is that of the last checkpoint, greedy. Settings were
-tuned on seeds from 100 on. d3rlpy gets the same updates and, as far as it has them, the settings
-that offbeat ran with. Each run takes one core. Logs and finished runs are kept in benchmarks/.work,
-so a stopped table carries on; empty its folder hard after changing an algorithm's code.
+tuned on other seeds. d3rlpy gets the same updates and, as far as it has them, the settings that
+offbeat ran with. Each run takes one core. Logs and finished runs are kept in benchmarks/.work, so a
+stopped table carries on; empty its folder hard after changing an algorithm's code.
 """
 
 import json
@@ -169,7 +169,7 @@ def judge(rows: list[Row], runs: list[Result]) -> tuple[list[Result], list[Targe
 @benchmark_command(__doc__)
 @click.argument("wanted", nargs=-1, type=click.Choice([*TASKS, *map(str, ROWS)]), metavar="[ROWS]")
 @click.option("--seeds", default=3)
-@click.option("--first-seed", default=0)
+@click.option("--first-seed", default=10)
 @click.option("--peer-seeds", default=3, help="For how many of the seeds d3rlpy runs too.")
 @click.option("--jobs", default=os.cpu_count(), help="Runs at once.")
 @click.option("--curves", is_flag=True, help="Score earlier checkpoints too, into hard.json.")

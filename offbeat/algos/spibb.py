@@ -4,8 +4,9 @@ The policy departs from the log only towards actions that were tried often enoug
 state. It is planned in a model that is counted from the log, before the first update. Updates train
 a clone of the logging policy, which acts wherever the counts say too little.
 
-Unlike the paper, it counts the logging policy too, and takes off a margin for chance when it
-compares actions. If the log has more distinct observations than `states`, near ones share a state.
+Unlike the paper, it counts the logging policy too, and compares actions as if each had once had the
+log's worst result, since a few lucky tries can hide a rare disaster. If the log has more distinct
+observations than `states`, near ones share a state.
 """
 
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class SPIBB(Algorithm):
     handles = ("discrete",)
 
     min_count: int = setting(10, low=1)  # of an action in a state, for the policy to favour it
-    caution: float = setting(1.0)  # standard errors that are taken off an action's value
+    caution: float = setting(1.0)  # imagined tries of each action, with the worst result
     states: int = setting(4096, low=1, high=65_536)
     lr: float = setting(1e-3)
 
@@ -65,9 +66,10 @@ class SPIBB(Algorithm):
         logged = model.counts / model.counts.sum(1, keepdims=True).clip(1)
         values, best = np.zeros(len(states)), np.zeros(len(states), int)
         for _ in range(_MOST_SWEEPS):
-            q, spread = model.backup(values)
-            margin = self.caution * spread[:, None] / np.sqrt(model.counts.clip(1))
-            best = np.where(is_known, q - margin, -np.inf).argmax(1)
+            q = model.backup(values)
+            worst = self.caution * q[model.counts > 0].min()
+            wary = (model.counts * q + worst) / (model.counts + self.caution).clip(1)
+            best = np.where(is_known, wary, -np.inf).argmax(1)
             # The greedy policy is the one that ships, and so the one whose value is backed up.
             earlier, values = (
                 values,

@@ -59,6 +59,7 @@ def for_td3(traits: Traits) -> tuple[Suited, float]:
     suited = for_values(traits)
     if not traits.is_far_sighted:
         return suited, 1
+    suited.pop("algo.encoder", None)  # an actor that follows Q's slope would follow the ripples
     suited["algo.tau"] = 0.1  # these targets move at every other update, and by a single step
     return suited, 60 if traits.is_jittery else 1
 

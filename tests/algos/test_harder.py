@@ -151,16 +151,15 @@ def test_no_step_of_the_transformer_sees_a_later_one_or_one_that_is_not_real():
 def counted(steps):
     """Each step is a state, an action, a reward, a discount and a next state. There are 2 and 3."""
     state, action, r, d, later = np.array(steps, float).T
-    terms = np.stack([np.ones_like(r), r, d, r * r, r * d, d * d])
+    terms = np.stack([np.ones_like(r), r, d])
     return CountedModel.of((2, 3), ((state * 3 + action) * 2 + later).astype(int), terms)
 
 
-def test_a_backup_gives_each_actions_mean_and_the_spread_around_those():
+def test_a_backup_gives_each_actions_mean():
     model = counted([(0, 0, 1, 0.5, 1), (0, 1, 7, 0, 0)]) + counted([(0, 0, 3, 0, 0)])
-    q, spread = model.backup(np.array([100.0, 10.0]))
+    q = model.backup(np.array([100.0, 10.0]))
     assert model.counts.tolist() == [[2, 1, 0], [0, 0, 0]]
     assert q[0].tolist() == [4.5, 7, 0]
-    assert spread[0] == pytest.approx(np.std([6, 3], ddof=1))
 
 
 def test_spibb_keeps_a_rare_actions_chance_and_gives_the_rest_to_the_best_known_one():
@@ -171,10 +170,13 @@ def test_spibb_keeps_a_rare_actions_chance_and_gives_the_rest_to_the_best_known_
 
 
 @pytest.mark.parametrize(("caution", "best"), [(0, 1), (1, 0)])
-def test_a_lead_that_chance_explains_does_not_move_spibb(caution, best):
+def test_a_lead_that_one_disaster_would_undo_does_not_move_spibb(caution, best):
     common = [(0, 0, reward, 0, 0) for reward in (0, 1) * 500]
     seldom = [(0, 1, reward, 0, 0) for reward in [0] * 4 + [1] * 6]
-    assert SPIBB(caution=caution).planned(counted(common + seldom))[0].argmax() == best
+    assert (
+        SPIBB(caution=caution).planned(counted([*common, *seldom, (1, 0, -1, 0, 0)]))[0].argmax()
+        == best
+    )
 
 
 def test_spibb_plans_in_counted_states_and_clones_in_those_that_it_has_not_seen(tmp_path):

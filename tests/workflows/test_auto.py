@@ -49,8 +49,8 @@ def entered(space, habits=None, job=None, has_rewards=True, **traits):
         ("bc iql rebrac", {"space": "continuous", "habits": NOISY}),
         ("bc iql", {"space": "continuous", "habits": STEADY}),
         ("flowbc bc iql rebrac", {"space": "continuous", "habits": Habits(0.4, 0.1, 0.5)}),
-        ("flowbc*8 bc ifql*8 iql", {"space": "continuous", "habits": PURPOSEFUL}),
-        ("flowbc*2 bc ifql*2 iql", {"space": "continuous", "habits": PURPOSEFUL, "length": 12}),
+        ("flowbc*8 ifql*8", {"space": "continuous", "habits": PURPOSEFUL}),
+        ("flowbc*2 ifql*2", {"space": "continuous", "habits": PURPOSEFUL, "length": 12}),
         (
             "bc iql",
             {"space": "continuous", "habits": PURPOSEFUL, "job": {"algo": {"chunks": False}}},
@@ -62,6 +62,9 @@ def entered(space, habits=None, job=None, has_rewards=True, **traits):
             {"space": "discrete", "reward_mean": 1, "reward_spread": 0, "terminates": True},
         ),
         ("spibb cql iql", {"space": "masked", "repeated_share": 0.9}),
+        ("bc iql", {"space": "continuous", "habits": replace(PURPOSEFUL, chance=0.8)}),
+        ("bc iql", {"space": "continuous", "habits": PURPOSEFUL, "jitter": 0.3}),
+        ("flowbc*8 ifql*8", {"space": "continuous", "habits": NOISY, "wait": 500}),
         ("bc iql", {"space": "mixed"}),
         ("bc iql", {"space": "discrete", "job": {"prelearner": {"chunk": 2}}}),
         ("regression", {"space": "candidates", "length": 1}),
@@ -114,6 +117,7 @@ def test_habits_tell_a_lasting_departure_from_noise(tmp_path, carried, expected)
     habits = Habits.of(OfflineData(log), 1, 300, "auto")
     assert (habits.variety, habits.persistence) == pytest.approx((0.5, expected), abs=0.12)
     assert habits.many_moded < 0.1
+    assert habits.chance == pytest.approx(0.5, abs=0.1)  # the observations are independent
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ class CountedModel:
 
     shape: tuple[int, int]  # states and actions
     moves: np.ndarray
-    sums: np.ndarray  # of 1, r, d, r², r d and d², for the reward r and the discount d
+    sums: np.ndarray  # of 1, of the rewards and of the discounts
 
     @classmethod
     def of(cls, shape: tuple[int, int], moves: np.ndarray, terms: np.ndarray) -> "CountedModel":
@@ -36,14 +36,11 @@ class CountedModel:
     def counts(self) -> np.ndarray:
         return self._totals(self.sums[0])
 
-    def backup(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean of `r + d V(next)` for each action, and each state's spread around those."""
-        _, r, d, rr, rd, dd = self.sums
+    def backup(self, values: np.ndarray) -> np.ndarray:
+        """For each state and action, the mean of `reward + discount * values[next state]`."""
+        _, rewards, discounts = self.sums
         later = values[self.moves % self.shape[0]]
-        q = self._totals(r + d * later) / self.counts.clip(1)
-        squares = self._totals(rr + 2 * rd * later + dd * later**2) - self.counts * q**2
-        freedom = (self.counts - 1).clip(0).sum(1).clip(1)
-        return q, np.sqrt(squares.sum(1).clip(0) / freedom)
+        return np.asarray(self._totals(rewards + discounts * later) / self.counts.clip(1))
 
     def _totals(self, terms: np.ndarray) -> np.ndarray:
         states, actions = self.shape
@@ -84,9 +81,8 @@ class StateTable(nn.Module):
         for block in log.blocks():
             (state, distance), (later, _) = (self._states(block, at, used) for at in ("", "next_"))
             np.maximum.at(reach, state, distance)
-            r, d = (block[name].astype(np.float64) for name in ("reward", "discount"))
             moves = (state * actions + block["action"].ravel()) * used + later
-            terms = np.stack([np.ones_like(r), r, d, r * r, r * d, d * d])
+            terms = np.stack([np.ones(len(moves)), block["reward"], block["discount"]])
             own = CountedModel.of((used, actions), moves, terms)
             model = model + own if model else own
         self.reach.fill_(-1)[:used] = torch.tensor(reach)

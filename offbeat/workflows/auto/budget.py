@@ -16,7 +16,7 @@ from offbeat.workflows.auto.portfolio import Entry
 
 _MINUTES, _SMALL_LOG, _MOST_MINUTES, _GROWTH = 5, 100_000, 30, 0.3
 _WORK_A_MINUTE = 34  # seconds of one core
-_TRIAL_SHARE, _FINAL_SHARE, _JUDGING_SHARE = 0.22, 0.5, 0.025  # the last for each fit
+_TRIAL_SHARE, _FINAL_SHARE, _JUDGING_SHARE = 0.2, 0.5, 0.025  # the last for each fit
 # The seconds of one core that a pass takes: in itself, and for each row's weights and pixels.
 _OF_A_PASS, _OF_A_WEIGHT, _OF_A_PIXEL = 8e-5, 2.5e-11, 8e-9
 _FEWEST, _ENOUGH_FOR_ANY_LOG, _MOST_EPOCHS = 20, 2000, 200
@@ -39,7 +39,8 @@ class Budget:
         )
 
     def final(self, entry: Entry) -> int:
-        return self.job.updates or self._updates(_FINAL_SHARE, self._seconds_of(entry), 1)
+        planned = self._updates(_FINAL_SHARE, self._seconds_of(entry), 1)
+        return self.job.updates or int(min(planned, entry.enough))
 
     def trial(self, entries: list[Entry]) -> int:
         """For each alike, in the first round."""

@@ -4,6 +4,7 @@ A policy is the more cautious, the less it relies on values of actions that the 
 Fitted Q evaluation flatters those that stray far from the log, so none such is entered.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ _FLOW: dict[str, Any] = {"name": "flowbc", "hidden": (256, 256, 256)}
 _BRISK = {"tau": 0.02, "critic_lr": 1e-3}  # values have few updates in which to settle
 _MOSTLY = 0.5  # of the rows
 _SOME_VARIETY, _MUCH_VARIETY, _MANY_MODED = 0.01, 0.1, 0.15
-_PERSISTENT, _VERY_PERSISTENT = 0.5, 0.8
+_PERSISTENT = 0.5
 _CHUNK, _CHUNKS_AN_EPISODE = 8, 5  # at the most, and at the least
 
 
@@ -30,16 +31,19 @@ class Entry:
     why: str
     passes: int  # through a network, in one update: one forwards and two backwards
     chunk: int = 1
+    enough: float = math.inf  # updates, for one that has little to learn by them
     unless_suited: dict[str, Any] = field(default_factory=dict)  # more of the algorithm's settings
 
 
 def portfolio(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None) -> list[Entry]:
-    if not learns_from_rewards(job, spec, traits):
-        return [_clone(job, traits, habits)]
-    if _can_be_fitted(job, spec, traits):
+    if habits and (chunk := _chunk(job, traits, habits)) > 1:
+        entries = _in_chunks(chunk, traits)
+    elif _can_be_fitted(job, spec, traits) and learns_from_rewards(job, spec, traits):
         why = "Each decision stands alone, so it models the reward, by cross-validation."
-        return [Entry({"name": "regression"}, why, passes=0)]
-    return list(_sequential(job, spec, traits, habits))
+        entries = [Entry({"name": "regression"}, why, passes=0)]
+    else:
+        entries = list(_step_by_step(job, spec, traits, habits))
+    return entries if learns_from_rewards(job, spec, traits) else entries[:1]
 
 
 def learns_from_rewards(job: Job, spec: DataSpec, traits: Traits) -> bool:
@@ -60,60 +64,51 @@ def _can_be_fitted(job: Job, spec: DataSpec, traits: Traits) -> bool:
     return traits.is_one_step and is_plain and spec.actions.kind in ONE_STEP["regression"].handles
 
 
-def _sequential(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None) -> Iterator[Entry]:
+def _chunk(job: Job, traits: Traits, habits: Habits) -> int:
+    """Above 1 if the log steers smoothly by aims that it does not show, in a predictable world.
+
+    A fixed rule gains nothing by chunks, and among a few jittery ones none is good at every step.
+    """
+    assert isinstance(job.algo, Auto)
+    is_settled = not job.algo.chunks or job.prelearner.n_step or job.prelearner.chunk > 1
+    has_aims = habits.persistence > _PERSISTENT or traits.is_far_sighted
+    is_steered = has_aims and habits.variety > _SOME_VARIETY and not traits.is_jittery
+    if is_settled or not is_steered or habits.chance > _MOSTLY:
+        return 1
+    return max(min(_CHUNK, int(traits.length / _CHUNKS_AN_EPISODE)), 1)
+
+
+def _in_chunks(chunk: int, traits: Traits) -> list[Entry]:
+    """Such a log never shows what comes of changing course at every step. A policy that does so
+    averages the log's aims or stalls between them, and yet gets the higher estimate."""
+    cloning = "The log keeps to courses that it does not show, so it clones whole chunks."
+    choosing = "It takes the best of several chunks like the log's, which carry values far."
+    draws = 12 if traits.is_far_sighted else 4  # where most are good, more only find Q's errors
+    ifql = {"name": "ifql", "critic_hidden": _DEEP, "draws": draws, "flow_steps": 5}
+    return [Entry(_FLOW, cloning, 3, chunk), Entry(_FLOW | ifql, choosing, 9, chunk)]
+
+
+def _step_by_step(
+    job: Job, spec: DataSpec, traits: Traits, habits: Habits | None
+) -> Iterator[Entry]:
     kind, is_chunked = spec.actions.kind, job.prelearner.chunk > 1
-    if kind == "discrete" and traits.repeated_share > _MOSTLY and not is_chunked:
+    is_counted = kind == "discrete" and traits.repeated_share > _MOSTLY and not is_chunked
+    if is_counted and learns_from_rewards(job, spec, traits):
         why = "Observations repeat, so it counts them, and clones the log where counts are low."
-        yield Entry({"name": "spibb", "hidden": _DEEP[:2], "lr": 3e-3}, why, passes=12)
+        yield Entry({"name": "spibb", "hidden": _DEEP[:2], "lr": 3e-3}, why, 3, enough=3000)
     else:
-        yield (clone := _clone(job, traits, habits))
-        if clone.algo["name"] != "bc":
-            yield _plain_clone("It clones the mean action, and reacts at every step.")
+        if habits and habits.variety > _SOME_VARIETY and habits.many_moded > _MANY_MODED:
+            yield Entry(_FLOW, "The log acts in several ways, which a flow does not average.", 3)
+        yield Entry({"name": "bc", "hidden": _WIDE}, "It clones the log, without its noise.", 3)
     if kind in ("discrete", "candidates") and not is_chunked:
         why = "It learns the values of the choices, and marks down those that were seldom made."
         yield Entry({"name": "cql", "hidden": _DEEP}, why, 6, unless_suited=_BRISK)
-    # Among a few draws of jittery chunks, none is good at all of its steps.
-    is_steady = habits and (habits.persistence > _PERSISTENT or traits.is_far_sighted)
-    if (
-        habits
-        and is_steady
-        and not traits.is_jittery
-        and (chunk := _chunk(job, traits, habits)) > 1
-    ):
-        why = "It takes the best of several chunks like the log's, which carry values far."
-        algo = _FLOW | {"name": "ifql", "critic_hidden": _DEEP, "draws": 12, "flow_steps": 5}
-        yield Entry(algo, why, 9, chunk)
     why = "It clones the log, and favours the actions that did better than others."
     own = {"relative_advantage": True, "beta": 2.0, "value_lr": 1e-3, "actor_lr": 1e-3}
     yield Entry({"name": "iql", "hidden": _DEEP}, why, 15, unless_suited=_BRISK | own)
     if habits and habits.variety > _MUCH_VARIETY and not traits.is_far_sighted:
         why = "The log tries varied actions, so it may follow the slope of their values."
         yield Entry({"name": "rebrac", "hidden": _DEEP}, why, 19, unless_suited=_BRISK)
-
-
-def _clone(job: Job, traits: Traits, habits: Habits | None) -> Entry:
-    is_purposeful = habits and habits.persistence > _VERY_PERSISTENT
-    if habits and is_purposeful and (chunk := _chunk(job, traits, habits)) > 1:
-        why = "The log keeps to a course that observations do not show, so it clones whole chunks."
-        return Entry(_FLOW, why, 3, chunk)
-    if habits and habits.variety > _SOME_VARIETY and habits.many_moded > _MANY_MODED:
-        return Entry(
-            _FLOW, "The log acts in several ways, which a flow clones without averaging.", 3
-        )
-    return _plain_clone("It clones the log, without its noise.")
-
-
-def _plain_clone(why: str) -> Entry:
-    return Entry({"name": "bc", "hidden": _WIDE}, why, passes=3)
-
-
-def _chunk(job: Job, traits: Traits, habits: Habits) -> int:
-    """A log that follows a fixed rule gains nothing by chunks, and would lose its reactions."""
-    assert isinstance(job.algo, Auto)
-    is_settled = not job.algo.chunks or job.prelearner.n_step or job.prelearner.chunk > 1
-    if is_settled or habits.variety < _SOME_VARIETY:
-        return 1
-    return max(min(_CHUNK, int(traits.length / _CHUNKS_AN_EPISODE)), 1)
 
 
 def in_words(spec: DataSpec, traits: Traits, habits: Habits | None) -> list[str]:
@@ -134,4 +129,8 @@ def in_words(spec: DataSpec, traits: Traits, habits: Habits | None) -> list[str]
             f"That part correlates by {habits.persistence:.2f} from step to step, and has several "
             f"modes in {habits.many_moded:.0%} of the rows."
         )
+        if not (traits.is_one_step or spec.observations.images):
+            said.append(
+                f"Of a step's change in the observation, {habits.chance:.0%} looks like chance."
+            )
     return said

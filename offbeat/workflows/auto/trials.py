@@ -21,7 +21,7 @@ from offbeat.workflows.sweep import Sweep
 logger = logging.getLogger(__name__)
 
 _UNSEEN_SHARE, _FEWEST_EPISODES = 0.2, 20
-_CLEAR = 2  # standard errors
+_CLEAR = 3  # standard errors, which rest in part on just three fits
 
 
 class Trials(Sweep):
