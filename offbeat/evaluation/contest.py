@@ -26,7 +26,7 @@ from offbeat.evaluation.fitting import BATCH_SIZE, batches
 from offbeat.evaluation.ranking import BoundedFQE
 from offbeat.learners.backend import BackendName
 from offbeat.learners.learner import TorchLearner
-from offbeat.prelearners import History, OfflinePreLearner, ScaleActions, ScaleObservations
+from offbeat.prelearners import OfflinePreLearner
 from offbeat.prelearners.episodes import Episodes
 
 STRETCH = 240  # steps. Long episodes are sampled, and put in folds, in pieces of this length.
@@ -37,81 +37,90 @@ _TIMELESS = np.array([1, 0, 0], np.float32)  # the clock of a return that has no
 class Worth:
     values: np.ndarray  # (copies of Q, rows), in the rewards' units
     units: np.ndarray
+    weights: np.ndarray | None = None
 
     @property
     def value(self) -> float:
-        return float(self.values.mean())
+        return float(np.average(self.values.mean(0), weights=self.weights))
 
     def lead_over(self, other: "Worth") -> tuple[float, float]:
         """With its standard error: from the choice of rows, and from how far the copies differ."""
         gaps = self.values - other.values
-        lead, variance = mean_and_variance(gaps.mean(0), self.units)
-        return lead, float(np.sqrt(variance + gaps.mean(1).var(ddof=1) / FOLDS))
+        leads = np.average(gaps, 1, self.weights)
+        shares = 1 if self.weights is None else self.weights / self.weights.mean()
+        _, variance = mean_and_variance(shares * (gaps.mean(0) - leads.mean()), self.units)
+        return float(leads.mean()), float(np.sqrt(variance + leads.var(ddof=1) / FOLDS))
 
 
 class Contest:
     """It reads up to `rows` training rows of `data`, and none that `data` holds out.
 
     Those that the `unseen` splits hold out, one for each log, come first. The policies have not
-    trained on them. Policies are compared at every `stride`-th step, where each chunk begins.
+    trained on them. `prelearner` gives the discount, and the single steps' rewards as the policies
+    were trained for them. They are compared at every `stride`-th step, where each chunk begins.
     """
 
     def __init__(
-        self, data: OfflineData, unseen: Sequence[Split], gamma: float, rows: int, stride: int = 1
+        self,
+        data: OfflineData,
+        unseen: Sequence[Split],
+        prelearner: OfflinePreLearner,
+        rows: int,
+        stride: int = 1,
     ) -> None:
-        self._spec, self._stride = data.spec, stride
-        self._gamma = (
-            min(gamma, 0.999) if data.accounting.episodes < data.accounting.transitions else 0
-        )
+        self._prelearner, self._stride, counts = prelearner, stride, data.accounting
         self._episodes = list(_sampled(data, unseen, rows))
-        rewards, lengths = data.spec.statistics.reward, data.manifests[0].profile.lengths
-        has_ends = data.accounting.terminated_episodes == data.accounting.episodes
-        self._span = min(1 / (1 - self._gamma), lengths.high[0] if has_ends else np.inf)
-        # Without ends, a constant in the rewards adds the same to every policy's worth.
-        self._shift = (
-            0.0 if data.accounting.terminated_episodes and self._gamma else rewards.mean[0]
-        )
-        size = float(np.hypot(rewards.mean[0] - self._shift, rewards.std[0])) or 1
-        self._unit = size * self._span**0.75
-        ends = np.array([rewards.low[0], rewards.high[0]]) - self._shift
-        self._lowest, self._highest = np.sort([0, *ends])[[0, -1]] * self._span / self._unit
+        longest = max(each.profile.lengths.high[0] for each in data.manifests)
+        has_ends = counts.terminated_episodes == counts.episodes
+        self._span = min(1 / (1 - prelearner.gamma), longest if has_ends else np.inf)
+        done = map(prelearner.process, self._episodes)
+        rewards = np.concatenate([each["reward"][each.keep] for each in done], dtype=np.float64)
+        rewards = rewards if len(rewards) else np.zeros(1)
+        # Unless ends can come sooner or later, a constant adds the same to every policy's worth.
+        self._shift = 0.0 if counts.terminated_episodes and longest > 1 else float(rewards.mean())
+        rewards -= self._shift
+        self._unit = (float(np.sqrt(np.square(rewards).mean())) or 1) * self._span**0.75
+        ends = np.array([min(rewards.min(), 0), max(rewards.max(), 0)]) * self._span / self._unit
+        self._bounds: dict[str, Any] = dict(zip(("lowest", "highest"), ends.tolist(), strict=True))
 
     def worth(
         self, candidate: Candidate, updates: int, seed: int, backend: BackendName = "auto"
     ) -> Worth | None:
         """None if the fit diverged. With one `seed`, the fits err alike for all policies."""
-        scaling = [ScaleObservations(), ScaleActions(), History(candidate.history)]
-        prelearner = OfflinePreLearner(self._spec, scaling, gamma=self._gamma)
-        parts = [self._rows(prelearner, each, candidate) for each in self._episodes]
+        parts = [self._rows(each, candidate) for each in self._episodes]
         rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        bounds: dict[str, Any] = {"lowest": float(self._lowest), "highest": float(self._highest)}
-        algorithm = BoundedFQE(gamma=self._gamma, plan_size=candidate.plan_size, **bounds)
+        if not len(rows["step"]):
+            return None
+        algorithm = BoundedFQE(plan_size=candidate.plan_size, **self._bounds)
         options: dict[str, Any] = {"seed": seed, "total_updates": updates, "backend": backend}
-        with closing(TorchLearner(algorithm, prelearner.spec, **options)) as learner:
+        with closing(TorchLearner(algorithm, self._prelearner.spec, **options)) as learner:
             try:
                 learner.update_from_iterator(Shuffled(rows, seed), updates)
             except TrainingError:
                 return None
-        compared = {name: values[rows["step"] % self._stride == 0] for name, values in rows.items()}
-        if not len(compared["step"]):
-            compared = rows
+        begins = (rows["step"] % self._stride == 0) & (rows.get("weight", 1) > 0)
+        compared = {name: values[begins] for name, values in rows.items()} if begins.any() else rows
         critics = learner.networks["critics"]
         found = [
             critics(batch["obs"], batch["own_action"], batch["clock"])[0]
             for batch in batches(compared, ("obs", "own_action", "clock"))
         ]
         values = self._unit * torch.cat(found, -1).double().numpy() + self._shift * self._span
-        return Worth(values, compared["unit"])
+        return Worth(values, compared["unit"], compared.get("weight") if begins.any() else None)
 
-    def _rows(self, prelearner: OfflinePreLearner, raw: Episodes, candidate: Candidate) -> Columns:
+    def _rows(self, raw: Episodes, candidate: Candidate) -> Columns:
+        """The decisions go through the transforms too, which may remove rows."""
         decided = candidate.decisions(raw, np.random.default_rng(0))
-        columns = {name: decided[name] for name in ("own_action", "next_action")}
+        done = self._prelearner.process(
+            raw.with_columns(**{f"/{k}": v for k, v in decided.items()})
+        )
+        columns = {name: done[f"/{name}"] for name in ("own_action", "next_action")}
         for at in ("", "next_"):
-            plan = decided.get(f"{at}plan", np.zeros((len(raw), 0), np.float32))
-            columns[f"{at}clock"] = np.hstack([np.tile(_TIMELESS, (len(raw), 1)), plan])
-        columns |= {"step": raw.step, "reward": (raw["reward"] - self._shift) / self._unit}
-        rows = for_critics(with_items({**prelearner.process(raw).columns, **columns}))
-        return {name: values[raw.keep] for name, values in rows.items() if name != "weight"}
+            plan = done.columns.get(f"/{at}plan", np.zeros((len(done), 0), np.float32))
+            columns[f"{at}clock"] = np.hstack([np.tile(_TIMELESS, (len(done), 1)), plan])
+        columns |= {"step": done.step, "reward": (done["reward"] - self._shift) / self._unit}
+        rows = for_critics(with_items({**done.columns, **columns}))
+        return {name: values[done.keep] for name, values in rows.items() if name[0] != "/"}
 
 
 def _sampled(data: OfflineData, unseen: Sequence[Split], rows: int) -> Iterator[Episodes]:

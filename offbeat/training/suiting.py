@@ -16,7 +16,7 @@ from offbeat.training.config.job import Job
 
 logger = logging.getLogger(__name__)
 
-_REWARD_KEYS = ("prelearner.reward_scale", "prelearner.reward_shift")
+_UNITS: Suited = {"prelearner.reward_scale": None, "prelearner.reward_shift": 0.0}  # by default
 
 
 def suited_job(
@@ -27,7 +27,7 @@ def suited_job(
     origin: Policy | None = None,
 ) -> Job:
     """A run that resumes keeps what was `stored` with it, whatever the rules have become since."""
-    if job.suited is not None:
+    if job.suited is not None and not _has_measured_units(job):
         return job
     settings = job.prelearner
     has_own_rewards = settings.transforms or settings.subclass or settings.module_use
@@ -39,12 +39,24 @@ def suited_job(
         found = {}
     if origin and stored is None:
         found = _as_in(origin, found)
+    if job.suited is not None:
+        # Another log's shift could make ending an episode the goal, so the units are taken afresh.
+        units = {key: found[key] for key in _UNITS if key in found}
+        kept = {key: value for key, value in job.suited.items() if key not in _UNITS}
+        return with_settings(job, _UNITS | units).model_copy(update={"suited": kept | units})
     if settings.chunk > 1:
         found.pop("prelearner.n_step", None)
-    if not settings.scale_rewards or any(map(job.gives, _REWARD_KEYS)):
-        found = {key: value for key, value in found.items() if key not in _REWARD_KEYS}
+    if not settings.scale_rewards or any(map(job.gives, _UNITS)):
+        found = {key: value for key, value in found.items() if key not in _UNITS}
     found = {key: value for key, value in found.items() if not job.gives(key)}
     return with_settings(job, found).model_copy(update={"suited": found})
+
+
+def _has_measured_units(job: Job) -> bool:
+    """Whether the rewards' units are still those that an earlier run measured on its log."""
+    measured = {key: (job.suited or {}).get(key, usual) for key, usual in _UNITS.items()}
+    now = job.prelearner.reward_scale, job.prelearner.reward_shift
+    return measured != _UNITS and tuple(measured.values()) == now
 
 
 def with_settings(job: Job, settings: Mapping[str, Any]) -> Job:
@@ -71,10 +83,10 @@ def announce_suited(job: Job) -> None:
 
 def _as_in(origin: Policy, found: Suited) -> Suited:
     """The weights that a run starts from fix its networks' inputs, and its values' units."""
-    found = {k: v for k, v in found.items() if k not in ("algo.encoder", *_REWARD_KEYS)}
+    found = {k: v for k, v in found.items() if k not in ("algo.encoder", *_UNITS)}
     if origin.algorithm.encoder is Waves:
         found["algo.encoder"] = WAVES
     scaler, is_known = origin.scalers.reward, origin.spec.statistics.reward.count
     if scaler and is_known and scaler != unit_rewards(origin.spec):
-        found |= dict(zip(_REWARD_KEYS, (scaler.scale[0], scaler.shift[0]), strict=True))
+        found |= dict(zip(_UNITS, (scaler.scale[0], scaler.shift[0]), strict=True))
     return found

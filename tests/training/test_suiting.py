@@ -7,6 +7,7 @@ from offbeat import Job, OfflineData, Sweep, Trainer, load_policy
 from offbeat.algos import IQL
 from offbeat.algos.nets.encoders import Waves
 from offbeat.tracking.run_files import RunFiles
+from offbeat.training.config.job_files import JOB_HEADER, dump_yaml
 from offbeat.training.surveying import traits_of
 from tests.support import random_log, write_log
 from tests.training.test_checkpoints import interrupt
@@ -92,3 +93,23 @@ def test_members_of_a_sweep_share_a_stream_only_if_their_suited_discounts_agree(
     )
     sweep.run()
     assert [[each.job.algo.gamma for each in c] for c in sweep.plan.cohorts()] == [[0.995], [0.99]]
+
+
+def test_a_runs_file_measures_the_rewards_of_another_log_but_repeats_an_earlier_release(
+    make_job, tmp_path, log
+):
+    columns = random_log([20] * 10)
+    offset = str(
+        write_log(tmp_path / "offset.parquet", **columns | {"reward": columns["reward"] + 50})
+    )
+    Trainer(first := make_job("first", data=offset, updates=2)).fit()
+    file, shifts = first.out / "job.yaml", []
+    for name, data in (("same", offset), ("other", str(log))):
+        Trainer(job := Job.from_yaml(file, {"out": tmp_path / name, "data": data})).fit()
+        shifts.append(load_policy(job.out).scalers.reward.shift[0])
+    assert shifts == [pytest.approx(50, abs=0.2), 0]
+
+    earlier = {key: value for key, value in stored(first).items() if key != "suited"}
+    file.write_bytes(JOB_HEADER + dump_yaml(earlier | {"prelearner": {}}).encode())
+    Trainer(job := Job.from_yaml(file, {"out": tmp_path / "earlier"})).fit()
+    assert load_policy(job.out).scalers.reward.shift == (0,)

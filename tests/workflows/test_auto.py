@@ -6,12 +6,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from offbeat import InputError, Job, OfflineData, Sweep, TorchLearner, Trainer, load_policy
+from offbeat import (
+    InputError,
+    Job,
+    OfflineData,
+    OfflinePreLearner,
+    Sweep,
+    TorchLearner,
+    Trainer,
+    load_policy,
+)
 from offbeat.algos.auto import Auto
 from offbeat.core.spec import Moments, Statistics
 from offbeat.core.traits import Traits
 from offbeat.evaluation.candidates import candidate_for
 from offbeat.evaluation.contest import Contest, Worth
+from offbeat.prelearners import ScaleObservations
 from offbeat.tracking.choice import Round
 from offbeat.tracking.run_files import RunFiles
 from offbeat.workflows.auto import trials
@@ -132,16 +142,38 @@ def delayed(tmp_path):
     return write_log(tmp_path / "log.parquet", obs=obs, terminated=step == 2, **columns)
 
 
-def test_a_worth_is_the_value_at_the_average_logged_state_and_held_out_rows_play_no_part(delayed):
-    data = OfflineData(delayed, holdout=0.5)
-    contest = Contest(data, [replace(data.members[0].split, share=0.6)], gamma=0.9, rows=5000)
+def lead_of_the_rare_action(data, *transforms):
+    unseen = [replace(each.split, share=0.6) for each in data.members]
+    prelearner = OfflinePreLearner(data.spec, [*transforms, ScaleObservations()], gamma=0.9)
+    contest = Contest(data, unseen, prelearner, rows=5000)
     assert sum(len(each) for each in contest._episodes) == data.spec.statistics.transitions
     never, always = (
         contest.worth(candidate_for(f"always:{a}", data.spec, False), 400, 0) for a in "01"
     )
-    lead, error = always.lead_over(never)
+    return always.lead_over(never)
+
+
+def test_a_worth_is_the_value_at_the_average_logged_state_and_held_out_rows_play_no_part(delayed):
+    lead, error = lead_of_the_rare_action(OfflineData(delayed, holdout=0.5))
     assert lead == pytest.approx(0.81 * 10 / 3, abs=0.2)
     assert error < 0.2
+
+
+def test_a_worth_is_of_the_rewards_that_the_job_trains_for(delayed):
+    def as_costs(episodes, spec):
+        return episodes.with_columns(reward=-episodes["reward"])
+
+    lead, _ = lead_of_the_rare_action(OfflineData(delayed), as_costs)
+    assert lead == pytest.approx(-0.81 * 10 / 3, abs=0.2)
+
+
+def test_a_worth_heeds_the_rows_weights(tmp_path):
+    """A quarter of the rows weigh 9, and pay for action 0. The others pay for action 1."""
+    action, is_heavy = np.arange(2000) % 2, np.arange(2000) // 2 % 4 == 0
+    columns = {"action": action, "reward": 1.0 * (action != is_heavy), "weight": 1.0 + 8 * is_heavy}
+    log = write_log(tmp_path / "log.parquet", obs=np.zeros(2000), **columns)
+    data = OfflineData(log, one_step=True, columns={"weight": "weight"})
+    assert lead_of_the_rare_action(data)[0] == pytest.approx(0.25 - 0.75, abs=0.06)
 
 
 def job_for(log, out, **settings):
@@ -214,3 +246,15 @@ def test_the_command_needs_no_algorithm_and_mlflow_gets_the_choice(tmp_path, fla
     client = mlflow.MlflowClient(result["mlflow_tracking_uri"])
     assert "auto.json" in [each.path for each in client.list_artifacts(result["mlflow_run_id"])]
     assert client.get_run(result["mlflow_run_id"]).data.params["algo.name"] == result["algorithm"]
+
+
+def test_a_job_that_keeps_to_its_origin_resumes_with_its_batches_and_heeds_a_ban_on_chunks(
+    tmp_path, make_job, log
+):
+    Trainer(origin := make_job("dt", algo={"name": "dt", "width": 8}, updates=1)).fit()
+    for updates in (1, 2):
+        job = job_for(log, tmp_path / "on", init_from=origin.out, resume=True, updates=updates)
+        assert Trainer(job).fit()["metrics"]["num_rows_trained_lifetime"] == 64 * updates
+    Trainer(origin := make_job("chunks", prelearner__chunk=2, updates=1)).fit()
+    with pytest.raises(InputError, match="plays chunks"):
+        Trainer(job_for(log, tmp_path / "no", init_from=origin.out, algo={"chunks": False})).fit()

@@ -12,6 +12,7 @@ from offbeat.algos.registry import preset_keys
 from offbeat.core.settings import Settings
 from offbeat.errors import InputError, printable
 
+JOB_HEADER = b"# Written by offbeat: every setting of this run.\n"
 # The key that a group's plain value stands for, as in `algo: iql`.
 _SHORTHANDS = {"algo": "name", "data": "source"}
 
@@ -37,7 +38,7 @@ _Loader.add_implicit_resolver(
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(path.read_bytes(), _Loader)
+        values = yaml.load(text := path.read_bytes(), _Loader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -47,7 +48,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{path}: a job file holds settings as `key: value` lines.")
-    return {str(key): value for key, value in (values or {}).items()}
+    # A run's file that lacks this key is of a release that took no defaults from the log.
+    earlier: dict[str, Any] = {"suited": {}} if text.startswith(JOB_HEADER) else {}
+    return earlier | {str(key): value for key, value in (values or {}).items()}
 
 
 def dump_yaml(values: Mapping[str, Any]) -> str:

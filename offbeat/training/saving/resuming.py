@@ -82,8 +82,11 @@ def as_chosen_before(job: Job, folder: RunFolder) -> Job:
         stored = last.state.job if last else {}
     if not isinstance(algo := stored.get("algo"), dict) or algo.get("name") == Auto.name:
         return job
-    before = flattened(stored)
-    chosen = {key: before[key] for key in _CHOSEN if key in before and not job.gives(key)}
+    before, keys = (
+        flattened(stored),
+        [*_CHOSEN, *(key for key in stored.get("suited") or () if "." not in key)],
+    )
+    chosen = {key: before[key] for key in keys if key in before and not job.gives(key)}
     job = with_settings(job.with_algo(algo | job.algo.shared), chosen)
     return job.model_copy(update={"suited": stored.get("suited") or {}})
 

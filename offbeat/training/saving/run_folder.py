@@ -14,10 +14,9 @@ from filelock import FileLock, Timeout
 from offbeat.errors import InputError
 from offbeat.policy.policy import Policy
 from offbeat.tracking.run_files import RunFiles, write_whole
+from offbeat.training.config.job_files import JOB_HEADER
 
 logger = logging.getLogger(__name__)
-
-_JOB_HEADER = b"# Written by offbeat: every setting of this run.\n"
 
 
 class RunFolder(RunFiles):
@@ -56,7 +55,7 @@ class RunFolder(RunFiles):
 
     def begin(self, settings_yaml: str) -> None:
         """What an earlier attempt concluded no longer holds."""
-        write_whole(self.settings_file, _JOB_HEADER + settings_yaml.encode())
+        write_whole(self.settings_file, JOB_HEADER + settings_yaml.encode())
         for file in (self.result_file, self.evaluation_file, self.explanation_file):
             file.unlink(missing_ok=True)
 
@@ -77,7 +76,7 @@ class RunFolder(RunFiles):
     def _is_a_run(self) -> bool:
         """A folder of the user's may hold a job.yaml too."""
         with suppress(OSError):
-            is_marked = self.settings_file.read_bytes().startswith(_JOB_HEADER)
+            is_marked = self.settings_file.read_bytes().startswith(JOB_HEADER)
             return is_marked or any(self.checkpoints.glob("update-*"))
         return False
 

@@ -13,7 +13,7 @@ from offbeat.algos.registry import to_settings
 from offbeat.core.traits import Traits
 from offbeat.datasets.inspection import labelled
 from offbeat.datasets.offline_data import OfflineData
-from offbeat.errors import TrainingError, listing
+from offbeat.errors import SettingError, TrainingError, listing
 from offbeat.tracking.choice import Choice, Round, Trial
 from offbeat.tracking.run_files import RunFiles
 from offbeat.training.config.job import CheckpointSettings, Job, PreLearnerSettings, StopSettings
@@ -60,6 +60,8 @@ def choose(job: Job, data: OfflineData, folder: RunFolder) -> Job:
     if len(entries) > 1:
         rounds = list(earlier.rounds) if earlier and earlier.trials == choice.trials else []
         updates = budget.trial(entries)
+        if rounds and rounds[0].updates != updates:  # it has been given more time, or less
+            rounds = []
         members = [_member(*pair, folder, updates) for pair in zip(trials, jobs, strict=True)]
 
         def keep() -> None:
@@ -86,6 +88,8 @@ def choose(job: Job, data: OfflineData, folder: RunFolder) -> Job:
 def _as_its_origin(job: Job) -> Job:
     assert job.init_from and isinstance(job.algo, Auto)
     policy = Origin(job.init_from).policy
+    if policy.spec.chunk > 1 and not job.algo.chunks:
+        raise SettingError(("algo", "chunks"), "the run that --init-from names plays chunks.")
     logger.info("Keeping to %s, as in the run that this one starts from.", policy.algorithm.name)
     job = job.with_algo(to_settings(policy.algorithm) | job.algo.shared)
     shapes = {"chunk": policy.spec.chunk, "history": policy.spec.observations.history}

@@ -49,7 +49,9 @@ def portfolio(job: Job, spec: DataSpec, traits: Traits, habits: Habits | None) -
 def learns_from_rewards(job: Job, spec: DataSpec, traits: Traits) -> bool:
     """Rewards that never vary still teach something if episodes can end."""
     settings = job.prelearner
-    if settings.module_use == "reward" or (spec.has_rewards and settings.transforms):
+    if settings.module_use == "reward" or (
+        spec.has_rewards and (settings.transforms or settings.subclass)
+    ):
         return True
     can_end = traits.terminates and not traits.is_one_step and traits.reward_mean
     return spec.has_rewards and bool(traits.reward_spread or can_end)

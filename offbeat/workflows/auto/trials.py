@@ -13,6 +13,8 @@ from offbeat.evaluation.contest import Contest, Worth
 from offbeat.tracking.choice import Round, Score
 from offbeat.tracking.run_files import RunFiles
 from offbeat.training.config.job import Job
+from offbeat.training.inputs import make_prelearner
+from offbeat.training.suiting import with_settings
 from offbeat.workflows.auto.budget import Budget
 from offbeat.workflows.plan import Member, Plan, Stages, SweepSettings
 from offbeat.workflows.scheduling import run_here
@@ -21,6 +23,7 @@ from offbeat.workflows.sweep import Sweep
 logger = logging.getLogger(__name__)
 
 _UNSEEN_SHARE, _FEWEST_EPISODES = 0.2, 20
+_MOST_DISCOUNT = 0.999
 _CLEAR = 3  # standard errors, which rest in part on just three fits
 
 
@@ -81,9 +84,12 @@ class Trials(Sweep):
 
     def _worths(self, members: Sequence[Member]) -> dict[str, Worth | None]:
         jobs, budget = [each.job for each in self.plan.members], self._budget
-        gamma = max(each.algo.gamma for each in jobs)
+        gamma = min(max(each.algo.gamma for each in jobs), _MOST_DISCOUNT)
+        steps = {"prelearner.chunk": 1, "prelearner.n_step": 1, "prelearner.scale_rewards": False}
+        plain = with_settings(jobs[0].with_algo({"name": "iql", "gamma": gamma}), steps)
+        prelearner = make_prelearner(plain, self._whole, None)
         stride = np.lcm.reduce([each.prelearner.chunk for each in jobs])
-        contest = Contest(self._whole, self._splits, gamma, budget.judged_rows, int(stride))
+        contest = Contest(self._whole, self._splits, prelearner, budget.judged_rows, int(stride))
         worths: dict[str, Worth | None] = {}
         for member in members:
             files, job = RunFiles(Path(self.folder.path, member.name)), member.job
