@@ -17,6 +17,7 @@ from offbeat import (
     load_policy,
 )
 from offbeat.algos.auto import Auto
+from offbeat.core.spaces import Field, ObservationSpace
 from offbeat.core.spec import Moments, Statistics
 from offbeat.core.traits import Traits
 from offbeat.evaluation.candidates import candidate_for
@@ -94,6 +95,14 @@ def test_more_minutes_buy_more_updates_and_images_fewer():
 
     assert planned("discrete", minutes=20) == pytest.approx(4 * planned("discrete"), rel=0.05)
     assert planned("images") < planned("discrete") / 2
+
+
+def test_large_images_leave_no_time_for_trials_unless_they_are_given_more():
+    seen = ObservationSpace((), (Field("view", (84, 84, 3)),))
+    spec = replace(SPECS["images"], observations=seen, statistics=Statistics(Moments(100_000)))
+    jobs = [Job(data="log", algo=algo, batch_size=64) for algo in ({}, {"minutes": 600})]
+    found = [Budget.of(job, spec).affords(portfolio(job, spec, USUAL, None)) for job in jobs]
+    assert found == [False, True]
 
 
 def finalists(**leads):

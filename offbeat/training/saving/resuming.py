@@ -46,7 +46,7 @@ _FIXED = (
     "prelearner.",
 )
 _CHOSEN = (
-    "updates",
+    *("updates", "batch_size"),
     *(
         f"prelearner.{name}"
         for name in ("chunk", "history", "n_step", "reward_scale", "reward_shift")
@@ -82,11 +82,8 @@ def as_chosen_before(job: Job, folder: RunFolder) -> Job:
         stored = last.state.job if last else {}
     if not isinstance(algo := stored.get("algo"), dict) or algo.get("name") == Auto.name:
         return job
-    before, keys = (
-        flattened(stored),
-        [*_CHOSEN, *(key for key in stored.get("suited") or () if "." not in key)],
-    )
-    chosen = {key: before[key] for key in keys if key in before and not job.gives(key)}
+    before = flattened(stored)
+    chosen = {key: before[key] for key in _CHOSEN if key in before and not job.gives(key)}
     job = with_settings(job.with_algo(algo | job.algo.shared), chosen)
     return job.model_copy(update={"suited": stored.get("suited") or {}})
 

@@ -47,6 +47,10 @@ class Budget:
         planned = self._updates(_TRIAL_SHARE, sum(map(self._seconds_of, entries)), 0.25)
         return min(planned, max((self.job.updates or 4 * planned) // 4, 1))
 
+    def affords(self, entries: list[Entry]) -> bool:
+        """Whether trials could tell anything. Whoever sets `updates` has asked for short ones."""
+        return bool(self.job.updates) or min(self.trial(entries), 2 * self.judging) >= _LEAST_TRIAL
+
     @property
     def judging(self) -> int:
         """For a model of the logging policy, or of a policy's values."""

@@ -30,6 +30,7 @@ from offbeat.workflows.plan import Member
 
 logger = logging.getLogger(__name__)
 
+_IMAGES_A_BATCH = 64  # each row costs so much that more updates of fewer learn sooner
 _SPARE_SECONDS = 30  # for starting, scoring and reporting
 
 
@@ -41,10 +42,14 @@ def choose(job: Job, data: OfflineData, folder: RunFolder) -> Job:
     own = {k: v for k, v in job.prelearner if v != PreLearnerSettings.model_fields[k].default}
     job = job.model_copy(update={"prelearner": PreLearnerSettings().model_copy(update=own)})
     spec, traits, habits = data.spec, traits_of(data), None
+    if spec.observations.images and job.batch_size == Job.model_fields["batch_size"].default:
+        job = job.model_copy(update={"batch_size": _IMAGES_A_BATCH})
     budget = Budget.of(job, spec)
     if spec.actions.kind == "continuous":
         habits = Habits.of(data, job.prelearner.history, budget.judging, job.backend)
     entries = portfolio(job, spec, traits, habits)
+    if len(entries) > 1 and not budget.affords(entries):
+        entries = [_untried(entries)]
     jobs = [_job_of(job, entry, data, traits) for entry in entries]
     for each in jobs:  # what cannot train is refused before the folder is written to
         make_prelearner(each, data, None)
@@ -83,6 +88,13 @@ def choose(job: Job, data: OfflineData, folder: RunFolder) -> Job:
     for line in choice.lines():
         logger.info("%s", labelled("", line))
     return final
+
+
+def _untried(entries: list[Entry]) -> Entry:
+    """The most cautious of those that learn from the rewards."""
+    entry = next(each for each in entries if each.algo["name"] not in ("bc", "flowbc"))
+    short = "The time allows no trials on rows this large: raise algo.minutes for those."
+    return replace(entry, why=f"{entry.why} {short}")
 
 
 def _as_its_origin(job: Job) -> Job:
