@@ -68,7 +68,8 @@ class Carrying(Trained):
         return found | {f"state/{name}": values for name, values in needed.items()}
 
     def _from_the_log(self, episodes: Episodes, rows: np.ndarray) -> Arrays:
-        told = {RECEIVED_REWARD: episodes.columns.get("raw_reward", episodes["reward"])[rows]}
+        name = next(each for each in ("received", "raw_reward", "reward") if each in episodes)
+        told = {RECEIVED_REWARD: episodes[name][rows]}
         if TAKEN_ACTION in self._first:
             policy, taken = self._policy, self._as_own(episodes["action"][rows])
             if isinstance(space := policy.spec.actions, Continuous):

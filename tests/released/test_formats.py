@@ -90,3 +90,16 @@ def test_an_export_has_the_inputs_and_the_metadata_of_the_stored_one(stored):
         np.testing.assert_allclose(actions, EXPECTED["member"], atol=1e-5)
         metadata.append(json.loads(session.get_modelmeta().custom_metadata_map["offbeat"]))
     assert metadata[0] | {"written_by": ""} == metadata[1] | {"written_by": ""}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_policy_of_an_earlier_format_acts_and_is_stored_as_it_was(tmp_path, version):
+    folder = FIXTURES / f"formats/policy-v{version}"
+    policy, expected = load_policy(folder), json.loads((folder / "expected.json").read_text())
+    np.testing.assert_allclose(policy.act(expected["obs"]), expected["actions"], atol=1e-5)
+    policy.save(tmp_path / "policy")
+    then, now = (
+        json.loads((each / "policy/policy.json").read_text()) for each in (folder, tmp_path)
+    )
+    assert now["format_version"] == version
+    assert now | {"written_by": ""} == then | {"written_by": ""}

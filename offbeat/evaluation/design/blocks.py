@@ -66,6 +66,7 @@ class KeyedBlock(Block):
         if self.kept:  # which log of a mixture this is
             columns["log"] = np.full(len(key), crc32(self.shard.sibling("").path.encode()))
         if self.reward:
+            columns["received"] = episodes["reward"]  # which a policy may act on
             columns["reward"] = self._outcome(table, self.reward, episodes.has_action)
         columns |= {"key": key.view(np.int64), "unit": draw(unit), "fold": draw(unit) % FOLDS}
         keyed = replace(episodes, step=step).with_columns(**columns)

@@ -93,7 +93,7 @@ def choose(job: Job, data: OfflineData, folder: RunFolder) -> Job:
 def _untried(entries: list[Entry]) -> Entry:
     """The most cautious of those that learn from the rewards."""
     entry = next(each for each in entries if each.algo["name"] not in ("bc", "flowbc"))
-    short = "The time allows no trials on rows this large: raise algo.minutes for those."
+    short = "For trials on rows this large, raise algo.minutes."
     return replace(entry, why=f"{entry.why} {short}")
 
 
@@ -151,10 +151,7 @@ def _member(trial: Trial, job: Job, folder: RunFolder, updates: int) -> Member:
 def _winner(choice: Choice, folder: RunFolder) -> tuple[int, str]:
     names = [trial.name for trial in choice.trials]
     if not choice.rounds:
-        return (
-            0,
-            f"Chose {_algorithm(names[0])}, with nothing to try against it. {choice.trials[0].why}",
-        )
+        return 0, f"Chose {_algorithm(names[0])}, without trials. {choice.trials[0].why}"
     if not (last := next((each for each in choice.rounds[::-1] if _kept_up(each)), None)):
         is_whole = [RunFiles(folder.trials / name).policy.is_dir() for name in names]
         if not any(is_whole):
