@@ -36,7 +36,7 @@ class FQL(Algorithm):
     name = "fql"
     handles = ("continuous",)
 
-    alpha: float = setting(1.0)  # the weight of staying near the flow, against Q
+    alpha: float = setting(0.3)  # the weight of staying near the flow, against Q
     flow_steps: int = setting(10, low=1, high=100)
     draws: int = setting(8, low=1, high=256)  # of which the most typical is the greedy action
     tau: float = setting(0.02, high=1)

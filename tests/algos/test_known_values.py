@@ -105,6 +105,7 @@ def test_only_cloning_repeats_a_common_mistake_whose_cost_comes_later(tmp_path, 
     )
     faster = dict.fromkeys(("lr", "actor_lr", "critic_lr", "value_lr"), 3e-3) | {"tau": 0.1}
     quick = {key: value for key, value in faster.items() if hasattr(ALGORITHMS[name], key)}
+    quick |= {"alpha": 0.1} if name == "fql" else {}  # the two modes are many spreads apart
     action = trained(ALGORITHMS[name](**SMALL, **quick), path, 500).policy().act([1, 0, 0])
     assert (action > 22) == (name not in ("bc", "flowbc"))
 

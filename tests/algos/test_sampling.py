@@ -92,6 +92,7 @@ def test_a_source_that_is_not_kept_is_named(tmp_path):
 
 def test_plain_batches_do_not_pass_for_episodes():
     batches = [each | {"raw": np.ones((8, 3))} for each in random_batches("continuous", 1)]
+    del batches[0]["episode_number"]
     with pytest.raises(InputError, match="need episode_number and step_number"):
         TorchLearner(Hindsight(), SPECS["continuous"]).update_from_iterator(batches)
 

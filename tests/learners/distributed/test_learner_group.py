@@ -53,7 +53,8 @@ def test_two_ranks_equal_one_at_twice_the_batch_and_train_on_any_split(tmp_path)
             if name in USE_A_BATCH_STATISTIC:
                 continue
             # A softmax ignores a common bias, whose gradient is mere rounding that Adam magnifies.
-            assert_states_close(first, lone.get_state(), 1e-2 if space == "candidates" else 1e-5)
+            has_softmax = space == "candidates" or name == "dt"
+            assert_states_close(first, lone.get_state(), 1e-2 if has_softmax else 1e-5)
             for key in (key for key in report if key.endswith("_loss")):
                 assert report[key] == pytest.approx(expected[key], rel=1e-5, abs=1e-6)
             assert (report["dataset_num_iters_trained"], report["num_rows_trained"]) == (40, 320)
@@ -69,6 +70,20 @@ def test_two_ranks_equal_one_at_twice_the_batch_and_train_on_any_split(tmp_path)
             )
             assert report["dataset_num_iters_trained"] == {143: 12, 1: 2}[len(lengths)]
             assert_states_close(*pair.actors.call("get_state"), 0)
+
+        for name, chunk in (("spibb", 1), ("ifql", 2)):  # each rank looks over the whole log
+            columns = random_log([7] * 30, discrete=name == "spibb")
+            data = OfflineData(write_log(tmp_path / f"{name}.parquet", **columns))
+            prelearner = OfflinePreLearner.for_algorithm(small(name), data.spec, chunk=chunk)
+            arguments = {"algorithm": small(name), "spec": prelearner.spec}
+            lone = LearnerGroup(**arguments)
+            for group in (rebuilt(pair, **arguments), lone):
+                group.update_from_iterator(data.sample(8, group.size, prelearner=prelearner), 2)
+            first, second = pair.actors.call("get_state")
+            assert_states_close(first, second, 0)
+            key = "networks/table/logits" if name == "spibb" else "networks/actor/frame.weight"
+            assert first.tensors[key].any()
+            assert (first.tensors[key] == lone.get_state().tensors[key]).all()
 
         places = pair.actors.places
         listening = [

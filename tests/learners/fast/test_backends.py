@@ -58,7 +58,7 @@ def trained(backend, name, space):
 def test_training_gives_the_eager_result(backend, name, space, caplog):
     (state, losses), (expected, eager) = (trained(each, name, space) for each in (backend, "eager"))
     tolerance = BACKENDS[backend][1]
-    assert not caplog.messages  # or it has fallen back
+    assert all("whole log" in each for each in caplog.messages)  # or it has fallen back
     assert losses == pytest.approx(eager, rel=tolerance, abs=tolerance / 10)
     # Adam turns the rounding in a gradient that should be 0 into a step of its whole rate.
     assert_states_close(

@@ -7,6 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from offbeat import TorchLearner
+from offbeat.algos.sampling import Window
 from offbeat.learners.fast.backends import Fast
 from offbeat.learners.feeding.batches import ToTensors
 from offbeat.learners.precision import matmul_precision
@@ -24,12 +25,13 @@ def test_every_tensor_of_an_update_is_on_the_learners_device(name, space, monkey
     monkeypatch.setattr(torch, "_fused_adamw_", fused_adam)
     # A CPU-only torch cannot run autograd on fake CUDA tensors, so "meta" plays the GPU.
     learner = TorchLearner(small(name), SPECS[space], device="meta", total_updates=4)
-    batch = ToTensors(learner.algorithm, learner.spec, learner.device)(random_batches(space, 1)[0])
+    rows = ToTensors(learner.algorithm, learner.spec, learner.device)(random_batches(space, 1)[0])
+    batch = learner.algorithm.sample(Window(rows), torch.arange(8, device="meta"), None)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for _ in range(4):
             learner.update(batch)
         with pytest.raises(RuntimeError, match="device"):
-            learner.update(batch | {"obs": torch.zeros(8, 4)})
+            learner.update(batch | {"obs": torch.zeros(batch["obs"].shape)})
     assert {tensor.device.type for tensor in learner.update.changed_tensors()} == {"meta"}
 
 

@@ -115,7 +115,8 @@ def variant(name, factor, **own):
 @pytest.mark.parametrize(("name", "space"), SLOW_WITH_IMAGES)
 def test_a_stacked_member_matches_the_same_settings_alone(name, space):
     own = {"target_gap": 1.0} if name == "cql" else {}
-    members = [(variant(name, factor, **own), seed) for seed, factor in enumerate((1.0, 0.5, 0.8))]
+    factors = (1.0,) * 3 if small(name).has_sampler else (1.0, 0.5, 0.8)  # those share all settings
+    members = [(variant(name, factor, **own), seed) for seed, factor in enumerate(factors)]
     learners = [TorchLearner(a, SPECS[space], seed=seed, total_updates=8) for a, seed in members]
     reports = LearnerStack(learners).update_from_iterator(InOrder(random_batches(space, 8)), 5)
     for (algorithm, seed), learner, report in zip(members, learners, reports, strict=True):
