@@ -115,7 +115,11 @@ def _step_by_step(
 
 def in_words(spec: DataSpec, traits: Traits, habits: Habits | None) -> list[str]:
     """What the rules went by."""
-    shape = "single decisions" if traits.is_one_step else f"episodes of {traits.length:,.0f} steps"
+    shape = (
+        "single decisions"
+        if traits.is_one_step
+        else f"episodes of about {traits.length:,.0f} steps"
+    )
     said = [f"The log has {traits.rows:,} training rows, in {shape}. Actions are {spec.actions}."]
     if not spec.has_rewards:
         said.append("It has no rewards. If a column holds them, pass --column reward=NAME.")
