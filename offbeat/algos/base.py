@@ -104,6 +104,8 @@ class Algorithm(ABC):
     name: ClassVar[str]
     handles: ClassVar[tuple[str, ...]] = ("discrete", "continuous")  # kinds of action
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Settings that shape the networks or what they have learned, and so cannot change on resuming.
+    fixed_settings: ClassVar[tuple[str, ...]] = ()
 
     gamma: float = setting(0.99, high=1)
     hidden: tuple[int, ...] = setting((256, 256), low=1)

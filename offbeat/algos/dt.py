@@ -43,6 +43,7 @@ from offbeat.core.traits import Traits
 class DecisionTransformer(Algorithm):
     name = "dt"
     handles = ("discrete", "multi-discrete", "continuous")
+    fixed_settings = ("context", "width")
     presets = {
         "d4rl": {"context": 20, "width": 128, "hidden": (512,) * 3, "lr": 1e-4, "dropout": 0.1}
     }

@@ -18,6 +18,7 @@ from offbeat.core.spec import DataSpec
 class FlowBC(Algorithm):
     name = "flowbc"
     handles = ("continuous",)
+    fixed_settings = ("draws",)
 
     hidden: tuple[int, ...] = setting((256, 256, 256), low=1)
     flow_steps: int = setting(10, low=1, high=100)

@@ -35,6 +35,7 @@ from offbeat.core.traits import Traits
 class FQL(Algorithm):
     name = "fql"
     handles = ("continuous",)
+    fixed_settings = ("draws",)
 
     alpha: float = setting(0.3)  # the weight of staying near the flow, against Q
     flow_steps: int = setting(10, low=1, high=100)

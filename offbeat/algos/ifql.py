@@ -28,6 +28,7 @@ from offbeat.errors import SettingError
 class IFQL(Algorithm):
     name = "ifql"
     handles = ("continuous",)
+    fixed_settings = ("critic_hidden", "bins", "draws")
 
     hidden: tuple[int, ...] = setting((256, 256, 256), low=1)
     critic_hidden: tuple[int, ...] | None = setting(None, low=1)  # by default, as the flow's

@@ -26,6 +26,7 @@ from offbeat.core.traits import Traits
 class IQL(Algorithm):
     name = "iql"
     handles = ("discrete", "multi-discrete", "continuous", "mixed", "candidates")
+    fixed_settings = ("relative_advantage",)
     presets = {"antmaze": {"expectile": 0.9, "beta": 10.0}}
 
     expectile: float = setting(0.7, high=1)

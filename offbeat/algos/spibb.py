@@ -40,6 +40,7 @@ _MOST_SWEEPS, _SETTLED = 1000, 1e-6
 class SPIBB(Algorithm):
     name = "spibb"
     handles = ("discrete",)
+    fixed_settings = ("states", "min_count", "caution")
 
     min_count: int = setting(10, low=1)  # of an action in a state, for the policy to favour it
     caution: float = setting(1.0)  # imagined tries of each action, with the worst result

@@ -34,6 +34,7 @@ from offbeat.core.traits import Traits
 class TD3BC(Algorithm):
     name = "td3bc"
     handles = ("continuous",)
+    fixed_settings = ("critic_norm",)
     presets = {"d4rl": {"actor_schedule": "constant"}}
 
     alpha: float = setting(2.5)  # the weight of Q against cloning
@@ -44,16 +45,23 @@ class TD3BC(Algorithm):
     actor_lr: float = setting(3e-4)
     actor_schedule: Schedule = "cosine"
     critic_lr: float = setting(3e-4)
+    critic_norm: bool = False  # whether the critics' layers are normalised, as ReBRAC's are
 
     def suited_to(self, traits: Traits, spec: DataSpec) -> Suited:
         suited, looser = for_td3(traits)
-        return suited | ({"algo.alpha": TD3BC.alpha * looser} if looser > 1 else {})
+        if looser == 1:
+            return suited
+        # So loose a tie lets plain critics run away on untried actions. These are ReBRAC's.
+        own = {"alpha": TD3BC.alpha * looser, "critic_norm": True}
+        own |= dict.fromkeys(("actor_lr", "critic_lr"), 1e-3)
+        return suited | {f"algo.{name}": value for name, value in own.items()}
 
     def columns(self) -> tuple[str, ...]:
         return ("obs", "action", "reward", "next_obs", "discount")
 
     def networks(self, spec: DataSpec) -> dict[str, nn.Module]:
-        return {"actor": DeterministicActor(spec, self), "critics": Critics(spec, self)}
+        critics = Critics(spec, self, norm=self.critic_norm)
+        return {"actor": DeterministicActor(spec, self), "critics": critics}
 
     def phases(self, spec: DataSpec) -> tuple[Phase, ...]:
         noise = {"target": Noise((spec.actions.size,))}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Traits:
-    """Of the training rows. Of a large log, the last five come from a sample."""
+    """Of the training rows. Of a large log, the last four come from a sample."""
 
     rows: int
     length: float  # of a row's episode, on average
@@ -13,8 +13,7 @@ class Traits:
     terminates: bool  # whether any episode of the log does
     reward_mean: float
     reward_spread: float
-    eventful_share: float  # of the rows: those that terminate, or whose reward is not the usual one
-    wait: float  # steps to the next such row, on average
+    wait: float  # steps to the next termination or unusual reward, on average
     ending_share: float  # of the rows: those for which that is their episode's termination
     jitter: float  # of continuous actions from one step to the next, as a share of their range
     repeated_share: float  # of the rows: those whose very observation is seen many times

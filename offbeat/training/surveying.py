@@ -46,7 +46,6 @@ def traits_of(data: OfflineData) -> Traits:
         ending_share=_ending_share(is_eventful, terminated, starts),
         reward_mean=moments.mean[0] if moments.count else 0.0,
         reward_spread=float(moments.std[0]) if moments.count else 0.0,
-        eventful_share=float(is_eventful.mean()),
         wait=_wait(is_eventful, length),
         jitter=float(np.sqrt(changes.mean() / 2)) if len(changes) else 0.0,
         repeated_share=float(sightings[sightings >= _MANY_TIMES].sum() / len(obs)),

@@ -27,7 +27,6 @@ def stored(job):
 def test_the_traits_of_a_sparse_log(sparse):
     traits = traits_of(OfflineData(sparse))
     assert (traits.wait, traits.length, traits.terminates) == (4000, 24_003, False)
-    assert traits.eventful_share == 3 / 24_003
     assert traits.jitter == pytest.approx(12**-0.5, abs=0.005)  # the deviation of a uniform share
 
 

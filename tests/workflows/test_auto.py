@@ -40,7 +40,6 @@ USUAL = Traits(
     ending_share=0,
     reward_mean=0,
     reward_spread=1,
-    eventful_share=1,
     wait=0,
     jitter=0.1,
     repeated_share=0,

@@ -31,15 +31,6 @@ _FIXED = (
     "algo.hidden",
     "algo.encoder",
     "algo.top_fraction",
-    *(
-        "algo.relative_advantage",
-        "algo.draws",
-        "algo.bins",
-        "algo.critic_hidden",
-        "algo.context",
-        "algo.width",
-    ),
-    *("algo.states", "algo.min_count", "algo.caution"),
     "holdout",
     "split_seed",
     "data.normalized_actions",
@@ -59,6 +50,7 @@ _IF_ABSENT: dict[str, Any] = {
     "kernels": False,
     "algo.actor_schedule": "constant",
     "algo.relative_advantage": False,
+    "algo.critic_norm": False,
     "prelearner.chunk": 1,
     "prelearner.reward_scale": None,
     "prelearner.reward_shift": 0.0,
@@ -128,7 +120,8 @@ class Trained:
             for key, value in now.items()
             if key in before and not self._is_same(before[key], value)
         }
-        if fixed := [change for key, change in changes.items() if key.startswith(_FIXED)]:
+        own = {f"algo.{name}" for name in job.algo.fixed_settings}
+        if fixed := [said for key, said in changes.items() if key.startswith(_FIXED) or key in own]:
             raise InputError(f"Cannot resume {job.out} with other networks or data: {fixed[0]}.")
         refits = [change for key, change in changes.items() if key.startswith(("algo.", "seed"))]
         if refits and isinstance(job.algo, FittedAlgorithm):
