@@ -107,9 +107,9 @@ def _step_by_step(
         yield Entry({"name": "cql", "hidden": _DEEP}, why, 6, unless_suited=_BRISK)
     why = "It clones the log, and favours the actions that did better than others."
     # An amount is a weighted mean of noisy actions, and sharp weights leave few rows in that mean.
-    hidden, beta = (_WIDE, 1.0) if habits and not traits.is_far_sighted else (_DEEP, 2.0)
+    beta = 1.0 if habits and not traits.is_far_sighted else 2.0
     own = {"relative_advantage": True, "beta": beta, "value_lr": 1e-3, "actor_lr": 1e-3}
-    yield Entry({"name": "iql", "hidden": hidden}, why, 15, unless_suited=_BRISK | own)
+    yield Entry({"name": "iql", "hidden": _DEEP}, why, 15, unless_suited=_BRISK | own)
     if habits and habits.variety > _MUCH_VARIETY and not traits.is_far_sighted:
         why = "The log tries varied actions, so it may follow the slope of their values."
         yield Entry({"name": "rebrac", "hidden": _DEEP}, why, 19, unless_suited=_BRISK)
