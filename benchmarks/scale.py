@@ -1,21 +1,24 @@
 """Memory, prepare time and update rate as a log grows.
 
-    python -m benchmarks.scale [sizes] [rate] [long] [sorted]
+    python -m benchmarks.scale [sizes] [rate] [feed] [long] [sorted]
 
 sizes   IQL on logs of growing size under one memory budget
 rate    IQL on a log five times the small budget, streamed and resident in turn
+feed    batches for a learner that does nothing, from a log ten times the budget
 long    IQL and MARWIL on one very long episode
 sorted  IQL on a log sorted by return, five times the small budget, and on its shuffled copy
 
 Logs are made under benchmarks/.work and deleted after use. At the default sizes that takes about
-20 GB of disk.
+70 GB of disk.
 """
 
 import json
 import statistics
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import click
@@ -101,7 +104,7 @@ def growing(sizes: Sequence[int], updates: int, budget: int) -> tuple[list[Resul
     peaks = [max(run["prepare_peak_mib"], run["train_peak_mib"]) for run in (middle, large)]
     slowing = large["prepare_us_per_row"] / middle["prepare_us_per_row"]
     targets = [
-        Target("peak memory, large over middle", peaks[1] / peaks[0], high=1.5),
+        Target("peak memory, large over middle", peaks[1] / peaks[0], high=1.2),
         Target("prepare time a row, large over middle", slowing, high=1.3),
     ]
     return results, targets
@@ -137,6 +140,25 @@ def streaming_rate(budget: int, turns: int = 10) -> tuple[list[Result], list[Tar
     return results, [Target("update rate, streaming over resident", streaming / resident, low=0.9)]
 
 
+def feed_rate(budget: int, passes: int = 5) -> tuple[list[Result], list[Target]]:
+    """Through Ray Data and the learner's own loop. Each pass after the first is timed."""
+    from offbeat import OfflineData, OfflinePreLearner, TorchLearner
+    from offbeat.algos import IQL
+
+    rows = 10 * budget * MIB // synthetic.ROW_BYTES
+    with converted("feed", synthetic.seeds_for(rows)) as store, ray_session("local"):
+        data = OfflineData(store.folder / "store", memory_budget=budget * MIB, engine="ray")
+        prelearner = OfflinePreLearner.for_algorithm(IQL(), data.spec)
+        [stream], times = data.sample(BATCH_SIZE, prelearner=prelearner), []
+        with closing(TorchLearner(IQL(), data.spec)) as learner:
+            for _ in range(1 + passes):
+                learner.run(lambda batch: None, stream, len(stream))
+                times.append(time.perf_counter())
+    rates = [len(stream) / (end - start) for start, end in pairwise(times)]
+    results = [{"log": "feed", "rows": rows, "updates_per_second": rate} for rate in rates]
+    return results, [Target("batches a second, the feed alone", statistics.median(rates), low=5000)]
+
+
 def long_episode(rows: int, updates: int, budget: int) -> tuple[list[Result], list[Target]]:
     with converted("one episode", synthetic.seeds_for(rows), one_episode=True) as store:
         return [store.train(algo, updates, budget) for algo in ("iql", "marwil")], []
@@ -157,8 +179,8 @@ def sorted_log(updates: int, budget: int) -> tuple[list[Result], list[Target]]:
 
 
 @benchmark_command(__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["sizes", "rate", "long", "sorted"]))
-@click.option("--rows", nargs=3, type=int, default=(1_000_000, 10_000_000, 50_000_000))
+@click.argument("parts", nargs=-1, type=click.Choice(["sizes", "rate", "feed", "long", "sorted"]))
+@click.option("--rows", nargs=3, type=int, default=(1_000_000, 20_000_000, 200_000_000))
 @click.option("--long-rows", default=10_000_000)
 @click.option("--budget", default=256, help="In MiB.")
 @click.option("--small-budget", default=64, help="In MiB.")
@@ -174,6 +196,7 @@ def main(
     runners = {
         "sizes": lambda: growing(rows, updates, budget),
         "rate": lambda: streaming_rate(small_budget),
+        "feed": lambda: feed_rate(budget),
         "long": lambda: long_episode(long_rows, updates * 5 // 12, budget),
         "sorted": lambda: sorted_log(updates * 5 // 12, small_budget),
     }

@@ -2,19 +2,54 @@
 
 import json
 import sys
+import time
+from dataclasses import dataclass
+from itertools import pairwise
 
 import d3rlpy
 import gymnasium
 import numpy as np
+import torch
 from d3rlpy import algos, preprocessing
 from d3rlpy.logging import NoopAdapterFactory
-from d3rlpy.models import VectorEncoderFactory
+from d3rlpy.models import EncoderFactory, VectorEncoderFactory
+from d3rlpy.models.torch import Encoder
 from d3rlpy.optimizers import AdamFactory, CosineAnnealingLRFactory
 from timing import finish, report_rate
 
 
-def load(path, n_step, gamma):
+class Pixels(Encoder):
+    """The layers that offbeat has for 84 x 84 frames, up to its last hidden one."""
+
+    def __init__(self, frames, hidden):
+        super().__init__()
+        nn, layers = torch.nn, []
+        for depths in pairwise((frames, 16, 32, 64, 64)):
+            layers += [nn.Conv2d(*depths, 3, stride=2, padding=1), nn.ReLU()]
+        layers += [nn.Flatten(), nn.Linear(64 * 6 * 6, 128), nn.LayerNorm(128), nn.Tanh()]
+        for widths in pairwise((128, *hidden)):
+            layers += [nn.Linear(*widths), nn.ReLU()]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@dataclass
+class PixelsFactory(EncoderFactory):
+    hidden: list[int]
+
+    def create(self, observation_shape):
+        return Pixels(observation_shape[0], self.hidden)
+
+    @staticmethod
+    def get_type():
+        return "pixels"
+
+
+def load(path, n_step, gamma, history=1):
     picker = d3rlpy.dataset.MultiStepTransitionPicker(n_step, gamma) if n_step > 1 else None
+    picker = d3rlpy.dataset.FrameStackTransitionPicker(history) if history > 1 else picker
     if path.endswith(".h5"):
         with open(path, "rb") as file:  # noqa: PTH123
             episodes = d3rlpy.dataset.load_v1(file)
@@ -107,7 +142,8 @@ def episode_return(algo, env, seed):
 
 def main(task):
     d3rlpy.seed(task["seed"])
-    dataset = load(task["data"], task.get("n_step", 1), task["algo"]["gamma"])
+    history = task.get("history", 1)
+    dataset = load(task["data"], task.get("n_step", 1), task["algo"]["gamma"], history)
     env = task.get("env") and gymnasium.make(task["env"])
     learns = env or task.get("save")  # otherwise only its speed is measured
     is_discrete = dataset.dataset_info.action_space == d3rlpy.ActionSpace.DISCRETE
@@ -117,6 +153,11 @@ def main(task):
     kind, settings = configure(task["algo"], updates, is_discrete)
     # Scaling each batch would slow it down.
     settings |= scalers(dataset, env, task.get("reward_scale")) if learns else {}
+    if history > 1:
+        settings["encoder_factory"] = PixelsFactory(task["algo"]["hidden"])
+        settings["observation_scaler"] = preprocessing.PixelObservationScaler()
+        d3rlpy.models.register_encoder_factory(PixelsFactory)
+    times = []
     algo = kind(batch_size=task["batch_size"], gamma=task["algo"]["gamma"], **settings).create(
         "cpu:0"
     )
@@ -127,9 +168,12 @@ def main(task):
         logger_adapter=NoopAdapterFactory(),
         show_progress=False,
         save_interval=updates,
+        callback=lambda *_: times or times.append(time.time()),
     )
     if not learns:
-        return finish(report_rate(lambda: next(epochs) and period, task["seconds"], 2 * period))
+        return finish(
+            report_rate(lambda: next(epochs) and period, task["seconds"], 2 * period, times)
+        )
     for _ in epochs:
         pass
     if not env:

@@ -4,10 +4,13 @@ import json
 import time
 
 
-def report_rate(update, seconds, warm_up):
-    """`update` returns the number of updates that it did, once they are complete."""
+def report_rate(update, seconds, warm_up, times=()):
+    """`update` returns the number of updates that it did, once they are complete.
+
+    If it does many, it may note the time of the first in `times`.
+    """
     done = update()
-    first = time.time()
+    first = times[0] if times else time.time()
     while done < warm_up:
         done += update()
     done, started = 0, time.perf_counter()

@@ -8,11 +8,12 @@ from offbeat.tracking.tracker import prepare_environment
 
 _NAMES = {"no-kernels": "offbeat, no C compiler", "jax": "JAX", "rllib": "RLlib"}
 _NAMES |= {"torchrl": "TorchRL", "td3bc": "TD3+BC", "sweep": "A sweep of IQL, all members"}
+_NAMES |= {"busy": "IQL beside a busy process", "images": "CQL on images"}
 
 
 def publish(runs: Sequence[Result], targets: Sequence[Target]) -> None:
     rates: dict[str, dict[str, list[float]]] = {}
-    for run in runs:
+    for run in (each for each in runs if "updates_per_second" in each):
         library, algo = run["case"].split("/")
         rates.setdefault(algo, {}).setdefault(library, []).append(run["updates_per_second"])
     _draw(rates)

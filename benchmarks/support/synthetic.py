@@ -64,6 +64,14 @@ def write_arrays(path: Path, seeds: Sequence[int]) -> None:
     np.savez(path, observations=obs, actions=action, rewards=reward, **flags)
 
 
+def write_frames(path: Path, rows: int = 20_000) -> None:
+    """Random 84 x 84 frames and discrete actions, under D4RL's names. It teaches nothing."""
+    random, ends = np.random.default_rng(0), np.arange(1, rows + 1) % EPISODE_STEPS == 0
+    arrays = {"observations": random.integers(256, size=(rows, 1, 84, 84), dtype=np.uint8)}
+    arrays |= {"actions": random.integers(ACTIONS, size=rows), "rewards": random.random(rows, "f")}
+    np.savez(path, **arrays, terminals=np.zeros(rows, np.float32), timeouts=ends.astype(np.float32))
+
+
 def write_rllib_log(path: Path, seeds: Sequence[int]) -> None:
     """The same episodes under RLlib's names."""
     obs, action, reward = map(np.concatenate, zip(*map(episode, seeds), strict=True))

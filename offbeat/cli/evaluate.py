@@ -66,6 +66,7 @@ _judging_options = options.together(
     option("--sample", is_flag=True, help="Sample actions, and do not take the likeliest."),
     option("--seed", type=SEED, metavar="S", help="In an env, episode i starts from S + i."),
     option("--fqe-updates", type=COUNT, metavar="N", help="[default: 500, and 15 for each step]"),
+    option("--device", type=click.Choice(["cpu", "cuda"]), help="For the models that judge."),
     options.engine_option,
     options.data_options,
     options.json_option,
@@ -95,8 +96,8 @@ def evaluate(run: str, env: str | None, data: tuple[str, ...], as_json: bool, **
             raise InputError("--episodes goes with an environment, and not with --data.")
         _select([run], data, as_json, env=env, **reading, **settings)
         return
-    if reading or {"fqe_updates", "engine"} & settings.keys():
-        raise InputError("--engine, data options and --fqe-updates go with --data.")
+    if reading or {"fqe_updates", "engine", "device"} & settings.keys():
+        raise InputError("--device, --engine, data options and --fqe-updates go with --data.")
 
     from offbeat.evaluation.rollouts import evaluate_in_env
 

@@ -10,6 +10,7 @@ from click import option
 
 from offbeat.cli import options
 from offbeat.cli.evaluate import NOT_BETTER, outcome_lines
+from offbeat.cli.head_start import head_start
 from offbeat.cli.options import COUNT, SEED, show, switch, together
 from offbeat.errors import InputError, listing, printable
 
@@ -78,13 +79,13 @@ job_options = together(
 def train(as_json: bool, **flags: Any) -> None:
     """Train a policy on the log DATA: files, folders or globs."""
     settings = job_settings("job.yaml", **flags)
+    with head_start(settings):
+        from offbeat.training.config.job import Job
+        from offbeat.training.hooks.releasing import ReleaseRay
+        from offbeat.training.trainer import Trainer
 
-    from offbeat.training.config.job import Job
-    from offbeat.training.hooks.releasing import ReleaseRay
-    from offbeat.training.trainer import Trainer
-
-    job = Job(**settings)
-    result = Trainer(job, [ReleaseRay()], progress=True).fit()
+        job = Job(**settings)
+        result = Trainer(job, [ReleaseRay()], progress=True).fit()
     show(result, _run_lines(result, job.env, job.evaluation.episodes), as_json)
 
 
@@ -145,10 +146,10 @@ def job_settings(
 
 
 def _refuse_clash(stored: Any, name: str | None, file: Path) -> None:
-    from offbeat.algos.registry import setting_names
-
     if not (name and isinstance(stored, dict)) or stored.get("name") in (None, name):
         return
+    from offbeat.algos.registry import setting_names
+
     if foreign := sorted(stored.keys() - setting_names(name) - {"name", "preset"}):
         raise InputError(
             f"--algo {printable(name)} clashes with {file}, which is written for {stored['name']} "

@@ -14,6 +14,7 @@ from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare.preparation import Preparation
 from offbeat.datasets.readers.filesystems import files_at
 from offbeat.datasets.storage.places import Place, absolute_name
+from offbeat.datasets.storage.retrying import patiently, side_by_side
 from offbeat.datasets.storage.sources import Listing, list_files
 from offbeat.datasets.storage.store import MANIFEST_FILE, MANIFEST_FORMAT, PreparedStore, is_store
 from offbeat.errors import InputError
@@ -133,6 +134,11 @@ def _publish(shards: Place, target: Place) -> None:
     if target.is_local:
         Path(shards.path).rename(target.path)
         return
-    # The manifest goes last: a store counts only once it has one.
-    for name in sorted((info.base_name for info in shards.children()), key=MANIFEST_FILE.__eq__):
-        target.filesystem.move((shards / name).path, (target / name).path)
+
+    # Shards are not written in place, since a rival's first reading of the log may be another.
+    @patiently
+    def copy(name: str) -> None:
+        target.filesystem.copy_file((shards / name).path, (target / name).path)
+
+    side_by_side(copy, {info.base_name for info in shards.children()} - {MANIFEST_FILE})
+    copy(MANIFEST_FILE)  # last: a store counts only once it has one

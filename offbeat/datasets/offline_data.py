@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from offbeat.core import plugins
 from offbeat.core.environments import EnvFacts
+from offbeat.core.frames import FRAMES
 from offbeat.core.provenance import Holdout
 from offbeat.core.spaces import ActionSpace, CandidateSet, Continuous, Mixed, choices_of, parts_of
 from offbeat.core.spec import DataSpec, Moments, Statistics
@@ -218,10 +219,10 @@ class OfflineData:
     def row_bytes(self, prelearner: OfflinePreLearner) -> int:
         """What a row of a window takes, with its place in the shuffled order.
 
-        Columns other than the standard ones are measured, by pre-learning one block.
+        Shared frames, and columns other than the standard ones, are measured on one block.
         """
         own, names = 0, prelearner.columns
-        if not (names and _STANDARD_COLUMNS.issuperset(names)):
+        if prelearner.shares_frames or not (names and _STANDARD_COLUMNS.issuperset(names)):
             filled = [b for b in blocks_of(self.members, self.spec, False) if b.transitions]
             measure = partial(_own_row_bytes, prelearner)
             with suppress(OffbeatError):  # a failing transform is for the stream to report
@@ -230,7 +231,8 @@ class OfflineData:
 
     def standard_row_bytes(self, prelearner: OfflinePreLearner) -> int:
         space, actions = prelearner.spec.observations, self.spec.actions
-        frame = 4 * space.embedding if space.embedding else 4 * space.size + space.pixels
+        pixels = 8 if getattr(prelearner, "shares_frames", False) else space.pixels
+        frame = 4 * space.embedding if space.embedding else 4 * (space.size or 1) + pixels
         allowed = self.spec.has_masks * actions.size
         if isinstance(actions, CandidateSet):
             allowed = actions.size * (4 * actions.features.raw_size + 1)
@@ -309,9 +311,11 @@ def _rllib_unit_warnings(manifest: Manifest, env: EnvFacts | None) -> Iterator[s
 
 
 def _own_row_bytes(prelearner: OfflinePreLearner, block: Block) -> int:
-    columns = prelearner(replace(block, tail=Tail()).load())
+    make = prelearner.with_shared_frames if prelearner.shares_frames else prelearner
+    columns = make(replace(block, tail=Tail()).load())
+    shared = columns.pop(FRAMES).nbytes // block.transitions if FRAMES in columns else 0
     own = [values for name, values in columns.items() if name not in _STANDARD_COLUMNS]
-    return sum(values.itemsize * prod(values.shape[1:]) for values in own)
+    return shared + sum(values.itemsize * prod(values.shape[1:]) for values in own)
 
 
 def _logs(source: Any) -> list[Log]:

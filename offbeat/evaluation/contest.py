@@ -84,7 +84,12 @@ class Contest:
         self._bounds: dict[str, Any] = dict(zip(("lowest", "highest"), ends.tolist(), strict=True))
 
     def worth(
-        self, candidate: Candidate, updates: int, seed: int, backend: BackendName = "auto"
+        self,
+        candidate: Candidate,
+        updates: int,
+        seed: int,
+        backend: BackendName = "auto",
+        device: str = "cpu",
     ) -> Worth | None:
         """None if the fit diverged. With one `seed`, the fits err alike for all policies."""
         parts = [self._rows(each, candidate) for each in self._episodes]
@@ -93,14 +98,15 @@ class Contest:
             return None
         algorithm = BoundedFQE(plan_size=candidate.plan_size, **self._bounds)
         options: dict[str, Any] = {"seed": seed, "total_updates": updates, "backend": backend}
-        with closing(TorchLearner(algorithm, self._prelearner.spec, **options)) as learner:
+        learner = TorchLearner(algorithm, self._prelearner.spec, device=device, **options)
+        with closing(learner):
             try:
                 learner.update_from_iterator(Shuffled(rows, seed), updates)
             except TrainingError:
                 return None
         begins = (rows["step"] % self._stride == 0) & (rows.get("weight", 1) > 0)
         compared = {name: values[begins] for name, values in rows.items()} if begins.any() else rows
-        critics = learner.networks["critics"]
+        critics = learner.networks["critics"].cpu()
         found = [
             critics(batch["obs"], batch["own_action"], batch["clock"])[0]
             for batch in batches(compared, ("obs", "own_action", "clock"))

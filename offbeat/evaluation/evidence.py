@@ -48,6 +48,7 @@ class Evidence:
     extra: Sequence[KeyedBlock] = ()
     warnings: tuple[str, ...] = ()
     backend: BackendName = "auto"  # of the learners that fit the models
+    device: str = "cpu"  # on which they train. The fitted models are used on the CPU.
     shortfall: Shortfall | None = None
 
     @classmethod

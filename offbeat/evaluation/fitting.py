@@ -133,7 +133,7 @@ def learner_and_stream(
         on_ray=evidence.on_ray,
     )
     options: dict[str, Any] = {"total_updates": updates, "backend": evidence.backend}
-    return TorchLearner(algorithm, rows.spec, seed=seed, **options), stream
+    return TorchLearner(algorithm, rows.spec, seed=seed, device=evidence.device, **options), stream
 
 
 def batches(rows: Columns, names: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -167,7 +167,7 @@ class BehaviourModel:
         probe, scores, kept = stream.peek(_PROBE_ROWS), [], []
         for _ in range(_UPDATES // _CHECK_PERIOD):
             learner.update_from_iterator(stream, _CHECK_PERIOD)
-            self._network = deepcopy(learner.networks["actor"])
+            self._network = deepcopy(learner.networks["actor"]).cpu()
             scores.append(self._log_prob(probe, "action").mean())
             kept.append(self._network)
             if len(scores) - 1 - np.argmax(scores) >= _PATIENCE:

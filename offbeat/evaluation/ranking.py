@@ -77,7 +77,7 @@ def _fit(evidence: Evidence, rows: ModelRows, updates: int, seed: int) -> nn.Mod
     learner, stream = learner_and_stream(algorithm, evidence, rows, updates, seed)
     with closing(learner):
         learner.update_from_iterator(stream, updates)
-    return learner.networks["critics"]
+    return learner.networks["critics"].cpu()
 
 
 @torch.no_grad()

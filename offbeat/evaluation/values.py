@@ -63,7 +63,7 @@ class FittedValues:
         learner, stream = learner_and_stream(algorithm, evidence, rows, updates, seed)
         with closing(learner):
             learner.update_from_iterator(stream, updates)
-        self._network = learner.networks["critics"]
+        self._network = learner.networks["critics"].cpu()
         episodes = evidence.episodes(rows.scored, with_extra=True, with_cut=True)
         self._influence = self._find_influence(episodes)
 

@@ -29,6 +29,10 @@ class Backend:
         """Surrounds each stretch of updates."""
         return nullcontext()
 
+    def updating(self) -> AbstractContextManager[object]:
+        """Surrounds each update."""
+        return nullcontext()
+
     def gradient(
         self, function: Function, state: Sequence[Tensor]
     ) -> Callable[[dict[str, Tensor], int], Sequence[Tensor]]:
@@ -43,6 +47,9 @@ class Backend:
 
     def adam(self, *tensors: Any, **settings: Any) -> None:
         partial(adamw, fused=True)(*tensors, **settings)
+
+    def follow(self, target: Tensor, source: Tensor, rate: float) -> None:
+        target.lerp_(source, rate)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError
+from offbeat.learners.cores import limit_threads
 from offbeat.learners.distributed.resources import Share, Strategy, after_a_loss, plan_share
 from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.fitting import FittingLearner
@@ -31,7 +32,7 @@ def check_resources(learners: int, cpus: int | None, gpus: float) -> Share:
     if not learners:
         if gpus and not torch.cuda.is_available():
             raise InputError(f"--gpus-per-learner {gpus:g} cannot be had: torch finds no CUDA GPU.")
-        return Share(cpus or torch.get_num_threads(), 0, gpus)
+        return Share(cpus or limit_threads(), 0, gpus)
     return plan_share(learners, cpus, gpus, live_nodes().values())
 
 
@@ -92,6 +93,8 @@ class LearnerGroup:
         self.actors = actors = Actors(self.size, share, self.deadline, self._strategy)
         try:
             actors.locate()
+            if self.share.backend == "nccl" and self.size > 1:
+                actors.call("see_gpus", actors.places)
             if self.share.gpus:
                 actors.call("check_gpu", at_least=START_SECONDS)
             if self.size > 1:

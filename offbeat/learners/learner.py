@@ -61,7 +61,9 @@ class TorchLearner(UpdateLoop):
         if isinstance(algorithm, FittedAlgorithm):
             raise InputError(f"{algorithm.name} has no gradient updates: use a FittingLearner.")
         self.algorithm, self.spec, self.seed = algorithm, spec, seed
-        self.device, self.peers, self.scalers = torch.device(device), peers or Peers(), Scalers()
+        # With its index, since each thread has a current GPU of its own.
+        self.device = torch.empty(0, device=device).device
+        self.peers, self.scalers = peers or Peers(), Scalers()
         execution = _choose_backend(
             backend,
             device=self.device,

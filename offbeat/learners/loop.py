@@ -51,13 +51,17 @@ class UpdateLoop(ABC):
         if num_iters is not None and (num_iters < 0 or int(num_iters) != num_iters):
             raise InputError(f"num_iters must be a whole number or None, not {num_iters}.")
         feed, size = self.attach(batches), self.update.peers.size
+        if size > 1 and self.update.graphs:
+            # A rank captures by its own batches' shapes, and NCCL needs all to do so together.
+            self.update.may_replay = self.update.all_agree(feed.has_one_shape)
         updates, rows, passes, waited = self.updates, self._rows, self.position.passes, 0.0
         started = ready = time.perf_counter()
         precision, backend = matmul_precision(self.precision), self.execution.switched_on()
         with precision, backend, one_call(), self.profiler.stretch():
             for batch in feed.take(num_iters):
                 waited += time.perf_counter() - ready
-                update(batch)
+                with self.execution.updating():
+                    update(batch)
                 self._learner_updates += size
                 self._rows += size * len(batch["obs"])
                 ready = time.perf_counter()

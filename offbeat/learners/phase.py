@@ -94,9 +94,9 @@ class Differentiated:
             with forward_precision(self._precision, self._parameters[0].device):
                 means, observed, shares = self._function(inputs)
             loss = next(iter(means.values()))
-            pieces = torch.autograd.grad(
-                loss, self._parameters, torch.ones_like(loss), materialize_grads=True
-            )
+            # Given the gradient of its outputs, torch would spend a second on importing SymPy.
+            total = loss.sum() if loss.ndim else loss
+            pieces = torch.autograd.grad(total, self._parameters, materialize_grads=True)
         self.metric_names, self._share_names = list(means), list(shares)
         message = torch.cat([piece.reshape(*loss.shape, -1) for piece in (*pieces, *observed)], -1)
         return [message, torch.stack([*map(Tensor.detach, means.values())], -1), *shares.values()]

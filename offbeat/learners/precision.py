@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -18,13 +18,17 @@ def forward_precision(precision: Precision, device: torch.device) -> AbstractCon
 
 @contextmanager
 def matmul_precision(precision: Precision) -> Iterator[None]:
-    """TF32 is a switch for the whole process, so it is only on while a learner works."""
-    if precision != "tf32":
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    """TF32 is a switch for the whole process, and torch has it on for convolutions by default.
+
+    So it is set only while a learner works.
+    """
+    cudnn = torch.backends.cudnn
+    switches: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+    before = [each.fp32_precision for each in switches]
+    for each in switches:
+        each.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        for each, earlier in zip(switches, before, strict=True):
+            each.fp32_precision = earlier

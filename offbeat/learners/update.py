@@ -34,13 +34,14 @@ class Lockstep:
     members: Sequence["Update"]
     gradients: list[Differentiated]  # one a phase, for all the members at once
     graphs: Replayer | None
+    may_replay = True
 
     def __call__(self, batch: Inputs) -> None:
         lead, rows = self.members[0], len(batch["obs"])
         due, *_ = [member.begin() for member in self.members]
         noise = self.join([member.noise(due.phases, rows, lead.count) for member in self.members])
         with lead.random.seeding_dropout(lead.count):
-            if self.graphs:
+            if self.graphs and self.may_replay:
                 self.graphs.run(due, partial(self._apply, due), {**batch, **noise})
             else:
                 self._apply(due, {**batch, **noise})
@@ -87,6 +88,7 @@ class Update(Lockstep):
     ) -> None:
         self.device, self.total, self.count, self.peers = device, total, 0, peers
         self.targets, self._compile_from = algorithm.targets(), execution.compile_from
+        self._follow = execution.follow
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             networks = algorithm.networks(spec)
@@ -137,7 +139,7 @@ class Update(Lockstep):
     def move_targets(self, names: Iterable[str]) -> None:
         for name in names:
             target = self.targets[name]
-            self.weights[name].lerp_(self.weights[target.source], target.rate)
+            self._follow(self.weights[name], self.weights[target.source], target.rate)
 
     def network_tensors(self) -> Tensors:
         """Every parameter and buffer, by its dotted name."""

@@ -1,11 +1,14 @@
 """The stage between prepared shards and learners."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
 from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER, Column
+from offbeat.core.frames import FRAMES, tabled
 from offbeat.core.frozen import FrozenModule
 from offbeat.core.offers import Offers
 from offbeat.core.scalers import Scalers
@@ -28,6 +31,9 @@ from offbeat.prelearners.transforms import (
 
 # Scaling twice would escape the policy's scalers, and a second NStep would count rewards twice.
 _ONCE_ONLY = (ScaleObservations, ScaleActions, ScaleRewards, NStep, History, Embed, Chunk)
+# These move an image from row to row or leave it alone, so its position can stand in for it.
+_BLIND = (*{*_ONCE_ONLY} - {Embed}, ReturnToGo, NextAction)
+_MOVING = (History, ReturnToGo)
 
 
 class Consumer(Protocol):
@@ -53,6 +59,7 @@ class OfflinePreLearner:
 
     declared: Mapping[str, Column] = {}  # the algorithm's extra columns
     optional: tuple[str, ...] = ()  # columns that it takes if the log has them
+    random_shift = 0  # the most pixels that a learner moves the images of its batches by
 
     def __init__(
         self,
@@ -91,6 +98,7 @@ class OfflinePreLearner:
         n_step: int | None = None,
         history: int = 1,
         chunk: int = 1,
+        random_shift: int = 0,
         reward_scale: float | None = None,
         reward_shift: float = 0.0,
         module_use: Literal["embed", "reward"] | None = None,
@@ -135,12 +143,50 @@ class OfflinePreLearner:
         ]
         chosen = [*transforms, *(transform for wanted, transform in standard if wanted)]
         made = cls(spec, chosen, gamma=algorithm.gamma, columns=columns, **arguments)
-        made.declared = declared
+        if random_shift and (module_use == "embed" or not spec.observations.images):
+            raise SettingError(("prelearner", "random_shift"), "the networks see no images.")
+        made.declared, made.random_shift = declared, random_shift
         made.optional = tuple(getattr(algorithm, "optional_columns", ()))
         return made
 
     def __call__(self, episodes: Episodes) -> dict[str, np.ndarray]:
-        done = self.process(episodes)
+        return self._columns_of(self.process(episodes))
+
+    @property
+    def shares_frames(self) -> bool:
+        """Whether `with_shared_frames` can be used. A user's code has to see whole images."""
+        space, kind = self.spec.observations, type(self)
+        steps = ("__call__", "process", "transform")
+        return (
+            bool(space.images and not space.embedding)
+            and all(getattr(kind, name) is getattr(OfflinePreLearner, name) for name in steps)
+            and "obs" in (self.columns or ["obs"])
+            and EPISODE_NUMBER not in self.declared
+            and not any(isinstance(each, _MOVING) for each in self.transforms[: self._first_blind])
+        )
+
+    def with_shared_frames(self, episodes: Episodes) -> dict[str, np.ndarray]:
+        """What a call gives, but with each image held once. See `offbeat.core.frames`."""
+        seeing, blind = copy(self), copy(self)
+        seeing.transforms = self.transforms[: self._first_blind]
+        blind.transforms = self.transforms[self._first_blind :]
+        episodes = seeing.process(episodes)
+        positions = tabled(episodes["pixels"], episodes["next_pixels"])
+        frames, tail = positions.pop(FRAMES), episodes.tail
+        if tail and tail.final and "final_pixels" in tail.final:  # it lies in another block
+            last = tail.final["final_pixels"].reshape(-1, frames.shape[1])
+            final = {**tail.final, "final_pixels": len(frames) + np.arange(len(last))}
+            frames = np.concatenate([frames, last])
+            episodes = replace(episodes, tail=replace(tail, final=final))
+        done = blind.transform(episodes.with_columns(**positions))
+        return self._columns_of(done) | {FRAMES: frames}
+
+    @property
+    def _first_blind(self) -> int:
+        seeing = (at + 1 for at, each in enumerate(self.transforms) if type(each) not in _BLIND)
+        return max(seeing, default=0)
+
+    def _columns_of(self, done: Episodes) -> dict[str, np.ndarray]:
         if "candidates" in done:
             done = self.with_padded_candidates(done)
         names = list(done.columns if self.columns is None else self.columns)

@@ -3,9 +3,10 @@
 import io
 import logging
 import pickle
+import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,14 +15,20 @@ import numpy as np
 
 from offbeat.core.frozen import FrozenModule, one_torch_thread
 from offbeat.errors import InputError, OffbeatError, TrainingError, WorkerLost
-from offbeat.runtime.startup import stall_limit, start_ray
+from offbeat.runtime.boxes import boxed, unboxed
+from offbeat.runtime.failures import explained
+from offbeat.runtime.pacing import Pace
+from offbeat.runtime.startup import close_before_stopping, stall_limit, start_ray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Columns = dict[str, np.ndarray]
 Block = Columns  # its released name
 
-_RESULT, _FAILED = "__result__", "__failed__"  # only ever hold pickles that this job made itself
+_AS_MADE = {
+    "batch_size": None,
+    "batch_format": "pyarrow",
+}  # Ray would look at each byte of an array
 _SHORTEST_STALL_SECONDS = 20  # a cold worker needs several just to start
 
 blocks_received = 0  # by this process: a sign of life for whoever waits on it
@@ -33,28 +40,72 @@ def map_items(
     """`map`, as one Ray Data task an item or in this process. Results keep the items' order."""
     if not on_ray:
         return map(partial(_attempt, _Copies(function)), items)
-    blocks = map_blocks(partial(_boxed_result, function), items)
-    return (pickle.loads(block[_RESULT][0]) for block in blocks)
+    return (_opened(box.copy()) for box in _boxes(function, items, None))
+
+
+def stream_items(
+    function: Callable[[Item], Result], items: Sequence[Item], *, on_ray: bool, ahead: int = 1 << 30
+) -> Generator[Result, None, None]:
+    """As `map_items`, for large results that may be taken slowly.
+
+    From Ray, their arrays are read-only views of its object store, and no more than `ahead` of
+    them are made before they are asked for.
+    """
+    global blocks_received
+    if on_ray:
+        results = (_opened(box) for box in _boxes(function, items, ahead))
+    else:
+        results = (each for each in map_items(function, items, on_ray=False))
+    with closing(results):
+        for result in results:
+            blocks_received += 1
+            yield result
 
 
 def map_blocks(
     function: Callable[[Item], Columns], items: Sequence[Item], *, on_ray: bool = True
 ) -> Iterator[Columns]:
-    """Stream the columns that `function` makes of each item, in order. Empty blocks are skipped.
-
-    From Ray, the arrays are read-only views of its object store.
-    """
-    global blocks_received
-    tasks = _ray_blocks if on_ray and items else partial(map_items, on_ray=False)
-    for block in filter(_has_rows, tasks(function, items)):
-        blocks_received += 1
-        yield block
+    """Stream the columns that `function` makes of each item, in order. Empty blocks are skipped."""
+    blocks = stream_items(function, items, on_ray=on_ray)
+    return (block for block in blocks if len(next(iter(block.values()))))
 
 
-def _ray_blocks(function: Callable[[Item], Columns], items: Sequence[Item]) -> Iterator[Columns]:
-    start_ray()
+def _boxes(
+    function: Callable[[Item], Any], items: Sequence[Item], ahead: int | None
+) -> Iterator[np.ndarray]:
+    """If an execution was ended while it waited for its consumer, another does what is left."""
+    done, patience = 0, max(stall_limit(), _SHORTEST_STALL_SECONDS)
+    while done < len(items):
+        start_ray()
+        import ray
+        from ray.data.exceptions import ExecutionTimeoutError
+
+        asked_at = time.monotonic()
+        try:
+            dataset, pace = _dataset(function, items[done:], patience, ahead)
+            blocks = iter(dataset.iter_batches(**_AS_MADE, prefetch_batches=0))
+            close_before_stopping(blocks)
+            with closing(blocks):
+                for block in blocks:
+                    done += 1
+                    if pace:
+                        pace.take()
+                    yield block["box"].chunk(0).to_numpy()
+                    asked_at = time.monotonic()
+        except ExecutionTimeoutError as error:
+            # Ray also counts the time in which nobody asked for a block.
+            if time.monotonic() - asked_at >= patience:
+                raise WorkerLost(
+                    f"A data reader is stuck: no progress for {patience:g} s."
+                ) from error
+        except ray.exceptions.RayError as error:
+            raise explained(error, "A data task") from error
+
+
+def _dataset(
+    function: Callable[[Item], Any], items: Sequence[Item], patience: float, ahead: int | None
+) -> tuple[Any, Pace | None]:
     import ray.data
-    from ray.data.exceptions import ExecutionTimeoutError
 
     # Ray Data's log files keep everything; its console handler is the chatter.
     for handler in logging.getLogger("ray.data").handlers:
@@ -62,20 +113,14 @@ def _ray_blocks(function: Callable[[Item], Columns], items: Sequence[Item]) -> I
             handler.setLevel(logging.CRITICAL)
     rows = [{"item": ray.cloudpickle.dumps(item)} for item in items]
     dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
-    dataset.context.enable_progress_bars = False
-    dataset.context.execution_options.preserve_order = True
-    dataset.context.execution_no_progress_timeout_s = max(stall_limit(), _SHORTEST_STALL_SECONDS)
-    dataset.context.target_max_block_size = None  # an item's block is never cut in two
-    dataset = dataset.map_batches(_run_task, fn_args=[function], batch_size=None)
-    try:
-        for block in dataset.iter_batches(batch_size=None, prefetch_batches=0):
-            if _FAILED in block:
-                raise pickle.loads(block[_FAILED][0])
-            yield block
-    except ray.exceptions.RayTaskError as error:
-        raise TrainingError(f"A data task failed: {error}") from error
-    except (ray.exceptions.RayError, ExecutionTimeoutError) as error:
-        raise WorkerLost(f"A data reader died or is stuck ({type(error).__name__}).") from error
+    context, options = dataset.context, dataset.context.execution_options
+    context.enable_progress_bars, options.preserve_order = False, True
+    context.execution_no_progress_timeout_s = patience
+    context.target_max_block_size = None  # an item's block is never cut in two
+    pace = None
+    if ahead is not None:  # two a core keep all of them busy
+        pace = Pace(context, min(ahead, max(2 * int(ray.cluster_resources().get("CPU", 0)), 2)))
+    return dataset.map_batches(_run_task, fn_args=[function], **_AS_MADE), pace
 
 
 class _Copies(cloudpickle.Pickler):
@@ -116,26 +161,26 @@ def _attempt(function: Callable[[Item], Result], item: Item) -> Result:
         raise TrainingError(f"A data task failed: {traceback.format_exc().rstrip()}") from error
 
 
-def _boxed_result(function: Callable[[Any], Any], item: Any) -> Columns:
-    return _pickled(_RESULT, function(item))
+def _run_task(batch: Any, function: Callable[[Any], Any]) -> Any:
+    import pyarrow as pa
+
+    [item] = batch["item"].to_pylist()
+    try:
+        box = boxed((_attempt(function, pickle.loads(item)), None))
+    except (OffbeatError, OSError) as error:
+        # Sent back as a value, so that it reaches the user as written and not wrapped by Ray.
+        box = boxed((None, _of_this_node(error)))
+    return pa.table({"box": box})
 
 
-def _run_task(batch: Columns, function: Callable[[Any], Columns]) -> Iterator[Columns]:
-    for item in batch["item"]:
-        try:
-            block = _attempt(function, pickle.loads(item))
-        except (OffbeatError, OSError) as error:
-            # Sent back as a value, so that it reaches the user as written and not wrapped by Ray.
-            block = _pickled(_FAILED, _explained(error))
-        if _has_rows(block):
-            yield block
+def _opened(box: np.ndarray) -> Any:
+    result, error = unboxed(box)
+    if error:
+        raise error
+    return result
 
 
-def _has_rows(block: Columns) -> bool:
-    return len(next(iter(block.values()))) > 0
-
-
-def _explained(error: Exception) -> Exception:
+def _of_this_node(error: Exception) -> Exception:
     """The driver saw every path before it made the task, so a missing one is this node's."""
     if not any(isinstance(each, FileNotFoundError) for each in (error, error.__context__)):
         return error
@@ -145,7 +190,3 @@ def _explained(error: Exception) -> Exception:
         f"The Ray worker on {ray.util.get_node_ip_address()} cannot see a path: {error} On a "
         "cluster, the data and OFFBEAT_CACHE must be on shared storage that every node sees."
     )
-
-
-def _pickled(name: str, value: Any) -> Columns:
-    return {name: np.array([pickle.dumps(value)], object)}

@@ -1,21 +1,28 @@
-"""Keeping a Ray that we start to this machine.
+"""Keeping a Ray that we start to this machine. Every private name of Ray's that we use is here.
 
 Stock Ray listens on every interface, and its dashboard process asks the cloud metadata addresses
 where it runs, even with usage statistics off. Neither has a public switch, so this adjusts Ray's
-internals for the length of a start. It fails, and starts nothing, if those have moved.
+internals for the length of a start. It fails, and starts nothing, if those have moved. Their
+meaning could also change unnoticed, so it starts only releases that have been checked.
 """
 
+import ipaddress
 import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psutil
+
+from offbeat.errors import InputError, TrainingError
+
+NEWEST_CHECKED = (2, 61)
 # Ray asks Google's metadata server about any device that might be a TPU.
 NO_TPU_SEARCH = {"TPU": 0}
 SERVE_BY_ACTOR_CALLS = {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "0", "RAY_SERVE_PROXY_USE_GRPC": "0"}
@@ -43,6 +50,7 @@ def private_start(token: str, *, dashboard: bool = False) -> Iterator[None]:
     """For starting nodes. `token` keeps the machine's other users out."""
     from ray._private import node, services
 
+    _refuse_unchecked_release()
     environment = {
         "RAY_AUTH_TOKEN": token,
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -74,6 +82,46 @@ def close_replica_port() -> None:
     patch("ray.serve._private.replica.add_port_to_grpc_server", lambda server, address: 0).start()
 
 
+def refuse_open_ports(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            for each in process.net_connections():
+                if each.status == psutil.CONN_LISTEN and not _is_loopback(each.laddr.ip):
+                    raise TrainingError(
+                        f"Ray's {process.name()} listened on {each.laddr.ip}, port "
+                        f"{each.laddr.port}, which other machines can reach, so Ray was stopped. "
+                        "Pass --engine local, or join a cluster of your own with --address."
+                    )
+
+
+def own_node() -> Any:
+    """The node that this process started or joined."""
+    from ray._private import worker
+
+    return worker._global_node
+
+
+@contextmanager
+def signal_handlers_kept() -> Iterator[None]:
+    """Ray's SIGTERM handlers would exit with the wrong status, or abort a clean-up after 3 s.
+
+    That of its C++ core would also take ours with it when Ray stops.
+    """
+    with (
+        patch("ray._private.utils.set_sigterm_handler", lambda handler: None),
+        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
+
+
+def set_backpressure(context: Any, policy: type) -> None:
+    """Add to what holds back the tasks of a Ray Data execution."""
+    from ray.data._internal.execution import backpressure_policy as usual
+
+    policies = [policy, *usual.ENABLED_BACKPRESSURE_POLICIES]
+    context.set_config(usual.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, policies)
+
+
 def new_token() -> str:
     """The user's token, or a fresh one: Ray would otherwise write one to the home folder."""
     return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
@@ -84,6 +132,22 @@ def forget_token() -> None:
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _refuse_unchecked_release() -> None:
+    import ray
+
+    major, minor = NEWEST_CHECKED
+    if tuple(map(int, ray.__version__.split(".")[:2])) > NEWEST_CHECKED:
+        raise InputError(
+            f"offbeat can keep Ray up to {major}.{minor} to this machine, and this is Ray "
+            f"{ray.__version__}. Run pip install 'ray<{major}.{minor + 1}', pass --engine local, "
+            "or join a cluster of your own with --address."
+        )
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
 def _skip(*arguments: Any, **options: Any) -> None:

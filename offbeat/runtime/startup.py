@@ -8,14 +8,14 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
+from weakref import WeakSet
 
 from offbeat.core import plugins
-from offbeat.errors import InputError, SettingError, require_package, suggestion
+from offbeat.errors import InputError, SettingError, TrainingError, require_package, suggestion
 from offbeat.runtime import privacy
 from offbeat.runtime.processes import end_processes, node_pids, node_processes, start_reaper
 
@@ -30,6 +30,7 @@ class _Connection:
     sessions: list[dict[str, Any]] = field(default_factory=list)
     stall_seconds: float = 1800
     reaper: subprocess.Popen[bytes] | None = None
+    executions: WeakSet[Generator[Any, None, None]] = field(default_factory=WeakSet)
 
 
 _lock, _connection = threading.RLock(), _Connection()
@@ -56,13 +57,18 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
         address = address or of_session or os.environ.get("RAY_ADDRESS") or "local"
         _connection.is_ours, _connection.is_private = True, address == "local"
         _check_runtime_env(options.get("runtime_env"))
-        with _signal_handlers_kept(), warnings.catch_warnings(action="ignore"):
+        with privacy.signal_handlers_kept(), warnings.catch_warnings(action="ignore"):
             if _connection.is_private:
                 resources = privacy.NO_TPU_SEARCH | options.pop("resources", {})
                 with privacy.private_start(privacy.new_token()):
                     ray.init("local", include_dashboard=False, resources=resources, **options)
                 if sys.platform == "linux":
-                    _connection.reaper = start_reaper(node_pids(ray._private.worker._global_node))
+                    _connection.reaper = start_reaper(node_pids(privacy.own_node()))
+                try:
+                    privacy.refuse_open_ports(node_processes(privacy.own_node()))
+                except TrainingError:
+                    stop_ray()
+                    raise
             else:
                 _join(address, options)
         atexit.unregister(stop_ray)
@@ -77,8 +83,11 @@ def stop_ray(only_private: bool = False) -> None:
             return
         import ray
 
+        for execution in list(_connection.executions):
+            with suppress(ValueError):  # it is running, on a thread that will see Ray go
+                execution.close()
         _connection.is_ours = False
-        node = ray._private.worker._global_node if _connection.is_private else None
+        node = privacy.own_node() if _connection.is_private else None
         processes = node_processes(node) if node is not None else ()
         ray.shutdown()
         end_processes(processes)
@@ -87,6 +96,11 @@ def stop_ray(only_private: bool = False) -> None:
             reaper.kill()
             reaper.communicate()
         privacy.forget_token()
+
+
+def close_before_stopping(execution: Generator[Any, None, None]) -> None:
+    """A waiting Ray Data execution would start a stock Ray as soon as it found none."""
+    _connection.executions.add(execution)
 
 
 @contextmanager
@@ -159,16 +173,3 @@ def _check_runtime_env(settings: dict[str, Any] | None) -> None:
         RuntimeEnv(**settings or {})
     except (TypeError, ValueError) as error:
         raise SettingError(("runtime_env",), str(error)) from None
-
-
-@contextmanager
-def _signal_handlers_kept() -> Iterator[None]:
-    """Ray's SIGTERM handlers would exit with the wrong status, or abort a clean-up after 3 s.
-
-    That of its C++ core would also take ours with it when Ray stops.
-    """
-    with (
-        patch("ray._private.utils.set_sigterm_handler", lambda handler: None),
-        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-    ):
-        yield

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -102,6 +103,7 @@ class Engine:
         self.restarts, self.first_update_at = 0, 0.0
         self.in_step = True  # false while the learners may be ahead of `progress`
         self._failure: TrainingError | None = None
+        self._writing: tuple[Future[None], Checkpoint] | None = None
         self._callbacks, self.stretch = callbacks, 1
         self._clock_zero = started - self.progress.seconds
         self.group = make_learners(
@@ -179,12 +181,29 @@ class Engine:
         self.saved = self.checkpointer.take(self.group, self.progress)
         self._state = self.saved.learner
 
-    def save(self) -> None:
+    def save(self, wait: bool = True) -> None:
+        """Without `wait`, a thread writes it, and it counts as `saved` after `finish_writing`."""
+        self.finish_writing()
         checkpoint = self.checkpointer.take(self.group, self.progress)
-        self.checkpointer.save(checkpoint)
+        if wait:  # here, since Python starts no thread once it has begun to exit
+            self.checkpointer.save(checkpoint)
+            self.saved, self._state = checkpoint, checkpoint.learner
+            return
+        writer = ThreadPoolExecutor(1, "offbeat-checkpoint")
+        self._writing = writer.submit(self.checkpointer.save, checkpoint), checkpoint
+        writer.shutdown(wait=False)
+
+    def finish_writing(self) -> None:
+        if not self._writing:
+            return
+        written, checkpoint = self._writing
+        failure, self._writing = written.exception(), None
+        if failure:
+            raise failure
         self.saved, self._state = checkpoint, checkpoint.learner
 
     def save_if_changed(self) -> None:
+        self.finish_writing()
         if self.in_step and self.saved.state.progress != self.progress:
             self.save()
 
@@ -210,6 +229,7 @@ class Engine:
         self.in_step = True
 
     def _go_back(self, error: WorkerLost) -> None:
+        self.finish_writing()
         allowed = self.job.faults.max_restarts
         if self.restarts >= allowed:
             raise TrainingError(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import safetensors.torch
+import torch
 
 from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
@@ -42,6 +43,11 @@ logger = logging.getLogger(__name__)
 
 def session_of(job: Job) -> AbstractContextManager[None]:
     return ray_session(job.address, stall_seconds=job.faults.deadline, runtime_env=job.runtime_env)
+
+
+def judging_device(job: Job) -> str:
+    """Policies are judged in the driver, which on a cluster may have none of the job's GPUs."""
+    return "cuda" if job.gpus_per_learner and torch.cuda.is_available() else "cpu"
 
 
 def logs_of(job: Job) -> list[Log]:

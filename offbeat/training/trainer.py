@@ -47,6 +47,7 @@ class Trainer:
 
     engine: Engine
     resources: ExitStack  # closed when the job ends
+    _writes_behind = False  # whether `train` may return before its checkpoint is written
 
     def __init__(
         self, job: Job, callbacks: Sequence[Callback] = (), *, progress: bool = False
@@ -127,6 +128,7 @@ class Trainer:
 
         SIGINT and SIGTERM checkpoint the job, clean up and raise `Stopped`.
         """
+        self._writes_behind = True
         with self._signals.installed(), self:
             while not self.done:
                 self.train()
@@ -244,6 +246,7 @@ class Trainer:
         self.begin_iteration()
         self._asked.updates = 0
         self.training_loop()
+        engine.finish_writing()  # a callback may look for the last iteration's checkpoint
         number = progress.iteration + 1
         result = {"iteration": number, "updates": progress.updates, **self.update(0)}
         result["seconds"] = engine.read_clock()
@@ -258,7 +261,7 @@ class Trainer:
                 callback.after_result(self, result)
             rules.note(progress, result)
             if engine.checkpointer.note(progress, result, rules.phases) or self.done:
-                engine.save()
+                engine.save(wait=self.done or not self._writes_behind)
         return result
 
     def _finish(self, error: BaseException | None) -> None:

@@ -19,6 +19,7 @@ from offbeat.learners.distributed.resources import room_for, threads_for
 from offbeat.learners.feeding.feeds import Windowed
 from offbeat.learners.group import LearnerGroup
 from offbeat.learners.learner import Batches, TorchLearner
+from offbeat.runtime.failures import explained
 from offbeat.runtime.startup import live_nodes
 from offbeat.training.config.job import Job
 from offbeat.training.engine import Asked
@@ -45,6 +46,8 @@ class _Unfed(LearnerGroup):
 
 
 class _Member(Trainer):
+    _writes_behind = True
+
     def __init__(self, job: Job, data: OfflineData) -> None:
         super().__init__(job)
         self._data = data
@@ -198,10 +201,8 @@ def _outcome(ready: Any) -> OffbeatError | None:
 
     try:
         error, warnings = ray.get(ready)
-    except ray.exceptions.RayTaskError as failure:
-        return TrainingError(f"A group of members failed: {failure}")
-    except ray.exceptions.RayError:
-        return WorkerLost("The process of a group of members died.")
+    except ray.exceptions.RayError as failure:
+        return explained(failure, "The process of a group of members")
     for warning in warnings:
         logger.warning("%s", warning)
     return error if isinstance(error, OffbeatError) else None

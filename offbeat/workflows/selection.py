@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
@@ -21,6 +23,7 @@ from offbeat.evaluation.evidence import Evidence
 from offbeat.evaluation.judging.comparison import Question
 from offbeat.evaluation.ranking import score
 from offbeat.learners.backend import BackendName
+from offbeat.learners.cores import limit_threads
 from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
 from offbeat.policy.written import is_written, policy_name
 from offbeat.policy.written.names import UNIFORM as UNIFORM  # released here
@@ -74,6 +77,7 @@ def select(
     *,
     env: str | None = None,
     backend: BackendName = "auto",
+    device: str = "cpu",
     report: PathLike | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -81,8 +85,11 @@ def select(
 
     A policy is a run, a checkpoint, a function, or text such as "always:1". `options` are `engine`,
     and those of `SelectSettings` and `DataOptions`. If the runs held episodes of this log out, only
-    those are scored. `report` is an HTML file to write.
+    those are scored. `report` is an HTML file to write. The models that judge train on `device`.
     """
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise InputError(f"--device {device} cannot be had: torch finds no CUDA GPU.")
+    limit_threads()
     is_one = isinstance(runs, str | os.PathLike) or callable(runs)
     given = list(map(policy_name, [runs] if is_one else runs))  # type: ignore[arg-type]
     own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}
@@ -103,7 +110,7 @@ def select(
             )
         evidence = Evidence.of(log, settings.gamma, settings.horizon, questions.no_units)
         told = [name for each in candidates.values() for name in each.previous_columns]
-        evidence = replace(evidence, backend=backend).keeping(told)
+        evidence = replace(evidence, backend=backend, device=device).keeping(told)
         scores: dict[str, float | None] = {entries[0].path: None}
         if len(entries) > 1:
             picking, evidence = evidence.halves()

@@ -29,7 +29,14 @@ from offbeat.training.config.remembered import has_first_rules
 from offbeat.training.config.secrets import without_secrets
 from offbeat.training.fitted import check_log
 from offbeat.training.hooks import reporting
-from offbeat.training.inputs import announce_engine, logs_of, make_prelearner, open_data, session_of
+from offbeat.training.inputs import (
+    announce_engine,
+    judging_device,
+    logs_of,
+    make_prelearner,
+    open_data,
+    session_of,
+)
 from offbeat.training.saving.checkpoints import CheckpointFolder
 from offbeat.training.saving.resuming import Origin, Trained
 from offbeat.training.saving.run_folder import RunFolder
@@ -288,6 +295,7 @@ class Sweep:
             return {}
         options = {name: getattr(stages.select, name) for name in SelectSettings.model_fields}
         options |= job.data.options | {"engine": job.engine if self._uses_ray else "local"}
+        options["device"] = judging_device(job)
         outcome = select(
             self.folder.path, logs_of(job), env=job.env, backend=job.backend, **options
         )

@@ -2,6 +2,8 @@ import json
 import os
 import resource
 import shutil
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,6 +54,28 @@ def test_resuming_a_finished_job_changes_nothing(make_job):
     first, second = Trainer(job).fit(), Trainer(job).fit()
     assert second["weights_sha256"] == first["weights_sha256"]
     assert (second["status"], column(job, "updates")) == ("finished", [10, 20, 30, 40])
+
+
+def test_checkpoints_are_written_behind_the_learner_and_keep_to_their_share(make_job, monkeypatch):
+    writers, write = [], checkpoints._write
+
+    def slowly(*arguments):
+        writers.append(threading.current_thread() is threading.main_thread())
+        time.sleep(0.2)
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoints, "_write", slowly)
+    Trainer(job := make_job(checkpoint__keep=9)).fit()
+    assert (writers, saved_updates(job)) == ([False, False, False, True], [40, 30, 20, 10])
+    monkeypatch.setattr(checkpoints, "_FREE_SECONDS", 0.15)
+    Trainer(job := make_job("thrifty", checkpoint={"keep": 9, "most_share": 0.001})).fit()
+    assert saved_updates(job) == [40, 10]
+
+
+def test_a_setting_that_an_algorithm_fixes_cannot_change(make_job):
+    interrupt(make_job(algo__name="td3bc"), 1)
+    with pytest.raises(InputError, match=r"other networks or data: algo\.critic_norm was False"):
+        Trainer(make_job(algo__name="td3bc", algo__critic_norm=True, resume=True)).fit()
 
 
 def test_the_last_few_and_the_best_are_kept(make_job):

@@ -48,6 +48,12 @@ def test_an_object_a_preset_or_an_empty_record_keeps_the_papers_defaults(make_jo
     assert (stored(job)["algo"]["gamma"], stored(job)["suited"]) == (0.99, {})
 
 
+def test_a_loose_tie_to_the_log_comes_with_normalised_critics(make_job, sparse):
+    with Trainer(make_job(data=sparse, algo="td3bc")) as trainer:
+        assert trainer.job.algo.alpha == 150
+        assert trainer.group.local.networks["critics"].body.norm
+
+
 def test_a_usual_log_changes_nothing(make_job):
     Trainer(job := make_job(updates=2)).fit()
     assert stored(job)["suited"] == {}

@@ -29,5 +29,7 @@ class Convolutions(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         """`frames` is (rows, history, *shape), in uint8."""
         stacked = (frames.movedim(-1, 2) if self.channels_last else frames).reshape(-1, *self.shape)
-        features: Tensor = self.layers(stacked / 255)
+        # Convolutions run quickest with a pixel's channels side by side in memory.
+        pixels = stacked.movedim(1, -1).contiguous().div(255).movedim(-1, 1)
+        features: Tensor = self.layers(pixels)
         return features.float()

@@ -97,10 +97,7 @@ class Buckets:
 
     def gather(self, bucket: int, *, steps_restart: bool) -> pa.Table:
         """One bucket's rows, sorted."""
-        batches = []
-        for spill in self.spills:
-            with spill.reader() as file:
-                batches.append(pa.ipc.open_file(file).get_batch(bucket))
+        batches = [spill.read_batch(bucket) for spill in self.spills]
         table = pa.Table.from_batches(batches).combine_chunks()
         # Spills are in file order, and the sorts are stable, so ties keep it.
         keys = to_numpy(table["key"])

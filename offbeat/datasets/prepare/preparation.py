@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -43,6 +42,7 @@ from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_
 from offbeat.datasets.readers.binary.arrow import WrittenFile
 from offbeat.datasets.roles import is_stream_id
 from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.retrying import side_by_side
 from offbeat.datasets.storage.sources import Listing, file_rows
 from offbeat.datasets.storage.store import Accounting, Manifest, log_name
 from offbeat.errors import InputError, listing
@@ -50,7 +50,6 @@ from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
 
 SHARD_BYTES = 16 << 20
-_FILES_AT_ONCE = 8
 
 __getattr__ = formerly_here("offbeat.runtime.engines")
 
@@ -204,8 +203,7 @@ class Preparation:
             return ()
         files = [named[name] for name in locator.file_names]
         counts = np.diff([*locator.file_first_rows, locator.rows]).tolist()
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
-            return tuple(threads.map(file_rows, files, counts, np.asarray(summary.places).tolist()))
+        return tuple(side_by_side(file_rows, files, counts, np.asarray(summary.places).tolist()))
 
     def _cuts(self, summary: Summary) -> int:
         return summary.tally.reused_ids.count if self.options.where or self.options.max_gap else 0

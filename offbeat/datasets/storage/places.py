@@ -11,6 +11,7 @@ import pyarrow.fs as pafs
 
 from offbeat.core.uris import public_uri
 from offbeat.datasets.readers.filesystems import located
+from offbeat.datasets.storage.retrying import patiently
 from offbeat.errors import InputError
 
 
@@ -42,7 +43,7 @@ class Place:
 
     def info(self) -> pafs.FileInfo:
         try:
-            return self.filesystem.get_file_info(self.path)
+            return patiently(self.filesystem.get_file_info)(self.path)
         except OSError as error:
             raise InputError(f"{self.name}: {error}") from error
 
@@ -52,7 +53,7 @@ class Place:
     def children(self, recursive: bool = False) -> list[pafs.FileInfo]:
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         try:
-            return self.filesystem.get_file_info(selector)
+            return patiently(self.filesystem.get_file_info)(selector)
         except OSError as error:
             raise InputError(f"{self.name}: {error}") from error
 
@@ -60,6 +61,7 @@ class Place:
         if self.is_local:  # object stores have no folders to make
             self.filesystem.create_dir(self.path)
 
+    @patiently
     def remove_folder(self) -> None:
         with suppress(FileNotFoundError):
             self.filesystem.delete_dir(self.path)
@@ -69,10 +71,17 @@ class Place:
             return pa.memory_map(self.path)
         return self.filesystem.open_input_file(self.path)
 
+    @patiently
     def read_table(self) -> pa.Table:
         with self.reader() as file:
             return pa.ipc.open_file(file).read_all()
 
+    @patiently
+    def read_batch(self, index: int) -> pa.RecordBatch:
+        with self.reader() as file:
+            return pa.ipc.open_file(file).get_batch(index)
+
+    @patiently
     def write_table(self, table: pa.Table) -> None:
         """Under another name at first, since the table may be mapped from the file it replaces."""
         draft = self.sibling(f".{self.basename}.new") if self.is_local else self
@@ -84,10 +93,12 @@ class Place:
     def writer(self) -> pa.NativeFile:
         return self.filesystem.open_output_stream(self.path, compression=None)
 
+    @patiently
     def read(self) -> bytes:
         with self.filesystem.open_input_file(self.path) as file:
             return file.read()
 
+    @patiently
     def write(self, content: bytes) -> None:
         """Write the whole file or nothing. An object store does that by itself."""
         draft = self.sibling(f".{self.basename}.{os.getpid()}") if self.is_local else self

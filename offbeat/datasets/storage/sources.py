@@ -20,6 +20,7 @@ from offbeat.datasets.readers.binary import zarr
 from offbeat.datasets.readers.binary.bundles import Bundle
 from offbeat.datasets.roles import natural
 from offbeat.datasets.storage.places import Place, absolute_name
+from offbeat.datasets.storage.retrying import patiently, side_by_side
 from offbeat.errors import InputError, listing, printable
 
 _LONGEST_NAME = 1000
@@ -43,10 +44,13 @@ class Listing:
 
     def identity(self) -> list[tuple[object, ...]]:
         """Values that change whenever a file does."""
+        # A bundle's members are among the sidecars.
+        files = [file for file in self.files + self.sidecars if not isinstance(file, Bundle)]
+        is_local = all(isinstance(file.filesystem, pafs.LocalFileSystem) for file in files)
+        revisions = map(_revision, files) if is_local else side_by_side(_revision, files)
         return [
-            (file.filesystem.type_name, file.path, file.size, file.modified_ns, _revision(file))
-            for file in self.files + self.sidecars
-            if not isinstance(file, Bundle)  # its members are among the sidecars
+            (file.filesystem.type_name, file.path, file.size, file.modified_ns, revision)
+            for file, revision in zip(files, revisions, strict=True)
         ]
 
 
@@ -219,7 +223,7 @@ def _revision(file: SourceFile) -> object:
     try:
         if isinstance(file.filesystem, pafs.LocalFileSystem):
             return os.stat(file.path).st_ctime_ns  # noqa: PTH116
-        with file.open() as source:
+        with patiently(file.open)() as source:
             return repr(source.metadata().get("ETag"))
     except OSError as error:
         raise InputError(f"{file.name}: cannot be opened: {error}") from error

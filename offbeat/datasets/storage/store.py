@@ -20,6 +20,7 @@ from offbeat.datasets.columns.rows import to_numpy
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.roles import Roles
 from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.retrying import patiently
 from offbeat.errors import InputError, WorkerLost, listing
 from offbeat.prelearners.episodes import Episodes
 
@@ -157,6 +158,7 @@ def is_store(place: Place) -> bool:
     return not place.info().is_file and (place / MANIFEST_FILE).exists()
 
 
+@patiently
 def write_shard(table: pa.Table, place: Place) -> int:
     """Returns the file's size."""
     table = table.replace_schema_metadata({SHARD_MARK: str(MANIFEST_FORMAT.version)})

@@ -1,17 +1,21 @@
 """One learner's endless supply of batches, in an order fixed by the seed."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from offbeat.core import frames
 from offbeat.core.columns import EPISODE_NUMBER
+from offbeat.core.frames import FRAMES, PIXEL_COLUMNS
 from offbeat.datasets.streaming.blocks import Block
 from offbeat.errors import InputError, listing
 from offbeat.prelearners.prelearner import OfflinePreLearner
-from offbeat.runtime.pipelines import Columns, map_blocks, map_items
+from offbeat.runtime.pipelines import Columns, map_items, stream_items
 
 _BLOCKS_PEEKED = 4
 
@@ -71,23 +75,54 @@ class Stream:
         self, pass_index: int, window: int, cancelled: threading.Event | None = None
     ) -> Columns:
         """A window's rows, read and pre-learned. Empty if a transform kept none."""
+        with closing(self._windows(pass_index, range(window, window + 1), cancelled)) as windows:
+            columns = next(windows, {})
+        return frames.rows_of(columns, slice(None)) if FRAMES in columns else columns
+
+    def windows(
+        self,
+        pass_index: int,
+        first: int = 0,
+        cancelled: threading.Event | None = None,
+        keep: bool = True,
+    ) -> Generator[Columns, None, None]:
+        """The rest of a pass, from one Ray Data execution. Images may be shared frames.
+
+        Without `keep`, even a resident share is not held here, since the caller has moved it.
+        """
+        return self._windows(pass_index, range(first, self.windows_per_pass), cancelled, keep)
+
+    def _windows(
+        self, pass_index: int, wanted: range, cancelled: threading.Event | None, keep: bool = True
+    ) -> Generator[Columns, None, None]:
         if self._kept is not None:
-            return self._kept
-        slices = self.slices(pass_index, window)
-        buffer = _Buffer(sum(part.stop - part.start for part in slices))
-        for block in map_blocks(partial(_prelearn, self.prelearner), slices, on_ray=self.on_ray):
-            if cancelled is not None and cancelled.is_set():
-                return {}
-            buffer.append(block)
-        if self.resident:
-            self._kept = buffer.columns()
-        return buffer.columns()
+            yield self._kept
+            return
+        plan = [self.slices(pass_index, window) for window in wanted]
+        # A block that a window's edge cuts is read once, for both sides.
+        blocks = list({id(part.block): part.block for parts in plan for part in parts}.values())
+        read, ahead = partial(_prelearn_block, self.prelearner), max(*map(len, plan), 2)
+        with closing(stream_items(read, blocks, on_ray=self.on_ray, ahead=ahead)) as arriving:
+            block, columns = None, {}
+            for parts in plan:
+                buffer = _Buffer(sum(part.stop - part.start for part in parts))
+                for part in parts:
+                    if part.block is not block:
+                        block, columns = part.block, next(arriving)
+                    if cancelled is not None and cancelled.is_set():
+                        return
+                    buffer.append(_part_of(columns, part))
+                if parts is plan[-1]:
+                    columns = next(arriving, {})  # which ends the execution
+                if self.resident and keep:
+                    self._kept = buffer.columns()
+                yield buffer.take()
 
     def peek(self, rows: int) -> Columns:
         """A random sample of up to `rows` rows from a few blocks, read in this process."""
         random, buffer = np.random.default_rng([self.seed, 2]), _Buffer(rows)
         chosen = random.permutation(len(self.blocks))[:_BLOCKS_PEEKED]
-        whole = [Slice(self.blocks[index], 0, self.blocks[index].transitions) for index in chosen]
+        whole = [self.blocks[index] for index in chosen]
         for columns in map_items(partial(_prelearn, self.prelearner), whole, on_ray=False):
             picked = random.permutation(len(next(iter(columns.values()))))[: rows // len(chosen)]
             if EPISODE_NUMBER in columns:  # an algorithm that samples needs steps in order
@@ -97,8 +132,7 @@ class Stream:
 
     def whole_log(self) -> Iterator[Columns]:
         """Every rank's rows, a block at a time and in the stored order, read in this process."""
-        whole = [Slice(block, 0, block.transitions) for block in self.blocks]
-        for columns in map_items(partial(_prelearn, self.prelearner), whole, on_ray=False):
+        for columns in map_items(partial(_prelearn, self.prelearner), self.blocks, on_ray=False):
             if len(columns["obs"]):
                 yield columns
 
@@ -134,44 +168,66 @@ class Stream:
         return range(self._first_row + start, self._first_row + stop)
 
     def _batches(self, pass_index: int) -> Iterator[Columns]:
-        for window in range(self.windows_per_pass):
-            columns = self.load(pass_index, window)
-            rows = len(next(iter(columns.values()), ()))
-            for index in self.order(pass_index, window, rows):
-                yield {name: values[index] for name, values in columns.items()}
+        with closing(self.windows(pass_index)) as windows:
+            for window, columns in enumerate(windows):
+                for index in self.order(pass_index, window, _count(columns)):
+                    yield frames.rows_of(columns, index)
 
 
-def _prelearn(prelearner: OfflinePreLearner, part: Slice) -> Columns:
-    columns = prelearner(part.block.load())
+def _prelearn(prelearner: OfflinePreLearner, block: Block) -> Columns:
+    return prelearner(block.load())
+
+
+def _prelearn_block(prelearner: OfflinePreLearner, block: Block) -> Columns:
+    if getattr(prelearner, "shares_frames", False):
+        return prelearner.with_shared_frames(block.load())
+    return _prelearn(prelearner, block)
+
+
+def _part_of(columns: Columns, part: Slice) -> Columns:
     # In proportion, since a transform may have changed the number of rows.
-    rows = len(next(iter(columns.values())))
-    start, stop = (edge * rows // part.block.transitions for edge in (part.start, part.stop))
-    return {name: values[start:stop] for name, values in columns.items()}
+    edges = (edge * _count(columns) // part.block.transitions for edge in (part.start, part.stop))
+    return frames.cut(columns, slice(*edges))
+
+
+def _count(columns: Columns) -> int:
+    return len(next(iter(columns.values()), ()))  # the frames, if there are any, come last
 
 
 class _Buffer:
     """Copies blocks into place as they arrive, so that a window is never held twice."""
 
     def __init__(self, expected_rows: int) -> None:
-        self._capacity, self._rows = expected_rows, 0
+        self._expected = expected_rows
         self._arrays: Columns = {}
+        self._filled: Counter[str] = Counter()
 
     def append(self, block: Columns) -> None:
+        if not _count(block):
+            return
         if self._arrays and (odd := block.keys() ^ self._arrays.keys()):
             raise InputError(
                 f"The pre-learner makes the column {listing(sorted(odd))} for some blocks only."
             )
-        if EPISODE_NUMBER in block:  # each block counts from 0
-            block = block | {EPISODE_NUMBER: block[EPISODE_NUMBER] + (self._rows << 32)}
-        end = self._rows + len(next(iter(block.values())))
-        self._capacity = self._capacity if end <= self._capacity else 2 * end
+        # Each block counts its episodes and its frames from 0.
+        offsets = {EPISODE_NUMBER: self._filled[EPISODE_NUMBER] << 32}
+        offsets |= dict.fromkeys(PIXEL_COLUMNS if FRAMES in block else (), self._filled[FRAMES])
         for name, values in block.items():
+            start, end = self._filled[name], self._filled[name] + len(values)
             held = self._arrays.get(name, values[:0])
-            if len(held) < self._capacity:
-                self._arrays[name] = np.empty((self._capacity, *values.shape[1:]), values.dtype)
-                self._arrays[name][: self._rows] = held[: self._rows]
-            self._arrays[name][self._rows : end] = values
-        self._rows = end
+            if len(held) < end:
+                # Pages that are never written take no memory.
+                expected = self._expected * (2 if name == FRAMES else 1)
+                room = expected if end <= expected else 2 * end
+                self._arrays[name] = np.empty((room, *values.shape[1:]), values.dtype)
+                self._arrays[name][:start] = held[:start]
+            self._arrays[name][start:end] = values + offsets[name] if name in offsets else values
+            self._filled[name] = end
 
     def columns(self) -> Columns:
-        return {name: values[: self._rows] for name, values in self._arrays.items() if self._rows}
+        return {name: values[: self._filled[name]] for name, values in self._arrays.items()}
+
+    def take(self) -> Columns:
+        """The columns, which are then the caller's alone to let go of."""
+        columns, self._arrays = self.columns(), {}
+        return columns

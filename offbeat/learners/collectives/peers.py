@@ -1,8 +1,9 @@
 """The other learners of a group, joined by `torch.distributed`."""
 
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -28,9 +29,11 @@ class Peers:
         backend: str,
         seconds: float,
         one_node: bool = False,
+        device: torch.device | None = None,
     ) -> Self:
         timeout = timedelta(seconds=seconds)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        place: dict[str, Any] = {"rank": rank, "world_size": size, "device_id": device}
+        dist.init_process_group(backend, store=store, timeout=timeout, **place)
         peers = cls(rank, size, backend)
         if backend == "gloo" and one_node:
             peers.shared_sum = SharedSum.join(rank, size, seconds)

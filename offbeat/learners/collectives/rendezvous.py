@@ -51,4 +51,4 @@ def keep_to_interface(address: str) -> None:
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == wanted for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # or it is a prefix

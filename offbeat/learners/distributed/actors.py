@@ -7,10 +7,11 @@ from typing import Any
 
 import ray
 
-from offbeat.errors import TrainingError, WorkerLost
+from offbeat.errors import WorkerLost
 from offbeat.learners.distributed.reservation import Reservation
 from offbeat.learners.distributed.resources import Share, Strategy
 from offbeat.learners.distributed.worker import LearnerWorker, Pulse, Reply, Whereabouts
+from offbeat.runtime.failures import explained
 
 logger = logging.getLogger(__name__)
 
@@ -80,10 +81,8 @@ class Actors:
     def _answer(self, rank: int, ready: Any) -> Any:
         try:
             reply: Reply = ray.get(ready)
-        except ray.exceptions.RayTaskError as error:
-            raise TrainingError(f"{self._name(rank)} failed: {error}") from error
         except ray.exceptions.RayError as error:
-            raise WorkerLost(f"{self._name(rank)} died.") from error
+            raise explained(error, self._name(rank)) from error
         if isinstance(reply.error, WorkerLost):
             # The rank that notices is seldom the one at fault.
             silent = [other for other, pulse in enumerate(self._pulses()) if pulse is None]

@@ -15,7 +15,7 @@ from offbeat.learners.collectives.peers import Peers
 from offbeat.learners.collectives.rendezvous import Rendezvous, host, keep_to_interface
 from offbeat.learners.feeding.feeds import Position
 from offbeat.learners.learner import TorchLearner
-from offbeat.runtime import pipelines
+from offbeat.runtime import pipelines, privacy
 from offbeat.runtime.startup import limit_stalls
 
 
@@ -69,6 +69,7 @@ class LearnerWorker:
         limit_stalls(stall_seconds)
         self._rank, self._size, self._threads = rank, size, threads
         self._peers = Peers()
+        self._gpu: torch.device | None = None  # if it sees those of its peers too
         self._batches: Any = None
         self._warnings = CollectedWarnings()
 
@@ -91,7 +92,7 @@ class LearnerWorker:
         return Whereabouts(node, ray.util.get_node_ip_address(), os.getpid(), gpus)
 
     def host(self, one_node: bool) -> Rendezvous:
-        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        folder = privacy.own_node().get_session_dir_path()
         rendezvous, self._store = host(self.whereabouts().address, self._size, one_node, folder)
         return rendezvous
 
@@ -100,9 +101,23 @@ class LearnerWorker:
         keep_to_interface("127.0.0.1" if one_node else self.whereabouts().address)
         store = rendezvous.connect(self._size, seconds) if self._rank else self._store
         try:
-            self._peers = Peers.join(store, self._rank, self._size, backend, seconds, one_node)
+            if self._gpu:
+                torch.cuda.set_device(self._gpu)
+            place = store, self._rank, self._size
+            self._peers = Peers.join(*place, backend, seconds, one_node, self._gpu)
         except RuntimeError as error:
             raise WorkerLost(f"Learner {self._rank} could not join the others: {error}") from error
+
+    def see_gpus(self, places: list[Whereabouts]) -> tuple[str, int]:
+        """Those of the node's other learners too, or NCCL could not go straight between them.
+
+        It has to come before CUDA starts. It returns the visible GPUs, and its own among them.
+        """
+        own = places[self._rank]
+        near = sorted(gpu for place in places if place.node == own.node for gpu in place.gpus)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(near)
+        self._gpu = torch.device("cuda", near.index(own.gpus[0]))
+        return os.environ["CUDA_VISIBLE_DEVICES"], self._gpu.index
 
     def check_gpu(self) -> None:
         if not torch.cuda.is_available():
@@ -114,6 +129,7 @@ class LearnerWorker:
 
     def build(self, arguments: dict[str, Any]) -> None:
         torch.set_num_threads(self._threads)
+        arguments = arguments | ({"device": self._gpu} if self._gpu else {})
         self._learner = TorchLearner(**arguments, peers=self._peers)
 
     def open(self, batches: Any) -> None:

@@ -1,5 +1,6 @@
 """Replaying a whole update as one CUDA graph."""
 
+import gc
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -24,15 +25,21 @@ def capture_cuda_graph(action: Action) -> Action:
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     graph = torch.cuda.CUDAGraph()
+    # A graph that the collector freed in the middle of the capture would make that fail.
+    gc.collect()
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         # The outer block restores the stream, which a capture that fails leaves switched.
         with torch.cuda.stream(side):
             for _ in range(_WARM_UPS):
                 action()
             # "thread_local" lets the thread that loads windows go on using the device meanwhile.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 action()
     finally:
+        if was_collecting:
+            gc.enable()
         torch.cuda.synchronize()
     return graph.replay
 

@@ -15,6 +15,7 @@ from offbeat.learners.fast.checking import Checks, bookmark, relative_gap
 from offbeat.learners.fast.kernels.calls import in_use
 from offbeat.learners.fast.program import Program
 from offbeat.learners.fast.recording import recording
+from offbeat.learners.fast.threads import TorchThreads, need_torch_threads
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +53,20 @@ class Replay:
         self._checks: dict[Hashable, Checks] = {}
         self._inexact: dict[Hashable, bool] = {}
         self._failed: set[Mode] = set()
+        self._light: set[Hashable] = set()  # the shapes at which torch has only small kernels
 
     def __call__(self, inputs: dict[str, Tensor], update: int) -> Sequence[Tensor]:
+        key = (*inputs, *[(values.shape, values.dtype) for values in inputs.values()])
+        with TorchThreads(key not in self._light or self._mode_at(update) != "traced"):
+            return self._call(inputs, update, key)
+
+    def _call(self, inputs: dict[str, Tensor], update: int, key: Hashable) -> Sequence[Tensor]:
         mode, addresses = self._mode_at(update), [*map(Tensor.data_ptr, self._state)]
         if mode != self.mode or addresses != self._addresses:  # a stack moves its members' weights
             self.mode, self._addresses, self.programs = mode, addresses, {}
         # A profile should name every kernel, and most of a replay's pass torch by.
         if mode == "eager" or (mode == "traced" and torch.autograd._profiler_enabled()):
             return self._function(inputs)
-        key = (*inputs, *[(values.shape, values.dtype) for values in inputs.values()])
         if key not in self.programs and len(self.programs) < _MOST_PROGRAMS:
             self._checks[key] = Checks()
             self._inexact.pop(key, None)
@@ -85,6 +91,8 @@ class Replay:
             cause = "it changes its batch in place" if recorder.changes(own) else recorder.obstacle
             if not (cause or recorder.is_too_large):
                 self.programs[key] = Program(recorder.kernels, own, results)
+                if not need_torch_threads(recorder.kernels):
+                    self._light.add(key)
                 return results
         except Exception as error:  # if the fault is the function's own, it is raised again below
             cause = _first_line(error)

@@ -12,6 +12,7 @@ from torch import Tensor
 from offbeat.algos.base import Algorithm
 from offbeat.algos.sampling import Window
 from offbeat.core.columns import EPISODE_NUMBER, STEP_NUMBER, Column
+from offbeat.core.frames import FRAMES, PIXEL_COLUMNS
 from offbeat.core.spaces import choices_of, parts_of
 from offbeat.core.spec import DataSpec
 from offbeat.errors import InputError, listing
@@ -21,6 +22,7 @@ _BYTE_COLUMNS = {
     for name in ("obs", "next_obs", "final_obs")
     for part, dtype in zip(parts_of(name)[1:3], (torch.uint8, torch.bool), strict=True)
 }
+_MOST_PINNED_BYTES = 16 << 20
 _NUMBERS = dict.fromkeys((EPISODE_NUMBER, STEP_NUMBER), Column(dtype="int64"))
 
 
@@ -47,13 +49,20 @@ class ToTensors:
             )
         optional = ("weight", *(_NUMBERS if self.algorithm.has_sampler else ()))
         wanted = [part for name in (*names, *optional) for part in parts_of(name) if part in batch]
-        tensors = {name: self.move(self._shaped(name, batch[name])) for name in wanted}
+        positions = PIXEL_COLUMNS if FRAMES in batch else ()
+        tensors = {
+            name: self.move(
+                _tensor(batch[name]) if name in positions else self._shaped(name, batch[name])
+            )
+            for name in wanted
+        }
         if len(lengths := {len(values) for values in tensors.values()}) > 1 or 0 in lengths:
             raise InputError(f"A batch's columns need one length above 0, not {listing(lengths)}.")
-        return tensors
+        return tensors | ({FRAMES: self.move(_tensor(batch[FRAMES]))} if positions else {})
 
     def move(self, values: Tensor) -> Tensor:
-        if self.device.type == "cuda" and values.device.type == "cpu":
+        # Torch would keep a pinned copy of a whole window for good. The driver moves one in pieces.
+        if self.device.type == "cuda" and values.is_cpu and values.nbytes <= _MOST_PINNED_BYTES:
             return values.pin_memory().to(self.device, non_blocking=True)
         return values.to(self.device)
 
@@ -61,8 +70,7 @@ class ToTensors:
         column = self._declared.get(name) or _NUMBERS.get(name)
         if column and not (isinstance(values, Tensor) and values.is_cuda):
             values = column.fitted(name, np.asarray(values))
-        if not isinstance(values, Tensor):
-            values = torch.from_numpy(np.require(values, requirements=("C", "W")))
+        values = _tensor(values)
         if column:
             column.check_shape(name, values)
             return values.to(getattr(torch, column.dtype))
@@ -79,13 +87,23 @@ class ToTensors:
         return values.float().squeeze(1) if values.ndim == 2 else values.float()
 
 
+def _tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(np.require(values, requirements=("C", "W")))
+
+
+def seeded(device: torch.device, seed: Sequence[int]) -> torch.Generator:
+    return torch.Generator(device).manual_seed(
+        int(np.random.SeedSequence(seed).generate_state(1)[0])
+    )
+
+
 def sampled(
     algorithm: Algorithm, window: Window, index: Tensor, seed: Sequence[int]
 ) -> dict[str, Tensor]:
     """The batch that the algorithm makes of the rows at `index`."""
-    rng = torch.Generator(index.device)
-    rng.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-    batch = dict(algorithm.sample(window, index, rng))
+    batch = dict(algorithm.sample(window, index, seeded(index.device, seed)))
     if "weight" in window.columns:
         batch.setdefault("weight", window["weight"][index])
     if odd := [name for name in {"obs": 0} | batch if len(batch.get(name, ())) != len(index)]:

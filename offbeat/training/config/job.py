@@ -105,6 +105,7 @@ class PreLearnerSettings(Settings):
     n_step: PositiveInt | None = None  # by default the algorithm's
     history: PositiveInt = 1
     chunk: PositiveInt = 1  # actions that are chosen at once
+    random_shift: Annotated[int, Field(ge=0, le=64)] = 0  # pixels, of each image in a batch
     reward_scale: PositiveFloat | None = None  # by default the rewards' root mean square
     reward_shift: float = 0.0
     transforms: tuple[Buildable, ...] = ()  # they run first, on raw units
@@ -146,6 +147,7 @@ class StopSettings(Settings):
 class CheckpointSettings(Settings):
     every: PositiveInt = 1  # iterations
     min_seconds: NonNegativeFloat = 0.0  # between periodic ones
+    most_share: Annotated[float, Field(gt=0, le=1)] = 0.05  # of the time, spent on periodic ones
     keep: PositiveInt = 3
     best: str | None = None  # a metric; by default the score, in a job that has one
     mode: Literal["min", "max"] | None = None

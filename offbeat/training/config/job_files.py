@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from offbeat.algos.registry import preset_keys
 from offbeat.core.settings import Settings
 from offbeat.errors import InputError, printable
 
@@ -83,6 +82,8 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             group[name] = {_SHORTHANDS[name]: group[name]} if inner is None else inner
             group = group[name]
         if dotted == "algo.preset" and value is not None:
+            from offbeat.algos.registry import preset_keys  # late, since it imports torch
+
             # A stored job spells out every setting, which would leave the preset nothing to say.
             for name in preset_keys(group.get("name"), str(value)):
                 if f"algo.{name}" not in overrides:

@@ -28,6 +28,7 @@ from offbeat.training.progress import Best, Progress, Recoverable, improves, rea
 logger = logging.getLogger(__name__)
 
 STATE_FILE, TENSORS_FILE, CHECKSUMS_FILE = "state.json", "tensors.safetensors", "SHA256SUMS"
+_FREE_SECONDS = 3  # that checkpoints may take before their share of the time counts
 _NAME = re.compile(r"update-(\d+)")
 
 
@@ -165,7 +166,8 @@ class Checkpointer:
         self, job: Job, folder: CheckpointFolder, data_digest: str, callbacks: Sequence[Recoverable]
     ) -> None:
         self.folder, self._job, self._data_digest = folder, job, data_digest
-        self._saved_at = time.monotonic()
+        self._saved_at = self._began = time.monotonic()
+        self._spent = 0.0  # seconds, on taking and writing checkpoints
         seen: Counter[str] = Counter()
         self._callbacks = {}
         for callback in callbacks:
@@ -174,18 +176,20 @@ class Checkpointer:
             seen[name] += 1
 
     def take(self, group: LearnerGroup, progress: Progress) -> Checkpoint:
-        learner = group.get_state()
+        started, learner = time.monotonic(), group.get_state()
         states = {name: callback.get_state() for name, callback in self._callbacks.items()}
         states = {name: state for name, state in states.items() if state is not None}
         copies = deepcopy(progress), learner.counters, deepcopy(states)
-        return Checkpoint(
-            JobState(self._job.to_dict(), self._data_digest, *copies), learner, group.policy()
-        )
+        state, policy = JobState(self._job.to_dict(), self._data_digest, *copies), group.policy()
+        self._spent += time.monotonic() - started
+        return Checkpoint(state, learner, policy)
 
     def save(self, checkpoint: Checkpoint) -> None:
+        started = time.monotonic()
         best = checkpoint.state.progress.best
         self.folder.save(checkpoint, self._job.checkpoint.keep, also=[best.updates] if best else [])
         self._saved_at = time.monotonic()
+        self._spent += self._saved_at - started
 
     def restore_callbacks(self, checkpoint: Checkpoint) -> None:
         for name, state in checkpoint.state.callbacks.items():
@@ -202,5 +206,7 @@ class Checkpointer:
         if metric and value is not None and improves(metric, settings.mode, value, progress.best):
             progress.best = Best(value, progress.iteration, progress.updates)
             return True
-        is_early = time.monotonic() - self._saved_at < settings.min_seconds
-        return progress.iteration % settings.every == 0 and not is_early
+        now = time.monotonic()
+        is_early = now - self._saved_at < settings.min_seconds
+        is_affordable = self._spent <= _FREE_SECONDS + settings.most_share * (now - self._began)
+        return progress.iteration % settings.every == 0 and is_affordable and not is_early

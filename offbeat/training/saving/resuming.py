@@ -52,6 +52,7 @@ _IF_ABSENT: dict[str, Any] = {
     "algo.relative_advantage": False,
     "algo.critic_norm": False,
     "prelearner.chunk": 1,
+    "prelearner.random_shift": 0,
     "prelearner.reward_scale": None,
     "prelearner.reward_shift": 0.0,
 }

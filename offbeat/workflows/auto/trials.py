@@ -13,7 +13,7 @@ from offbeat.evaluation.contest import Contest, Worth
 from offbeat.tracking.choice import Round, Score
 from offbeat.tracking.run_files import RunFiles
 from offbeat.training.config.job import Job
-from offbeat.training.inputs import make_prelearner
+from offbeat.training.inputs import judging_device, make_prelearner
 from offbeat.training.suiting import with_settings
 from offbeat.workflows.auto.budget import Budget
 from offbeat.workflows.plan import Member, Plan, Stages, SweepSettings
@@ -97,7 +97,7 @@ class Trials(Sweep):
             if files.result().get("status") == "finished":
                 candidate = candidate_for(str(files.path), self._whole.spec, sample=False)
                 worths[member.name] = contest.worth(
-                    candidate, budget.judging, job.seed, job.backend
+                    candidate, budget.judging, job.seed, job.backend, judging_device(job)
                 )
         return worths
 

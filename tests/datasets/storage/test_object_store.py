@@ -5,7 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 import uuid
+from collections import Counter
 from types import SimpleNamespace
 
 import pyarrow.fs as pafs
@@ -13,7 +16,10 @@ import pytest
 
 from offbeat import InputError, Job, Trainer
 from offbeat.datasets.readers import filesystems
+from offbeat.datasets.storage import retrying
 from offbeat.datasets.storage.places import Place
+from offbeat.datasets.storage.sources import list_files
+from tests.datasets.episode_logs import small_pieces
 from tests.datasets.logs import (
     ROWS,
     inspected,
@@ -24,7 +30,7 @@ from tests.datasets.logs import (
     with_cell,
     write_csv,
 )
-from tests.support import child_environment
+from tests.support import child_environment, random_log, write_log
 
 
 @pytest.fixture(autouse=True)
@@ -43,14 +49,42 @@ def _no_real_aws(monkeypatch, tmp_path):
         monkeypatch.setenv(f"AWS_{name}", value)
 
 
-@pytest.fixture(scope="module")
-def endpoint():
-    from moto.server import ThreadedMotoServer
+class Weather:
+    """Makes the server slow, and has it refuse the requests that `refuses` picks."""
 
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
+    def __init__(self):
+        self.delay, self.refuses = 0, lambda method, path: False
+        self.waiting, self.most_waiting = [], Counter()
+
+    def __call__(self, app, environ, respond):
+        method = "COPY" if "HTTP_X_AMZ_COPY_SOURCE" in environ else environ["REQUEST_METHOD"]
+        self.waiting.append(method)
+        self.most_waiting |= Counter(list(self.waiting))
+        time.sleep(self.delay)
+        self.waiting.remove(method)
+        if not self.refuses(method, environ["PATH_INFO"]):
+            return app(environ, respond)
+        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        respond("503 Slow Down", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>SlowDown</Code><Message>Reduce your rate.</Message></Error>"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+
+    app = DomainDispatcherApplication(create_backend_app)
+    started = make_server("127.0.0.1", 0, lambda *call: started.weather(app, *call), threaded=True)
+    threading.Thread(target=started.serve_forever, daemon=True).start()
+    yield started
+    started.shutdown()
+
+
+@pytest.fixture
+def endpoint(server):
+    server.weather = Weather()
+    return f"http://127.0.0.1:{server.port}"
 
 
 @pytest.fixture
@@ -121,6 +155,47 @@ def test_convert_records_no_credentials(tmp_path, bucket, endpoint, monkeypatch)
     assert objects(bucket) == ["_manifest.json", "log.csv", "shard-00000.parquet"]
     assert len(transitions(prepared(f"{bucket}/store"))) == 5
     assert "dummy" not in shown + Place.parse(f"{bucket}/store/_manifest.json").read().decode()
+
+
+def test_many_files_and_shards_are_asked_for_side_by_side(tmp_path, bucket, server, monkeypatch):
+    for number in range(6):
+        columns = random_log([10], seed=number) | {"episode_id": [number] * 10}
+        upload(write_log(tmp_path / "part.parquet", **columns), f"{bucket}/log/{number}.parquet")
+    server.weather.delay = 0.1
+    list_files([f"{bucket}/log"]).identity()
+    assert server.weather.most_waiting["HEAD"] > 2
+    server.weather.delay = 0.01
+    monkeypatch.setenv("OFFBEAT_CACHE", f"{bucket}/cache")
+    with small_pieces(10):
+        assert len(prepared(write_log(tmp_path / "log.parquet", **random_log([10] * 6))).shards) > 3
+    assert server.weather.most_waiting["COPY"] > 2
+
+
+def test_a_job_outlasts_a_store_that_often_refuses(tmp_path, bucket, server, monkeypatch, make_job):
+    """Arrow gives up at once here, as it does in an outage that lasts some seconds."""
+    hasty = pafs.S3FileSystem(
+        endpoint_override=os.environ["AWS_ENDPOINT_URL"],
+        region="us-east-1",
+        retry_strategy=pafs.AwsStandardS3RetryStrategy(max_attempts=1),
+    )
+    found = SimpleNamespace(from_uri=lambda uri: (hasty, uri[5:].partition("?")[0]))
+    monkeypatch.setattr(filesystems, "pafs", SimpleNamespace(**vars(pafs) | {"FileSystem": found}))
+    monkeypatch.setattr(retrying, "PAUSES", [0.01] * 6)
+    expected, asked = Trainer(make_job("calm", window_rows=48)).fit(), Counter()
+
+    def refuses(method, path):
+        asked[method, path] += 1
+        is_scratch = "/scratch/" in path and method != "GET"  # written as it is made, and just once
+        return not is_scratch and path.count("/") > 2 and asked[method, path] == 1
+
+    server.weather.refuses = refuses
+    monkeypatch.setenv("OFFBEAT_CACHE", f"{bucket}/cache")
+    result = Trainer(make_job(window_rows=48, checkpoint__folder=f"{bucket}/saved")).fit()
+    assert (result["weights_sha256"], result["restarts"]) == (expected["weights_sha256"], 0)
+
+    server.weather.refuses = lambda method, path: True
+    with pytest.raises(OSError, match="AWS Error"):
+        Place.parse(f"{bucket}/absent.json").read()
 
 
 ON_RAY_AT_ANY_SIZE = """

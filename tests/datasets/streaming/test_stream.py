@@ -92,7 +92,7 @@ def test_any_window_can_be_loaded_without_those_before_it(tmp_path):
     assert obs[resumed.order(2, 3, 100)].tolist() == third_pass[30:]
 
 
-@pytest.mark.parametrize(("window_rows", "loads"), [(50, 1), (49, 9)])
+@pytest.mark.parametrize(("window_rows", "loads"), [(50, 1), (49, 3)])
 def test_a_share_of_two_windows_is_loaded_only_once(tmp_path, window_rows, loads):
     def noted(episodes, spec):
         with (tmp_path / "calls").open("a") as calls:

@@ -9,6 +9,7 @@ from offbeat import LearnerGroup, Trainer
 from offbeat.errors import WorkerLost
 from offbeat.learners.distributed import actors
 from offbeat.learners.distributed.reservation import Reservation
+from offbeat.learners.distributed.resources import Share
 from offbeat.runtime.local_cluster import LocalCluster
 from offbeat.runtime.startup import start_ray, stop_ray
 from offbeat.workflows.scheduling import run_on_ray
@@ -61,6 +62,18 @@ def test_a_group_is_packed_and_one_that_does_not_fit_holds_nothing(cluster, make
     other_job.close()
     assert standing() == []
     wait_for_free("GPU", 4)
+
+
+@pytest.mark.slow
+def test_a_rank_sees_the_gpus_of_the_learners_on_its_node(cluster):
+    group = actors.Actors(3, Share(1, 0, 1), 60)
+    group.locate()
+    seen = group.call("see_gpus", group.places)
+    group.close()
+    for place, (visible, own) in zip(group.places, seen, strict=True):
+        has_neighbour = sum(each.node == place.node for each in group.places) == 2
+        assert visible == ("90,91" if has_neighbour else place.gpus[0])
+        assert visible.split(",")[own] == place.gpus[0]
 
 
 @pytest.mark.slow

@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 
 in_use: ContextVar[ctypes.CDLL | None] = ContextVar("kernels", default=None)
+thread_count: ContextVar[int] = ContextVar("threads", default=0)  # while torch is held to fewer
 
 Call = Callable[[], None]
 
 _ABSENT = (0,) * 5
+
+
+def threads_at_hand() -> int:
+    return thread_count.get() or torch.get_num_threads()
 
 
 def forward_results(x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -67,7 +72,7 @@ class _Bound:
         self._table, self._kept_alive = (ctypes.c_int64 * (1 + len(table)))(0, *table), tensors
 
     def __call__(self) -> None:
-        self._table[0] = torch.get_num_threads()
+        self._table[0] = threads_at_hand()
         if self._function(self._table):
             raise MemoryError(f"There is no memory for the {self._name} pass.")
 

@@ -1,10 +1,10 @@
-// A chain of dense layers with ReLUs between them, forward and backward, on torch's own threads.
+// A chain of dense layers with ReLUs between them, forward and backward.
 // A block of rows goes through every layer while it is in one core's cache. The results do not
 // depend on the number of threads.
 
-#include <omp.h>
 #include <stdlib.h>
 
+#include "pool.h"
 #include "product.h"
 
 typedef struct {
@@ -25,30 +25,30 @@ typedef struct {
     Layer layers[];
 } Chain;
 
-// A thread's place: its team takes whole copies of the chain, and it does a part of each.
+// A task is one of the `parts` of one copy of the chain.
 typedef struct {
-    Size team, part, parts, first_copy, end_copy;
+    Size part, parts;
 } Share;
 
 typedef struct {
     Size start, count;
 } Span;
 
-static Size useful_threads(const Chain *chain) {
-    Size weights = 0, copies = chain->members * chain->copies;
-    for (Size l = 0; l < chain->length; l++) weights += chain->layers[l].inputs * chain->layers[l].outputs;
-    Size by_work = 1 + copies * chain->rows * weights / (1 << 21);
-    return least(least(chain->threads, by_work), copies * ((least(chain->rows, BLOCK) + 31) / 32));
-}
+typedef struct {
+    const Chain *chain;
+    Size threads, copies, parts;
+    Size top, width;  // going backward: the block of rows, and the numbers a row has in `scratch`
+    float *scratch;
+} Job;
 
-// Spare threads get an empty part: OpenMP would end them if a region asked for fewer.
-static Share own_share(const Chain *chain) {
-    Size threads = least(useful_threads(chain), omp_get_num_threads()), own = omp_get_thread_num();
-    Size copies = chain->members * chain->copies, teams = threads;
-    while (threads % teams || copies % teams) teams--;  // equal loads, so that all meet at each barrier
-    Size parts = threads / teams, team = own / parts, each = copies / teams;
-    if (own >= threads) return (Share){0, parts, parts, 0, each};
-    return (Share){team, own % parts, parts, team * each, (team + 1) * each};
+static Job job_for(const Chain *chain) {
+    Size weights = 0, copies = chain->members * chain->copies, parts = 1;
+    for (Size l = 0; l < chain->length; l++) weights += chain->layers[l].inputs * chain->layers[l].outputs;
+    Size by_work = 1 + copies * chain->rows * weights / (1 << 21), most_parts = (least(chain->rows, BLOCK) + 31) / 32;
+    Size threads = least(least(chain->threads, by_work), copies * most_parts);
+    // Each part packs the weights anew, so there are only as many as it takes to even out the loads.
+    while (copies * parts % threads && copies * parts < 4 * threads && parts < most_parts) parts++;
+    return (Job){chain, threads, copies, parts};
 }
 
 static Span own_span(Share share, Size total, Size unit) {
@@ -60,22 +60,25 @@ static Matrix of_copy(const Chain *chain, Tensor t, Size copy) {
     return (Matrix){t.data + copy / chain->copies * t.member + copy % chain->copies * t.copy, t.row, t.column};
 }
 
+static void forward_task(const void *given, Size index, Size thread) {
+    const Job *job = given;
+    const Chain *chain = job->chain;
+    Size copy = index / job->parts;
+    Span own = own_span((Share){index % job->parts, job->parts}, chain->rows, 1);
+    for (Size top = own.start, end = top + own.count; top < end; top += BLOCK)
+        for (Size l = 0; l < chain->length; l++) {
+            const Layer *layer = &chain->layers[l];
+            int is_hidden = l + 1 < chain->length;
+            product(from(of_copy(chain, layer->x, copy), top, 0), of_copy(chain, layer->weight, copy),
+                    from(of_copy(chain, is_hidden ? layer[1].x : chain->y, copy), top, 0), least(BLOCK, end - top),
+                    layer->inputs, layer->outputs,
+                    (Finish){.rectifies = is_hidden, .bias = of_copy(chain, layer->bias, copy).data});
+        }
+}
+
 int forward(const Chain *chain) {
-#pragma omp parallel num_threads(chain->threads) if (useful_threads(chain) > 1)
-    {
-        Share share = own_share(chain);
-        Span own = own_span(share, chain->rows, 1);
-        for (Size copy = share.first_copy; copy < share.end_copy; copy++)
-            for (Size top = own.start, end = top + own.count; top < end; top += BLOCK)
-                for (Size l = 0; l < chain->length; l++) {
-                    const Layer *layer = &chain->layers[l];
-                    int is_hidden = l + 1 < chain->length;
-                    product(from(of_copy(chain, layer->x, copy), top, 0), of_copy(chain, layer->weight, copy),
-                            from(of_copy(chain, is_hidden ? layer[1].x : chain->y, copy), top, 0),
-                            least(BLOCK, end - top), layer->inputs, layer->outputs,
-                            (Finish){.rectifies = is_hidden, .bias = of_copy(chain, layer->bias, copy).data});
-                }
-    }
+    Job job = job_for(chain);
+    run_tasks(job.threads, forward_task, &job, job.copies * job.parts);
     return 0;
 }
 
@@ -110,35 +113,51 @@ static void add_gradients(const Chain *chain, const Layer *layer, Share share, S
             outputs.count, (Finish){.accumulates = top > 0});
 }
 
+static Size padded(Size count) { return (count + LANES - 1) / LANES * LANES; }
+
+enum { PASS_BACK = 1, ADD_GRADIENTS = 2 };
+
+// One block of rows. The gradient of each layer's output is kept in the `slot`th piece of scratch.
+static void backward_block(const Job *job, int stages, Size index, Size slot, Size top) {
+    const Chain *chain = job->chain;
+    Share share = {index % job->parts, job->parts};
+    Size copy = index / job->parts, rows = least(BLOCK, chain->rows - top);
+    Matrix deltas[chain->length];
+    for (Size l = 0, offset = slot * BLOCK * job->width; l < chain->length; offset += padded(chain->layers[l++].outputs))
+        deltas[l] = (Matrix){job->scratch + offset, job->width, 1};
+    deltas[chain->length - 1] = from(of_copy(chain, chain->y, copy), top, 0);
+    if (stages & PASS_BACK) pass_back(chain, copy, top, own_span(share, rows, 1), deltas);
+    for (Size l = 0; stages & ADD_GRADIENTS && l < chain->length && chain->layers[l].weight_gradient.data; l++)
+        add_gradients(chain, &chain->layers[l], share, copy, top, rows, deltas[l]);
+}
+
+static void whole_copy_task(const void *given, Size index, Size thread) {
+    const Job *job = given;
+    for (Size top = 0; top < job->chain->rows; top += BLOCK)
+        backward_block(job, PASS_BACK | ADD_GRADIENTS, index, thread, top);
+}
+
+static void pass_back_task(const void *given, Size index, Size thread) {
+    const Job *job = given;
+    backward_block(job, PASS_BACK, index, index / job->parts, job->top);
+}
+
+static void add_gradients_task(const void *given, Size index, Size thread) {
+    const Job *job = given;
+    backward_block(job, ADD_GRADIENTS, index, index / job->parts, job->top);
+}
+
 int backward(const Chain *chain) {
-    Size threads = useful_threads(chain), offsets[chain->length], width = LANES;
-    for (Size l = 0; l < chain->length; l++) {
-        offsets[l] = width - LANES;
-        width += l + 1 < chain->length ? (chain->layers[l].outputs + LANES - 1) / LANES * LANES : 0;
+    Job job = job_for(chain);
+    job.width = LANES;
+    for (Size l = 0; l + 1 < chain->length; l++) job.width += padded(chain->layers[l].outputs);
+    Size slots = job.parts == 1 ? job.threads : job.copies, tasks = job.copies * job.parts;
+    if (!(job.scratch = aligned_alloc(sizeof(Vector), slots * BLOCK * job.width * sizeof(float)))) return 1;
+    if (job.parts == 1) run_tasks(job.threads, whole_copy_task, &job, tasks);
+    for (; job.parts > 1 && job.top < chain->rows; job.top += BLOCK) {
+        run_tasks(job.threads, pass_back_task, &job, tasks);
+        if (chain->layers[0].weight_gradient.data) run_tasks(job.threads, add_gradients_task, &job, tasks);
     }
-    Vector *scratch = aligned_alloc(sizeof(Vector), threads * BLOCK * width * sizeof(float));
-    if (!scratch) return 1;
-#pragma omp parallel num_threads(chain->threads) if (threads > 1)
-    {
-        Share share = own_share(chain);
-        Matrix deltas[chain->length];  // of a block of rows: the gradient of each layer's output
-        for (Size l = 0; l < chain->length; l++)
-            deltas[l] = (Matrix){(float *)scratch + share.team * BLOCK * width + offsets[l], width, 1};
-        for (Size copy = share.first_copy; copy < share.end_copy; copy++)
-            for (Size top = 0; top < chain->rows; top += BLOCK) {
-                Size rows = least(BLOCK, chain->rows - top);
-                deltas[chain->length - 1] = from(of_copy(chain, chain->y, copy), top, 0);
-                pass_back(chain, copy, top, own_span(share, rows, 1), deltas);
-                if (share.parts > 1) {
-#pragma omp barrier
-                }
-                for (Size l = 0; l < chain->length && chain->layers[l].weight_gradient.data; l++)
-                    add_gradients(chain, &chain->layers[l], share, copy, top, rows, deltas[l]);
-                if (share.parts > 1) {
-#pragma omp barrier
-                }
-            }
-    }
-    free(scratch);
+    free(job.scratch);
     return 0;
 }

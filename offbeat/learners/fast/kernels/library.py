@@ -18,11 +18,20 @@ import torch
 from offbeat.algos.nets.layers import quick_chain
 from offbeat.learners.fast.kernels.calls import in_use as in_use
 from offbeat.learners.fast.kernels.chain import if_it_suits
+from offbeat.learners.fast.kernels.descent import declare
 
 logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = (
+    "-O2",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-pthread",
+    "-shared",
+    "-fPIC",
+)
 _INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mavx512dq", "-mfma")}
 
 
@@ -53,15 +62,20 @@ def build(instructions: str, compiler: str) -> ctypes.CDLL | None:
     # Not OFFBEAT_CACHE: others may write there, and this file is run.
     kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "offbeat-kernels"
     with suppress(OSError):
-        return ctypes.CDLL(str(kept / name))
+        return declare(ctypes.CDLL(str(kept / name)))
     with suppress(OSError):
         kept.mkdir(0o700, parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=kept if os.access(kept, os.W_OK) else None) as folder:
             built = Path(folder, name)
-            command += [*(str(each) for each in sources if each.suffix == ".c"), "-o", str(built)]
+            command += [
+                *(str(each) for each in sources if each.suffix == ".c"),
+                "-lm",
+                "-o",
+                str(built),
+            ]
             subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
-            library = ctypes.CDLL(str(built))
+            library = declare(ctypes.CDLL(str(built)))
             with suppress(OSError), built.open("rb") as file:
                 os.fsync(file.fileno())  # loading a file that a crash cut short would be fatal
                 built.replace(kept / name)
