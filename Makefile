@@ -31,7 +31,6 @@ test: lint
 test-full: lint
 	$(BIN)/pytest $(IN_PARALLEL)
 
-# For a GPU machine's own Python: torch, numpy, pydantic, safetensors, psutil and pytest suffice.
+# For a GPU machine's own Python. docs/scaling.md lists the few packages that it needs.
 gpu:
-	$(PYTHON) -m pytest tests/gpu --noconftest
-	$(PYTHON) -m benchmarks.learner
+	$(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)

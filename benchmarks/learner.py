@@ -18,6 +18,7 @@ from offbeat.algos import ALGORITHMS
 from offbeat.core.spaces import Continuous, ObservationSpace
 from offbeat.core.spec import DataSpec, Moments, Statistics
 from offbeat.learners.learner import TorchLearner
+from offbeat.learners.stack import LearnerStack
 from offbeat.prelearners import Episodes, OfflinePreLearner
 
 OBSERVATIONS, ACTIONS, EPISODES, STEPS = 17, 6, 200, 500
@@ -51,18 +52,31 @@ class InMemory:
         return np.resize(np.random.default_rng(pass_index).permutation(rows), shape)
 
 
-def updates_per_second(name, batch_size, seconds, rounds=3, **options):
+def updates_per_second(name, batch_size, seconds, rounds=3, members=1, **options):
+    """Of all the members together."""
     algorithm, (spec, episodes) = ALGORITHMS[name](), random_episodes()
     stream = InMemory(OfflinePreLearner.for_algorithm(algorithm, spec), episodes, batch_size)
-    learner = TorchLearner(algorithm, spec, total_updates=10**6, **options)
-    learner.update_from_iterator(stream, 30)  # by then every phase is traced or captured
-    warm = learner.update_from_iterator(stream, 20)["updates_per_second"]
-    count, rates = max(10, round(warm * seconds)), []
-    for _ in range(rounds):
+    options["total_updates"] = 10**6
+    learners = [TorchLearner(algorithm, spec, seed=seed, **options) for seed in range(members)]
+    learner = LearnerStack(learners) if members > 1 else learners[0]
+
+    def rate(count):
         started = time.perf_counter()
         learner.update_from_iterator(stream, count)  # its report waits for the device
-        rates.append(count / (time.perf_counter() - started))
-    return rates
+        return count / (time.perf_counter() - started)
+
+    rate(30)  # by then every phase is traced or captured
+    count = max(10, round(rate(20) * seconds))
+    return [members * rate(count) for _ in range(rounds)]
+
+
+def variants():
+    if not torch.cuda.is_available():
+        return [{}]
+    return [
+        {"device": "cuda", "precision": precision, "cuda_graph": graph}
+        for precision, graph in product(("float32", "tf32", "bf16"), (True, False))
+    ]
 
 
 def main():
@@ -73,15 +87,10 @@ def main():
     arguments = parser.parse_args()
     if torch.cuda.is_available():
         print(torch.cuda.get_device_name(), "torch", torch.__version__)
-        variants = [
-            {"device": "cuda", "precision": precision, "cuda_graph": graph}
-            for precision, graph in product(("float32", "tf32", "bf16"), (True, False))
-        ]
     else:
         print(f"CPU, {torch.get_num_threads()} threads, torch {torch.__version__}")
-        variants = [{}]
     for name, size, options in product(
-        arguments.algo or ("bc", "iql"), arguments.batch_size or (256,), variants
+        arguments.algo or ("bc", "iql"), arguments.batch_size or (256,), variants()
     ):
         rates = updates_per_second(name, size, arguments.seconds, **options)
         print(

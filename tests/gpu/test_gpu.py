@@ -1,5 +1,9 @@
-"""Tests for real GPUs. They need neither Ray nor MLflow: run them with `make gpu`."""
+"""Tests for real GPUs. They need neither Ray nor MLflow: run them with `make gpu`.
 
+Without a GPU, that command runs them on the CPU, with a stand-in for the graph.
+"""
+
+import os
 import pickle
 
 import numpy as np
@@ -7,9 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from offbeat import TorchLearner
+from offbeat import OfflineData, OfflinePreLearner, TorchLearner
 from offbeat.learners.collectives.peers import Peers
 from offbeat.learners.collectives.rendezvous import keep_to_interface
+from offbeat.learners.fast.backends import Fast
+from offbeat.learners.stack import LearnerStack
 from tests.algos.toys import (
     CASES,
     PLAIN_SPACES,
@@ -20,15 +26,27 @@ from tests.algos.toys import (
     share_of,
     small,
 )
+from tests.learners.fast.stand_in import capture_on_cpu
 
+HAS_GPU = torch.cuda.is_available()
+GPU = "cuda" if HAS_GPU else "cpu"
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU"),
+    pytest.mark.skipif(
+        not (HAS_GPU or os.environ.get("OFFBEAT_GPU_TESTS")), reason="there is no CUDA GPU"
+    ),
 ]
 
 
-def trained(name, space, updates=24, batches=None, **options):
-    learner = TorchLearner(small(name), SPECS[space], total_updates=24, **options)
+def on_gpu(algorithm, spec, cuda_graph=True, **options):
+    if not HAS_GPU and options.get("backend") != "eager":
+        options["backend"] = Fast(trace=False, capture=capture_on_cpu if cuda_graph else None)
+    return TorchLearner(algorithm, spec, device=GPU, cuda_graph=cuda_graph, **options)
+
+
+def trained(name, space, updates=24, batches=None, device="cpu", **options):
+    make = on_gpu if device == "cuda" else TorchLearner
+    learner = make(small(name), SPECS[space], total_updates=24, **options)
     learner.update_from_iterator(batches or random_batches(space, 24), updates)
     return learner
 
@@ -42,7 +60,7 @@ def test_the_graph_is_used_and_matches_the_eager_step(name, space):
 
 def test_a_graph_keeps_dropout_seeded_and_follows_timetables():
     def state(backend):
-        learner = TorchLearner(Wide(), SPECS["continuous"], device="cuda", backend=backend)
+        learner = on_gpu(Wide(), SPECS["continuous"], backend=backend)
         learner.update_from_iterator(random_batches("continuous", 6), 24)
         assert backend == "eager" or learner.update.graphs.replays > 12
         return learner.get_state()
@@ -53,7 +71,8 @@ def test_a_graph_keeps_dropout_seeded_and_follows_timetables():
 @pytest.mark.parametrize("space", PLAIN_SPACES)
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_state_moves_between_gpu_and_cpu(space, first, second):
-    moved = TorchLearner(small("iql"), SPECS[space], total_updates=24, device=second)
+    make = on_gpu if second == "cuda" else TorchLearner
+    moved = make(small("iql"), SPECS[space], total_updates=24)
     moved.set_state(trained("iql", space, 10, device=first).get_state())
     moved.update_from_iterator(random_batches(space, 24), 14)
     reference = trained("iql", space)
@@ -71,6 +90,38 @@ def test_cheaper_arithmetic_stays_close(precision):
     torch.testing.assert_close(cheap.update.weights, plain.update.weights, rtol=0, atol=0.02)
 
 
+def test_a_stack_trains_each_member_as_if_alone():
+    members = [on_gpu(small("iql"), SPECS["continuous"], seed=s, total_updates=24) for s in (0, 1)]
+    (stack := LearnerStack(members)).update_from_iterator(random_batches("continuous", 24), 24)
+    assert stack.graphs.replays >= 18
+    alone = trained("iql", "continuous", seed=1, device="cuda")
+    assert_states_close(members[1].get_state(), alone.get_state(), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "shift"), [("iql", 0), ("cql", 2), ("spibb", None), ("ifql", None)]
+)
+def test_a_stream_trains_as_it_does_on_the_cpu(tmp_path, monkeypatch, name, shift):
+    """Windows from the loader's thread, shared frames, shifts, and a look over the whole log."""
+    monkeypatch.setenv("OFFBEAT_CACHE", str(tmp_path))
+    random, settings = np.random.default_rng(0), {"history": 2, "random_shift": shift}
+    obs = random.integers(256, size=(300, 12, 12), dtype=np.uint8)
+    if shift is None:
+        obs, settings = obs[:, 0, :2] % 3 * 1.0, {}
+    actions = random.uniform(-1, 1, (300, 2)) if name == "ifql" else random.integers(3, size=300)
+    np.savez(tmp_path / "log.npz", observations=obs, actions=actions, rewards=random.random(300))
+    data = OfflineData(tmp_path / "log.npz", engine="local")
+    prelearner, losses = OfflinePreLearner.for_algorithm(small(name), data.spec, **settings), []
+    for make in (on_gpu, TorchLearner):
+        learner = make(small(name), prelearner.spec)
+        stream = data.sample(32, prelearner=prelearner, window_rows=64)
+        report = learner.update_from_iterator(stream, 24)
+        learner.close()
+        losses.append([value for key, value in report.items() if key.endswith("_loss")])
+    has_noise = bool(shift) or name == "ifql"  # of which each device draws its own
+    assert losses[0] == pytest.approx(losses[1], rel=0.25 if has_noise else 1e-2)
+
+
 def run_rank(rank, size, backend, folder, device):
     keep_to_interface("127.0.0.1")
     peers = Peers.join(dist.FileStore(str(folder / "rendezvous"), size), rank, size, backend, 60)
@@ -82,7 +133,7 @@ def run_rank(rank, size, backend, folder, device):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])
+@pytest.mark.parametrize(("size", "backend"), [(1, "nccl")] * HAS_GPU + [(2, "gloo")])
 def test_ranks_on_one_gpu_match_a_lone_learner(tmp_path, size, backend):
     torch.multiprocessing.spawn(run_rank, (size, backend, tmp_path, "cuda"), nprocs=size)
     results = [pickle.loads((tmp_path / str(rank)).read_bytes()) for rank in range(size)]
