@@ -45,9 +45,10 @@ def _prepare(settings: Mapping[str, Any]) -> None:
         options = dict(data) if isinstance(data, Mapping) else {"source": data}
         source = options.pop("source")
         sources = [source] if isinstance(source, str) else source
-        is_plain = settings.get("engine") != "ray" and not settings.get("resume")
-        if not is_plain or any("://" in each for each in (*sources, cache_root().name)):
+        has_sql = options.get("derive") or options.get("where")  # whose warnings no store keeps
+        is_remote = any("://" in each for each in (*sources, cache_root().name))
+        if has_sql or is_remote or settings.get("resume") or settings.get("engine") == "ray":
             return
-        if sum(file.size for file in list_files(sources).files) <= _MOST_BYTES:
+        if 0 < sum(file.size for file in list_files(sources).files) <= _MOST_BYTES:
             env = EnvFacts.read(settings["env"]) if settings.get("env") else None
             open_log(sources, DataOptions(**options), env, placement=Placement("local"))

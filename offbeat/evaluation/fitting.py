@@ -1,6 +1,7 @@
 """Fitting the estimators' models: the rows that they take, and the model of the logging policy."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -165,14 +166,14 @@ class BehaviourModel:
         algorithm = Behaviour(gamma=evidence.yardstick.gamma)
         learner, stream = learner_and_stream(algorithm, evidence, rows, _UPDATES, seed)
         probe, scores, kept = stream.peek(_PROBE_ROWS), [], []
-        for _ in range(_UPDATES // _CHECK_PERIOD):
-            learner.update_from_iterator(stream, _CHECK_PERIOD)
-            self._network = deepcopy(learner.networks["actor"]).cpu()
-            scores.append(self._log_prob(probe, "action").mean())
-            kept.append(self._network)
-            if len(scores) - 1 - np.argmax(scores) >= _PATIENCE:
-                break
-        learner.close()
+        with closing(learner):
+            for _ in range(_UPDATES // _CHECK_PERIOD):
+                learner.update_from_iterator(stream, _CHECK_PERIOD)
+                self._network = deepcopy(learner.networks["actor"]).cpu()
+                scores.append(self._log_prob(probe, "action").mean())
+                kept.append(self._network)
+                if len(scores) - 1 - np.argmax(scores) >= _PATIENCE:
+                    break
         self._network = kept[np.argmax(scores)]
         if choices_of(self._space):
             self._threshold = self.log_rare

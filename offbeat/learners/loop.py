@@ -56,8 +56,8 @@ class UpdateLoop(ABC):
             self.update.may_replay = self.update.all_agree(feed.has_one_shape)
         updates, rows, passes, waited = self.updates, self._rows, self.position.passes, 0.0
         started = ready = time.perf_counter()
-        precision, backend = matmul_precision(self.precision), self.execution.switched_on()
-        with precision, backend, one_call(), self.profiler.stretch():
+        precision = matmul_precision(self.precision, self.update.device.type == "cuda")
+        with precision, self.execution.switched_on(), one_call(), self.profiler.stretch():
             for batch in feed.take(num_iters):
                 waited += time.perf_counter() - ready
                 with self.execution.updating():

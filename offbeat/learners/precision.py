@@ -1,8 +1,8 @@
 """Cheaper arithmetic for the networks. Weights and optimisers stay float32."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Literal
 
 import torch
 
@@ -17,18 +17,24 @@ def forward_precision(precision: Precision, device: torch.device) -> AbstractCon
 
 
 @contextmanager
-def matmul_precision(precision: Precision) -> Iterator[None]:
-    """TF32 is a switch for the whole process, and torch has it on for convolutions by default.
+def matmul_precision(precision: Precision, on_gpu: bool = True) -> Iterator[None]:
+    """TF32 is a switch for the whole process, so it is set only while a learner works."""
+    with ExitStack() as switches:
+        if precision == "tf32":
+            switches.enter_context(_set(torch.backends.cuda.matmul, "fp32_precision", "tf32"))
+        elif precision == "float32" and on_gpu:
+            # Torch has it on for convolutions. After the newer switch, reading this one would
+            # raise, as it does here if the user has made that choice.
+            with suppress(RuntimeError):
+                switches.enter_context(_set(torch.backends.cudnn, "allow_tf32", False))
+        yield
 
-    So it is set only while a learner works.
-    """
-    cudnn = torch.backends.cudnn
-    switches: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
-    before = [each.fp32_precision for each in switches]
-    for each in switches:
-        each.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+
+@contextmanager
+def _set(settings: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(settings, name)
+    setattr(settings, name, value)
     try:
         yield
     finally:
-        for each, earlier in zip(switches, before, strict=True):
-            each.fp32_precision = earlier
+        setattr(settings, name, before)

@@ -94,6 +94,13 @@ def refuse_open_ports(processes: Iterable[psutil.Process]) -> None:
                     )
 
 
+def forbid_stock_starts() -> None:
+    """Ray Data's threads may outlive their Ray, and their next call would start a stock one."""
+    from ray._private import auto_init_hook
+
+    auto_init_hook.enable_auto_connect = False
+
+
 def own_node() -> Any:
     """The node that this process started or joined."""
     from ray._private import worker

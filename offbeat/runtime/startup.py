@@ -99,7 +99,8 @@ def stop_ray(only_private: bool = False) -> None:
 
 
 def close_before_stopping(execution: Generator[Any, None, None]) -> None:
-    """A waiting Ray Data execution would start a stock Ray as soon as it found none."""
+    """For a Ray Data execution, which may be left waiting for its consumer."""
+    privacy.forbid_stock_starts()
     _connection.executions.add(execution)
 
 

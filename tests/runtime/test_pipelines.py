@@ -90,6 +90,7 @@ def test_stopping_ray_ends_a_waiting_execution_which_goes_on_with_the_next_ray(r
     stop_ray()
     time.sleep(1)
     assert not ray.is_initialized()
+    assert not ray._private.auto_init_hook.enable_auto_connect
     assert not any("StreamingExecutor" in each.name for each in threading.enumerate())
     assert [each[-1] for each in (first, *results)] == list(range(8))
 

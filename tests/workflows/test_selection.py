@@ -6,12 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
-from offbeat import InputError, Job, Trainer, load_policy, select
+from offbeat import InputError, Job, TorchLearner, Trainer, load_policy, select
 from offbeat.algos import BC
+from offbeat.evaluation import fitting
 from offbeat.tracking.run_files import RunFiles
 from tests.end_to_end.spaces.logs import policy_from
-from tests.support import offbeat
+from tests.support import offbeat, random_log, write_log
 
 
 def offers(rows=3000, seed=0):
@@ -142,3 +144,19 @@ export: {{format: pt2}}
     assert (selection["verdict"] == "better", selection["warnings"]) == (status == 0, [])
     assert (tmp_path / "chain" / "policy.pt2").exists() == (status == 0)
     assert (tmp_path / "store" / "_manifest.json").exists()
+
+
+def test_the_models_that_judge_train_on_the_device_that_is_named(tmp_path, monkeypatch):
+    devices = []
+
+    def noting(*arguments, device, **options):
+        devices.append(device)
+        return TorchLearner(*arguments, **options)
+
+    monkeypatch.setattr(fitting, "TorchLearner", noting)
+    log = write_log(tmp_path / "steps.parquet", **random_log([3] * 60, discrete=True))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="--device cuda cannot be had"):
+        select("uniform", log, device="cuda")
+    select("uniform", log, device="cpu:0", fqe_updates=20)
+    assert set(devices) == {"cpu:0"}

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 PAUSES = (1, 2, 4, 8, 16, 32)  # seconds, after Arrow's own quick tries have failed
 _REQUESTS_AT_ONCE = 24  # Arrow's S3 client keeps 25 connections

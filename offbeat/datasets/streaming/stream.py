@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -100,7 +101,7 @@ class Stream:
             return
         plan = [self.slices(pass_index, window) for window in wanted]
         # A block that a window's edge cuts is read once, for both sides.
-        blocks = list({id(part.block): part.block for parts in plan for part in parts}.values())
+        blocks = [next(same) for _, same in groupby((p.block for ps in plan for p in ps), id)]
         read, ahead = partial(_prelearn_block, self.prelearner), max(*map(len, plan), 2)
         with closing(stream_items(read, blocks, on_ray=self.on_ray, ahead=ahead)) as arriving:
             block, columns = None, {}

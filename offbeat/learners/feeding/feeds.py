@@ -244,7 +244,7 @@ def _loaded(
 
     # An algorithm that samples reads whole columns, and so cannot be given shared frames.
     needs_whole = to_tensors.algorithm.has_sampler and getattr(
-        stream.prelearner, "shares_frames", 0
+        stream.prelearner, "shares_frames", False
     )
     if needs_whole or not hasattr(stream, "windows"):
         for window in range(first, stream.windows_per_pass):

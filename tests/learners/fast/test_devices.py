@@ -84,7 +84,8 @@ def test_tf32_is_on_only_while_a_learner_works():
 
 def test_float32_turns_tf32_off_for_convolutions_too():
     with matmul_precision("float32"):
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+        assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+        assert not torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 

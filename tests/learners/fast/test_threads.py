@@ -33,11 +33,11 @@ def threads():
     torch.set_num_threads(before)
 
 
-def gradients(copies, rows):
+def gradients(copies, rows, by_torchs=False):
     random, sizes = torch.Generator().manual_seed(0), (20, 200, 130, 3)
     shapes = [s for i, o in pairwise(sizes) for s in ((copies, i, o), (copies, o))]
     x, *weights = (torch.randn(s, generator=random).requires_grad_() for s in [(rows, 20), *shapes])
-    with library.using(library.load()), TorchThreads(are_wanted=False):
+    with library.using(library.load()), TorchThreads(are_wanted=by_torchs):
         y = dense_chain(x, weights)
         return y, *torch.autograd.grad(y.square().sum(), [x, *weights])
 
@@ -45,13 +45,13 @@ def gradients(copies, rows):
 @needs_kernels
 @pytest.mark.parametrize(("copies", "rows"), [(1, 256), (3, 300), (16, 70)])
 def test_whoever_takes_a_task_the_result_is_the_same(threads, copies, rows):
-    """More threads than cores, and two callers at once, so that helpers are often late."""
+    """More threads than cores, two callers and both kinds of thread: helpers are often late."""
     threads(1)
     expected = gradients(copies, rows)
     for count in (2, 7, 3):
         threads(count)
         with ThreadPoolExecutor(2) as callers:
-            for found in callers.map(gradients, [copies] * 20, [rows] * 20):
+            for found in callers.map(gradients, [copies] * 20, [rows] * 20, [False, True] * 10):
                 assert all(map(torch.equal, found, expected))
 
 

@@ -17,10 +17,10 @@ enum { MOST_THREADS = 256 };
 // Nanoseconds. A helper outlasts the Python between two calls, and the caller an uneven task.
 enum { HELPER_PATIENCE = 300000, CALLER_PATIENCE = 60000 };
 
-// It holds the count of threads too, so that a helper that is late for one job cannot join the next,
-// if that has no place for it.
+// It also says who may take them. A helper that is late for one job could otherwise join the next
+// under a number that has no place there, or that one of torch's threads has.
 typedef union {
-    struct { uint64_t first : 24, end : 24, threads : 16; };
+    struct { uint64_t first : 24, end : 24, threads : 15, is_torchs : 1; };
     uint64_t bits;
 } Left;
 
@@ -44,8 +44,9 @@ static int64_t now(void) {
 }
 
 // A thread takes its own tasks from the front, and another's from the back.
-static int64_t claim(int thread, int owner) {
-    for (Left left = {.bits = pool.left[owner].bits}; left.first < left.end && thread < left.threads;) {
+static int64_t claim(int thread, int is_torchs, int owner) {
+    Left left = {.bits = pool.left[owner].bits};
+    while (left.first < left.end && thread < left.threads && is_torchs == left.is_torchs) {
         Left rest = left;
         int64_t index = thread == owner ? rest.first++ : --rest.end;
         if (atomic_compare_exchange_weak(&pool.left[owner].bits, &left.bits, rest.bits)) return index;
@@ -53,9 +54,9 @@ static int64_t claim(int thread, int owner) {
     return -1;
 }
 
-static void work(int thread, int threads) {
+static void work(int thread, int is_torchs, int threads) {
     for (int step = 0; step < threads; step++)
-        for (int64_t index; (index = claim(thread, (thread + step) % threads)) >= 0;) {
+        for (int64_t index; (index = claim(thread, is_torchs, (thread + step) % threads)) >= 0;) {
             pool.task(pool.job, index, thread);
             if (atomic_fetch_sub(&pool.unfinished, 1) == 1 && pool.is_caller_asleep)
                 futex(&pool.unfinished, FUTEX_WAKE_PRIVATE, 1);
@@ -75,7 +76,7 @@ static void *help(void *number) {
         }
         seen = pool.round;
         int threads = pool.threads;
-        if (thread < threads) work(thread, threads);
+        if (thread < threads) work(thread, 0, threads);
     }
     return 0;
 }
@@ -102,17 +103,18 @@ void run_tasks(int64_t threads, Task task, const void *job, int64_t count) {
         return;
     }
     pool.task = task, pool.job = job, pool.unfinished = count, pool.threads = threads;
+    int is_torchs = omp_get_max_threads() > 1;  // its threads are awake, and helpers would only fight them
     for (int64_t each = 0; each < threads; each++)
-        pool.left[each].bits = (Left){{each * count / threads, (each + 1) * count / threads, threads}}.bits;
-    if (omp_get_max_threads() > 1) {  // torch's threads are awake, and helpers would only fight them
+        pool.left[each].bits = (Left){{each * count / threads, (each + 1) * count / threads, threads, is_torchs}}.bits;
+    if (is_torchs) {
 #pragma omp parallel
-        if (omp_get_thread_num() < threads) work(omp_get_thread_num(), threads);
+        if (omp_get_thread_num() < threads) work(omp_get_thread_num(), 1, threads);
     } else {
         if (pool.helpers < threads - 1) hire(threads - 1);
         pool.caller_core = sched_getcpu();
         pool.round++;
         if (pool.sleepers) futex(&pool.round, FUTEX_WAKE_PRIVATE, INT_MAX);
-        work(0, threads);
+        work(0, 0, threads);
     }
     for (int64_t until = now() + CALLER_PATIENCE; pool.unfinished && now() < until;) _mm_pause();
     pool.is_caller_asleep = 1;
