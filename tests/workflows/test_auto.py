@@ -266,3 +266,25 @@ def test_a_job_that_keeps_to_its_origin_resumes_with_its_batches_and_heeds_a_ban
     Trainer(origin := make_job("chunks", prelearner__chunk=2, updates=1)).fit()
     with pytest.raises(InputError, match="plays chunks"):
         Trainer(job_for(log, tmp_path / "no", init_from=origin.out, algo={"chunks": False})).fit()
+
+
+def test_a_close_call_is_settled_by_more_fits():
+    def worths(*leads):
+        zero = Worth(np.zeros((3, 50)), np.arange(50))
+        return {"cautious": zero, "bold": replace(zero, values=zero.values + np.c_[list(leads)])}
+
+    fits = [worths(0, 1, 2), worths(2, 1, 0), worths(1, 1.3, 1)]
+    assert trials.is_close(trials.scored(fits[0]))
+    assert not trials.is_close(trials.scored(worths(-2, 0.3, 2)))
+    both = {name: trials.pooled([*(each[name] for each in fits), None]) for name in fits[0]}
+    cautious = trials.scored(both)[0]
+    assert (cautious.behind, cautious.margin) == pytest.approx((31 / 30, 0.1))
+    assert not (cautious.keeps_up or trials.is_close([cautious]))
+
+
+def test_amounts_with_near_rewards_get_softer_weights_than_choices():
+    def beta(space, habits):
+        entries = portfolio(Job(data="log"), SPECS[space], USUAL, habits)
+        return next(e.unless_suited["beta"] for e in entries if e.algo["name"] == "iql")
+
+    assert (beta("continuous", NOISY), beta("discrete", None)) == (1, 2)

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _UNSEEN_SHARE, _FEWEST_EPISODES = 0.2, 20
 _MOST_DISCOUNT = 0.999
 _CLEAR = 3  # standard errors, which rest in part on just three fits
+_FITS_IF_CLOSE = 3  # times as many
 
 
 class Trials(Sweep):
@@ -79,10 +80,14 @@ class Trials(Sweep):
         logger.info("Trying %s for %s updates.", ", ".join(names), f"{updates:,}")
         for member in (each for each in longer if not self._is_done(each)):
             run_here([[member.job]], self._signals, lambda: None, self._open_data)
-        self._rounds.append(Round(updates, scored(self._worths(longer))))
+        worths = self._worths(longer, 0)
+        if number and is_close(scored(worths)):
+            more = [self._worths(longer, repeat) for repeat in range(1, _FITS_IF_CLOSE)]
+            worths = {name: pooled([each[name] for each in (worths, *more)]) for name in worths}
+        self._rounds.append(Round(updates, scored(worths)))
         self._keep()
 
-    def _worths(self, members: Sequence[Member]) -> dict[str, Worth | None]:
+    def _worths(self, members: Sequence[Member], repeat: int) -> dict[str, Worth | None]:
         jobs, budget = [each.job for each in self.plan.members], self._budget
         gamma = min(max(each.algo.gamma for each in jobs), _MOST_DISCOUNT)
         steps = {"prelearner.chunk": 1, "prelearner.n_step": 1, "prelearner.scale_rewards": False}
@@ -97,7 +102,7 @@ class Trials(Sweep):
             if files.result().get("status") == "finished":
                 candidate = candidate_for(str(files.path), self._whole.spec, sample=False)
                 worths[member.name] = contest.worth(
-                    candidate, budget.judging, job.seed, job.backend, judging_device(job)
+                    candidate, budget.judging, job.seed + repeat, job.backend, judging_device(job)
                 )
         return worths
 
@@ -115,6 +120,18 @@ def scored(worths: Mapping[str, Worth | None]) -> tuple[Score, ...]:
         else:
             scores.append(Score(name))
     return tuple(scores)
+
+
+def is_close(scores: Sequence[Score]) -> bool:
+    """Whether the most cautious is over a standard error behind, and yet not clearly."""
+    first = scores[0]
+    return first.margin is not None and first.margin / _CLEAR < first.behind <= first.margin
+
+
+def pooled(worths: Sequence[Worth | None]) -> Worth | None:
+    """Each fold's mean over fits from other seeds, which errs less. Diverged fits are left out."""
+    known = [each for each in worths if each]
+    return replace(known[0], values=np.mean([w.values for w in known], 0)) if known else None
 
 
 def finalists(first: Round) -> list[str]:
