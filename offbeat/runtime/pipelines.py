@@ -40,7 +40,7 @@ def map_items(
     """`map`, as one Ray Data task an item or in this process. Results keep the items' order."""
     if not on_ray:
         return map(partial(_attempt, _Copies(function)), items)
-    return (_opened(box.copy()) for box in _boxes(function, items, None))
+    return (_noted(_opened(box.copy())) for box in _ray_blocks(function, items, None))
 
 
 def stream_items(
@@ -51,15 +51,18 @@ def stream_items(
     From Ray, their arrays are read-only views of its object store, and no more than `ahead` of
     them are made before they are asked for.
     """
-    global blocks_received
     if on_ray:
-        results = (_opened(box) for box in _boxes(function, items, ahead))
+        results = (_opened(box) for box in _ray_blocks(function, items, ahead))
     else:
         results = (each for each in map_items(function, items, on_ray=False))
     with closing(results):
-        for result in results:
-            blocks_received += 1
-            yield result
+        yield from map(_noted, results)
+
+
+def _noted(result: Result) -> Result:
+    global blocks_received
+    blocks_received += 1
+    return result
 
 
 def map_blocks(
@@ -70,7 +73,7 @@ def map_blocks(
     return (block for block in blocks if len(next(iter(block.values()))))
 
 
-def _boxes(
+def _ray_blocks(
     function: Callable[[Item], Any], items: Sequence[Item], ahead: int | None
 ) -> Iterator[np.ndarray]:
     """If an execution was ended while it waited for its consumer, another does what is left."""
