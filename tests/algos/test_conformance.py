@@ -19,6 +19,7 @@ from offbeat.algos.registry import from_settings, to_settings
 from tests.algos.toys import (
     CASES,
     FLOWS,
+    GRADED_CASES,
     SHIPPED_CASES,
     SPECS,
     random_batches,
@@ -58,7 +59,7 @@ def test_a_phase_changes_just_the_networks_that_it_declares(name, space):
     assert declared == weighted
 
 
-@pytest.mark.parametrize(("name", "space"), CASES)
+@pytest.mark.parametrize(("name", "space"), GRADED_CASES)
 @settings(max_examples=3)
 @given(cuts=st.lists(st.integers(0, 12), min_size=2, max_size=3))
 def test_results_depend_neither_on_updates_per_call_nor_on_being_saved_between(name, space, cuts):
@@ -73,7 +74,7 @@ def test_results_depend_neither_on_updates_per_call_nor_on_being_saved_between(n
     assert pieces.weights_sha256() == whole.weights_sha256()
 
 
-@pytest.mark.parametrize(("name", "space"), CASES)
+@pytest.mark.parametrize(("name", "space"), GRADED_CASES)
 def test_an_update_reads_nothing_back_from_the_device(name, space):
     class CountReads(TorchDispatchMode):
         reads = 0

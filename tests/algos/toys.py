@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pytest
 import torch
 
 from offbeat.algos import ALGORITHMS, IQL
@@ -120,6 +121,13 @@ CASES = [
     for name, kind in KINDS.items()
     for space, spec in SPECS.items()
     if spec.actions.kind in kind.handles and (name, space) != ("spibb", "images")
+]
+# For the slower tests. The quick suite has each algorithm on plain spaces, and IQL on every space.
+GRADED_CASES = [
+    pytest.param(
+        *case, marks=[pytest.mark.slow] * (case[1] not in PLAIN_SPACES and case[0] != "iql")
+    )
+    for case in CASES
 ]
 SHIPPED_CASES = [case for case in CASES if case[0] in ALGORITHMS]
 USE_A_BATCH_STATISTIC = ("td3bc", "rebrac", "td3awr", "fql")

@@ -157,6 +157,7 @@ def test_convert_records_no_credentials(tmp_path, bucket, endpoint, monkeypatch)
     assert "dummy" not in shown + Place.parse(f"{bucket}/store/_manifest.json").read().decode()
 
 
+@pytest.mark.slow
 def test_many_files_and_shards_are_asked_for_side_by_side(tmp_path, bucket, server, monkeypatch):
     for number in range(6):
         columns = random_log([10], seed=number) | {"episode_id": [number] * 10}

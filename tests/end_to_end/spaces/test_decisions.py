@@ -139,6 +139,7 @@ def test_a_choice_comes_with_its_own_amount_and_the_verdict_knows_their_value(tm
     assert first.predicted_action == pytest.approx(policy.act({"pain": first.pain}))
 
 
+@SLOW
 def test_a_dose_that_never_went_with_its_drug_is_not_extrapolated():
     log = worlds.ward(2000)
     assert select("always:pill,400", log, **WARD)["diagnostics"]["unsupported_share"] == 1
@@ -147,6 +148,7 @@ def test_a_dose_that_never_went_with_its_drug_is_not_extrapolated():
     assert [group["verdict"] for group in outcome["subgroups"]] == ["better"] * 4
 
 
+@SLOW
 def test_a_column_that_sways_the_choice_of_a_mixed_action_is_named():
     """The frail get a drip, and fare badly whatever they get. So never giving one looks good."""
     log = worlds.ward(3000)
@@ -203,6 +205,7 @@ def test_a_wrong_limit_is_refused(tmp_path, limits, cause):
         trained(tmp_path, log, HEATER, "bc", actions=limits)
 
 
+@SLOW
 def test_the_top_k_are_ranked_and_exploring_decisions_make_a_log_that_supports_a_verdict(tmp_path):
     policy = trained(
         tmp_path, worlds.shop(1500, favour=lambda taste, items: 3 * SIZE[items]), SHOP, "bc", 150

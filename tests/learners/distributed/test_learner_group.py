@@ -40,9 +40,15 @@ def rebuilt(group, **arguments):
     return group
 
 
-def test_two_ranks_equal_one_at_twice_the_batch_and_train_on_any_split(tmp_path):
+ONE_OF_EACH = list(dict(reversed(CASES)).items())
+
+
+@pytest.mark.parametrize(
+    "cases", [ONE_OF_EACH, pytest.param(CASES, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_two_ranks_equal_one_at_twice_the_batch_and_train_on_any_split(tmp_path, cases):
     with LearnerGroup(small("bc"), SPECS["discrete"], 2) as pair:
-        for name, space in CASES:
+        for name, space in cases:
             arguments = {"algorithm": small(name), "spec": SPECS[space], "total_updates": 20}
             batches, lone = random_batches(space, 20, rows=16), LearnerGroup(**arguments)
             halves = [share_of(batches, rank, 2) for rank in (0, 1)]

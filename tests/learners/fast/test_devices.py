@@ -19,11 +19,11 @@ from offbeat.learners.fast.graphs import capture_cuda_graph
 from offbeat.learners.feeding.batches import ToTensors
 from offbeat.learners.optimiser import FlatAdam
 from offbeat.learners.precision import matmul_precision
-from tests.algos.toys import CASES, SPECS, random_batches, small
+from tests.algos.toys import GRADED_CASES, SPECS, random_batches, small
 from tests.learners.fast.stand_in import capture_on_cpu
 
 
-@pytest.mark.parametrize(("name", "space"), CASES)
+@pytest.mark.parametrize(("name", "space"), GRADED_CASES)
 def test_every_tensor_of_an_update_is_on_the_learners_device(name, space, monkeypatch):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""
 

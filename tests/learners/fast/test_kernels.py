@@ -154,6 +154,7 @@ def test_without_a_working_compiler_training_warns_once_and_goes_on(compiler, mo
     assert caplog.text.count("cannot be built") == 1
 
 
+@pytest.mark.slow
 def test_a_build_is_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
     def build():
         return library.build.__wrapped__("AVX2", "cc")
