@@ -26,6 +26,7 @@ _HOMES = {
     "explain": "workflows.explanation",
     "export_policy": "policy.export",
     "load_policy": "policy.policy",
+    "promote": "workflows.promotion",
     "select": "workflows.selection",
 }
 __all__ = list(_HOMES)

@@ -13,6 +13,7 @@ from offbeat.training.callbacks import Callback as Callback
 from offbeat.training.config.job import Job as Job
 from offbeat.training.trainer import Trainer as Trainer
 from offbeat.workflows.explanation import explain as explain
+from offbeat.workflows.promotion import promote as promote
 from offbeat.workflows.selection import select as select
 from offbeat.workflows.sweep import Sweep as Sweep
 

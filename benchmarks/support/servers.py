@@ -59,6 +59,18 @@ class Server:
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
             return ask(connection, path, body)
 
+    def wait_for_version(self, version: str) -> None:
+        deadline = time.monotonic() + 60
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            while time.monotonic() < deadline:
+                connection.request("GET", "/health")
+                with connection.getresponse() as response:
+                    response.read()
+                    if response.getheader("Model-Version") == version:
+                        return
+                time.sleep(0.02)
+        raise TimeoutError(f"The server has not taken version {version}:\n{self.output}")
+
     def family(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             return [self.process, *self.process.children(recursive=True)]

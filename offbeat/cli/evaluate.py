@@ -1,7 +1,8 @@
-"""offbeat evaluate and offbeat select"""
+"""offbeat evaluate, select and promote"""
 
 import sys
 from collections.abc import Iterator
+from shlex import quote
 from typing import Any
 
 import click
@@ -15,7 +16,8 @@ NOT_BETTER = 3  # the exit status, when only `better` will do
 
 _STEPS = "Steps that count.  [default: the env's limit, or what the log shows]"
 _POLICIES = (
-    "A POLICY is a run, a checkpoint, uniform, always:ACTION, rule:SQL or python:MODULE:FUNCTION."
+    "A POLICY is a run, a checkpoint, models:/NAME@ALIAS, models:/NAME/VERSION, uniform, "
+    "always:ACTION, rule:SQL or python:MODULE:FUNCTION."
 )
 _QUESTIONS = {
     "against": option("--against", metavar="POLICY", help="Compare with it, and not with the log."),
@@ -59,8 +61,7 @@ _QUESTIONS = {
         "--require-better", "Exit with 3 unless the verdict is `better` and every guard holds."
     ),
 }
-_judging_options = options.together(
-    *_QUESTIONS.values(),
+_MEASURING = (
     option("--gamma", type=click.FloatRange(0, 1), metavar="G", help="Discount.  [default: 1]"),
     option("--horizon", type=COUNT, metavar="H", help=_STEPS),
     option("--sample", is_flag=True, help="Sample actions, and do not take the likeliest."),
@@ -71,6 +72,7 @@ _judging_options = options.together(
     options.data_options,
     options.json_option,
 )
+_judging_options = options.together(*_QUESTIONS.values(), *_MEASURING)
 
 
 @click.command(epilog=_POLICIES)
@@ -124,6 +126,62 @@ def select(runs: tuple[str, ...], data: tuple[str, ...], as_json: bool, **flags:
     """
     reading = take_data_options(flags)
     _select(list(runs), data, as_json, **reading, **_given(flags))
+
+
+@click.command()
+@click.argument("run", required=False)
+@option("--to", required=True, metavar="models:/NAME@ALIAS", help="The alias to move.")
+@option("--if-better", is_flag=True, help="Only if it beats the champion on --data; else exit 3.")
+@option("--data", multiple=True, metavar="DATA", help="The log to judge on.")
+@option("--back", is_flag=True, help="Return to the version that the present one replaced.")
+@option(
+    "--risk",
+    type=float,
+    metavar="P",
+    help="Of ever replacing a champion by one that is no better.  [default: 0.025]",
+)
+@option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
+@options.together(
+    *(each for name, each in _QUESTIONS.items() if name not in ("against", "require_better")),
+    *_MEASURING,
+)
+def promote(run: str | None, to: str, back: bool, as_json: bool, **flags: Any) -> None:
+    """Register RUN's policy in MLflow, and make it the champion that an alias names.
+
+    RUN may also be an earlier version, as models:/NAME/VERSION.
+    """
+    reading = take_data_options(flags)
+    asked = reading | {name: value for name, value in _given(flags).items() if value is not False}
+    if back == bool(run) or (back and asked):
+        raise InputError("Name the RUN to promote, or pass --back with nothing but --to.")
+
+    from offbeat.workflows import promotion
+
+    result = promotion.promote(run, to, **asked) if run else promotion.go_back(to)
+    show(result, _promotion_lines(result), as_json)
+    if not result["promoted"]:
+        sys.exit(NOT_BETTER)
+
+
+def _promotion_lines(result: dict[str, Any]) -> Iterator[str]:
+    to, version, previous = result["to"], result["version"], result["previous"]
+    if "verdict" in result:
+        yield from outcome_lines(result)
+        rival = "this champion" if previous else "the logged policy"
+        yield (
+            f"\nThis is test {result['test']} against {rival}, so the gain's interval is a "
+            f"{100 * result['level']:.6g}% one."
+        )
+    if not result["promoted"]:
+        yield f"Not promoted: {to} " + (
+            f"stays at version {version}." if version else "is not set."
+        )
+    elif not result["moved"]:
+        yield f"{to} is this policy already, as version {version}."
+    else:
+        yield f"{to} is now version {version}" + (f", in place of {previous}." if previous else ".")
+        if previous and not result.get("back"):
+            yield f"To go back: offbeat promote --back --to {quote(to)}"
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""offbeat inspect, convert and record"""
+"""offbeat inspect, convert, record and join"""
 
 import logging
 from pathlib import Path
@@ -10,7 +10,7 @@ from click import option
 
 from offbeat.cli import options
 from offbeat.cli.options import COUNT, SEED, print_json, show, take_data_options
-from offbeat.errors import InputError
+from offbeat.errors import InputError, listing
 
 _reading = options.together(options.engine_option, options.data_options, options.json_option)
 
@@ -19,6 +19,7 @@ _reading = options.together(options.engine_option, options.data_options, options
 @click.argument("data", nargs=-1, required=True)
 @option("--env", metavar="ID", help="A Gymnasium id: adds action bounds and a time limit.")
 @option("--save", type=Path, metavar="FILE", help="Write what was understood as a new job file.")
+@option("--against", metavar="RUN", help="Name the columns that have moved since it was trained.")
 @_reading
 def inspect(data: tuple[str, ...], env: str | None, as_json: bool, **flags: Any) -> None:
     """Check the log DATA, and show what is understood of it."""
@@ -28,8 +29,16 @@ def inspect(data: tuple[str, ...], env: str | None, as_json: bool, **flags: Any)
 
     engine: Any = flags["engine"] or "auto"
     reading = take_data_options(flags)
-    log = OfflineData(list(data), env=env, engine=engine, **reading)
+    if flags["against"]:
+        from offbeat.workflows.drifting import drift, drift_lines
+
+        log, moved = drift(list(data), flags["against"], env, reading | {"engine": engine})
+    else:
+        log = OfflineData(list(data), env=env, engine=engine, **reading)
     facts, lines = inspection_facts(log), list(inspection_lines(log))
+    if flags["against"]:
+        facts["drift"] = moved
+        lines += ["", *drift_lines(moved)]
     if flags["save"]:
         units = {name: True for name in ("normalized_actions", "raw_actions") if name in reading}
         is_store = log.members[0].store.place.name in data
@@ -112,3 +121,34 @@ def record(
     result = recording.record(facts, controller, out, episodes=episodes, seed=seed)
     details = f"{result['rows']:,} rows, mean return {result['return_mean']:,.1f}"
     show(result, [f"Recorded {episodes:,} episodes ({details}) to {out}."], as_json)
+
+
+@click.command()
+@click.argument("decisions")
+@click.argument("outcomes", nargs=-1, required=True)
+@option("--out", required=True, metavar="DATA", help="A new .parquet file, or a new folder.")
+@option("--on", default="decision_id", metavar="NAME[,NAME...]", show_default=True, help="The key.")
+@option(
+    "--missing",
+    multiple=True,
+    metavar="NAME=VALUE|empty",
+    help="What a decision with no outcome gets. Repeats.  [default: it is an error]",
+)
+@option(
+    "--sum", "summed", multiple=True, metavar="NAME", help="Add up a decision's outcomes in it."
+)
+@option("--last", is_flag=True, help="Of a decision's several outcomes, take the last.")
+@option("--encoding", metavar="NAME", help="Of the outcomes, such as cp1251.")
+@options.json_option
+def join(decisions: str, outcomes: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:
+    """Add the columns of OUTCOMES to a server's DECISIONS, which gives a log to train on."""
+    from offbeat.deployment import outcomes as joining
+
+    given = flags.pop("missing")
+    named = [each for each in given if each != "empty"]
+    missing = dict(options.pairs(named, "--missing takes NAME=VALUE or empty")) if given else None
+    result = joining.join([decisions], outcomes, out, missing=missing, **flags)
+    line = f"Wrote {result['rows']:,} decisions with {listing(result['columns'])} to {out}."
+    if result["without_outcome"]:
+        line += f" {result['without_outcome']:,} have no outcome."
+    show(result, [line], as_json)

@@ -9,9 +9,10 @@ from types import FrameType
 import click
 
 from offbeat import __version__
-from offbeat.cli.evaluate import evaluate, select
+from offbeat.cli.cache import cache
+from offbeat.cli.evaluate import evaluate, promote, select
 from offbeat.cli.explain import explain
-from offbeat.cli.logs import convert, inspect, record
+from offbeat.cli.logs import convert, inspect, join, record
 from offbeat.cli.shipping import export, predict, serve
 from offbeat.cli.tracking import sync, tensorboard, ui
 from offbeat.cli.train import sweep, train
@@ -20,8 +21,8 @@ from offbeat.errors import InputError, OffbeatError
 
 @click.group(
     commands=[
-        *(inspect, convert, record, train, sweep, evaluate, select, explain),
-        *(export, predict, serve, ui, sync, tensorboard),
+        *(inspect, convert, record, join, cache, train, sweep, evaluate, select, explain),
+        *(promote, export, predict, serve, ui, sync, tensorboard),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -161,31 +161,31 @@ def take_data_options(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove the data flags from `flags`, and return those given as `DataOptions` arguments."""
     options = {name: flags.pop(name) for name in _DATA_OPTIONS}
     columns: dict[str, str] = {}
-    for role, names in _pairs(options["columns"], "--column takes ROLE=NAME"):
+    for role, names in pairs(options["columns"], "--column takes ROLE=NAME"):
         columns[role] = f"{columns[role]},{names}" if role in columns else names
     options["columns"] = columns
-    derived = _pairs(options["derive"], "--derive takes NAME=SQL")
+    derived = pairs(options["derive"], "--derive takes NAME=SQL")
     options["derive"] = dict(derived)
     if len(options["derive"]) < len(derived):
         raise InputError("--derive is given twice for one name. Give each column its own.")
-    options["shift"] = dict(_pairs(options["shift"], "--shift takes NAME=ROWS"))
+    options["shift"] = dict(pairs(options["shift"], "--shift takes NAME=ROWS"))
     for name in ("keep", "ignore_features"):
         options[name] = ",".join(options[name]) or None
     words = options["on_missing"]
     rules = [word for word in words if word not in ("error", "fill")]
-    rule_of = dict(_pairs(rules, "--on-missing takes error, fill or NAME=RULE"))
+    rule_of = dict(pairs(rules, "--on-missing takes error, fill or NAME=RULE"))
     options["on_missing"] = rule_of or (words and words[-1])
     return {name: value for name, value in options.items() if value not in (None, (), {})}
 
 
-def _pairs(texts: Iterable[str], usage: str) -> list[tuple[str, str]]:
-    pairs = []
+def pairs(texts: Iterable[str], usage: str) -> list[tuple[str, str]]:
+    found = []
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
         if not (name and equals):
             raise InputError(f"{usage}, not {printable(text)!r}.")
-        pairs.append((name, value))
-    return pairs
+        found.append((name, value))
+    return found
 
 
 def print_json(result: Any) -> None:

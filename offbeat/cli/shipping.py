@@ -1,6 +1,7 @@
 """offbeat export, predict and serve"""
 
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from offbeat.cli.options import (
     show,
     take_data_options,
 )
+from offbeat.core.uris import is_registered
 from offbeat.errors import InputError
 
 _explore = option(
@@ -87,9 +89,12 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
     """
     from offbeat.datasets.options import merged
     from offbeat.deployment import predicting
+    from offbeat.policy.storage import folder_of
     from offbeat.policy.written import is_written
     from offbeat.training.config.remembered import data_options_of, stored_job
 
+    if is_registered(run):  # once, so that its options and its weights are of one version
+        run = str(folder_of(run))
     job = {} if is_written(run) else stored_job(run)
     remembered = data_options_of(job) if job else {}
     remembered.pop("where", None)  # it chose what to learn from, and may need the outcome
@@ -108,22 +113,54 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
 
 
 @click.command()
-@click.argument("run")
-@option("--host", default="127.0.0.1", show_default=True, help="There is no authentication.")
+@click.argument("policy", metavar="RUN")
+@option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, give a --token.")
 @option("--port", type=PORT, default=8000, show_default=True, help="0 takes a free one.")
 @_sample
 @_explore
 @_items
 @option("--log", type=Path, metavar="FILE", help="Append each decision, as JSON Lines.")
 @option("--max-bytes", "most_bytes", type=COUNT, default=8 << 20, metavar="N", help="Of a body.")
-def serve(run: str, explore: float, items: str | None, **options: Any) -> None:
-    """Answer POST /act with the actions of RUN's policy, until stopped."""
-    _refuse_both(options["sample"], explore)
-    policy = _policy(run, items).exploring(explore)
+@option("--token", envvar="OFFBEAT_TOKEN", show_envvar=True, help="Require this bearer token.")
+@option(
+    "--poll",
+    type=click.FloatRange(0.01),
+    default=1.0,
+    metavar="SECONDS",
+    help="Between looks at an alias.  [default: 1]",
+)
+@option("--replicas", type=COUNT, default=1, metavar="N", help="More than 1 run on Ray Serve.")
+@option("--address", metavar="RAY", help="Run on this Ray cluster.")
+@option(
+    "--engine",
+    type=click.Choice(["auto", "ray", "local"]),
+    default="auto",
+    help="Ray Serve, or this process alone.  [default: auto, by --replicas and --address]",
+)
+def serve(**options: Any) -> None:
+    """Answer POST /act with the actions of RUN's policy, until stopped.
+
+    Given models:/NAME@ALIAS, it takes each new champion without dropping a request.
+    """
+    _refuse_both(options["sample"], options["explore"])
 
     from offbeat.deployment.serving import serving
 
-    with serving(policy, **options) as address:
-        click.echo(f"Serving at {address}: POST /act, GET /health")
+    with serving(**options) as address:
+        _show_few_warnings()
+        click.echo(f"Serving at {address}: POST /act, GET /health, GET /metrics")
         while True:
             time.sleep(3600)
+
+
+def _show_few_warnings(most: int = 20) -> None:
+    """Python would remember every unknown word that it has warned of, for as long as it runs."""
+    shown = set[str]()
+
+    def show_once(message: Warning | str, *where: Any) -> None:
+        if len(shown) < most and str(message) not in shown:
+            shown.add(str(message))
+            click.echo(f"Warning: {message}", err=True)
+
+    warnings.simplefilter("always", UserWarning)
+    warnings.showwarning = show_once  # type: ignore[assignment]

@@ -1,4 +1,6 @@
-"""Keeping credentials out of whatever is shown or stored."""
+"""Telling URIs from paths, and keeping credentials out of whatever is shown or stored."""
+
+import os
 
 
 def public_uri(uri: str) -> str:
@@ -10,3 +12,8 @@ def public_uri(uri: str) -> str:
     if "@" in rest and ":" in rest.partition("/")[0]:
         rest = rest.partition("@")[2]
     return f"{scheme}://{rest}"
+
+
+def is_registered(policy: str | os.PathLike[str]) -> bool:
+    """Whether it names a model in MLflow's registry, and no path of that name exists."""
+    return os.fspath(policy).startswith("models:/") and not os.path.lexists(policy)

@@ -1,24 +1,40 @@
 """Finding a log's prepared store, or making it so that no one ever sees half of one."""
 
 import hashlib
+import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 from filelock import FileLock
 
 from offbeat import __version__
 from offbeat.datasets.options import DataOptions
+from offbeat.datasets.prepare.extension import Extension, NeedsWholeLog
 from offbeat.datasets.prepare.preparation import Preparation
 from offbeat.datasets.readers.filesystems import files_at
+from offbeat.datasets.storage.leases import leased
 from offbeat.datasets.storage.places import Place, absolute_name
 from offbeat.datasets.storage.retrying import patiently, side_by_side
 from offbeat.datasets.storage.sources import Listing, list_files
-from offbeat.datasets.storage.store import MANIFEST_FILE, MANIFEST_FORMAT, PreparedStore, is_store
+from offbeat.datasets.storage.store import (
+    MANIFEST_FILE,
+    MANIFEST_FORMAT,
+    Manifest,
+    PreparedStore,
+    is_store,
+)
 from offbeat.errors import InputError
 from offbeat.runtime.engines import AUTO, Placement
+
+logger = logging.getLogger(__name__)
+
+SPLITS_FOLDER = "splits"  # in the cache, for what holdouts leave of each shard
+MOST_INCREMENTS = 64  # then the log is prepared afresh, which mixes its days and joins small shards
 
 
 def cache_root() -> Place:
@@ -31,10 +47,21 @@ def prepare(
     options: DataOptions,
     out: Place | None = None,
     placement: Placement = AUTO,
+    increments: Sequence[int] | None = None,
 ) -> PreparedStore:
-    """The store of the log in these files: in `out` if given, else in the cache."""
+    """The store of the log in these files: in `out` if given, else in the cache.
+
+    There, a log that has gained files is made from its earlier store, which gives its rows another
+    order. `increments` ask for that of `PreparedStore.increments`, or if empty for a fresh one's.
+    """
     files, names = list_files(sources), tuple(map(absolute_name, sources))
-    return prepare_files(files, files.identity(), names, options, out, placement)
+    is_one_file = [file.name for file in files.files] == list(sources[:1])
+    if out or is_one_file or files.sidecars:
+        return prepare_files(files, files.identity(), names, options, out, placement)
+    log, count = _GrowingLog(files, names, _for_the_cache(options), placement), len(files.files)
+    if increments is None or sum(increments) not in (0, count):
+        return log.as_it_comes()
+    return log.in_steps(tuple(increments) or (count,))
 
 
 def prepare_files(
@@ -46,32 +73,115 @@ def prepare_files(
     placement: Placement = AUTO,
 ) -> PreparedStore:
     """`identity` is anything whose `repr` changes when the files' rows do."""
-    if out is None:
-        # It changes no row. Only a store that the user keeps has to remember it.
-        options = options.model_copy(update={"normalized_actions": False, "raw_actions": False})
+    options = options if out else _for_the_cache(options)
+    fingerprint = _fingerprint(identity, files.partitions, options)
+    target = out or cache_root() / fingerprint[:32]
+    if store := _finished(target, fingerprint, options, not out):
+        return store
+    preparation = Preparation(files, names, options, placement)
+    return _made(target, fingerprint, options, preparation.run, out)
+
+
+def _for_the_cache(options: DataOptions) -> DataOptions:
+    """These change no row. Only a store that the user keeps has to remember them."""
+    return options.model_copy(update={"normalized_actions": False, "raw_actions": False})
+
+
+def _fingerprint(identity: object, partitions: object, options: DataOptions) -> str:
     settings = options.model_dump(exclude={"on_bad_rows"})
     if options.action_features:
         identity = identity, Listing(files_at(options.action_features)[1]).identity()
-    key = (MANIFEST_FORMAT.version, __version__, identity, files.partitions, settings)
-    fingerprint = hashlib.sha256(repr(key).encode()).hexdigest()
-    target = out or cache_root() / fingerprint[:32]
-    if store := _finished(target, fingerprint, options):
-        return store
-    preparation = Preparation(files, names, options, placement)
-    with writing_to(out), _one_writer(target):
-        if store := _finished(target, fingerprint, options):
+    return _hashed((MANIFEST_FORMAT.version, __version__, identity, partitions, settings))
+
+
+def _hashed(thing: object) -> str:
+    return hashlib.sha256(repr(thing).encode()).hexdigest()
+
+
+class _GrowingLog:
+    """Its first files have the same fingerprint whatever follows them."""
+
+    def __init__(
+        self, files: Listing, names: tuple[str, ...], options: DataOptions, placement: Placement
+    ) -> None:
+        self._files, self._names, self._options, self._placement = files, names, options, placement
+        marks = zip(
+            files.identity(), (files.partitions.get(f.path) for f in files.files), strict=True
+        )
+        start = _fingerprint(None, None, options)
+        self._fingerprints = list(accumulate(marks, lambda *both: _hashed(both), initial=start))
+
+    def as_it_comes(self) -> PreparedStore:
+        count = len(self._files.files)
+        if store := self._found(count):
+            return store
+        present = {info.base_name for info in cache_root().children()}
+        counts = (n for n in range(count - 1, 0, -1) if self._place(n).basename in present)
+        base = next(filter(None, map(self._found, counts)), None)
+        return self._extended(base, count, self._place(count))
+
+    def in_steps(self, increments: tuple[int, ...]) -> PreparedStore:
+        count = sum(increments)
+        own = cache_root() / _hashed((self._fingerprints[count], increments))[:32]
+        usual = self._found(count)
+        if store := usual if usual and usual.increments == increments else self._found(count, own):
+            return store
+        base = self.in_steps(increments[:-1]) if increments[1:] else None
+        return self._extended(base, count, own if usual else self._place(count))
+
+    def _place(self, count: int) -> Place:
+        return cache_root() / self._fingerprints[count][:32]
+
+    def _found(self, count: int, place: Place | None = None) -> PreparedStore | None:
+        place = place or self._place(count)
+        return _finished(place, self._fingerprints[count], self._options, is_cached=True)
+
+    def _extended(self, base: PreparedStore | None, count: int, target: Place) -> PreparedStore:
+        files = replace(self._files, files=self._files.files[:count])
+        log = files, self._names, self._options, self._placement
+
+        def run(out: Place, scratch: Place, fingerprint: str) -> Manifest:
+            try:
+                if base:
+                    increments = (*base.increments, count - base.manifest.files)
+                    if len(increments) > MOST_INCREMENTS:
+                        raise NeedsWholeLog(f"it has grown {MOST_INCREMENTS} times")
+                    batch = _hashed((fingerprint, increments))[:12]
+                    manifest = Extension(base, *log, batch).run(out, scratch, fingerprint)
+                    steps = " ".join(map(str, increments)).encode()
+                    PreparedStore(out, manifest).beside("increments").write(steps)
+                    return manifest
+            except (NeedsWholeLog, OSError) as reason:  # such as a disk without hard links
+                logger.info("The log has grown, and is read whole, since %s.", reason)
+                for folder in (out, scratch):
+                    folder.remove_folder()
+                    folder.make_folder()
+            return Preparation(*log, fingerprint[:12]).run(out, scratch, fingerprint)
+
+        return _made(target, self._fingerprints[count], self._options, run)
+
+
+def _made(
+    target: Place,
+    fingerprint: str,
+    options: DataOptions,
+    run: Callable[[Place, Place, str], Manifest],
+    out: Place | None = None,
+) -> PreparedStore:
+    with writing_to(out), one_writer(target):
+        if store := _finished(target, fingerprint, options, not out):
             return store
         if out and (out.info().is_file or out.children()):
             raise InputError(
                 f"{out.name}: it already exists. Choose a new folder, or remove this one."
             )
-        with _workspace(target) as (shards, scratch):
-            manifest = preparation.run(shards, scratch, fingerprint)
+        with workspace(target) as (shards, scratch):
+            manifest = run(shards, scratch, fingerprint)
             (shards / MANIFEST_FILE).write(MANIFEST_FORMAT.dumps(manifest))
             if target.is_local and not out:
                 target.remove_folder()  # a damaged entry of the cache
             _publish(shards, target)
-    return PreparedStore(target, manifest)
+        return PreparedStore(out or leased(target), manifest)
 
 
 @contextmanager
@@ -84,10 +194,12 @@ def writing_to(out: Place | None) -> Iterator[None]:
         raise InputError(f"Cannot write the prepared store in {where}: {error}") from error
 
 
-def _finished(place: Place, fingerprint: str, options: DataOptions) -> PreparedStore | None:
+def _finished(
+    place: Place, fingerprint: str, options: DataOptions, is_cached: bool
+) -> PreparedStore | None:
     with suppress(InputError, OSError):
         if is_store(place):
-            store = PreparedStore.open(place)
+            store = PreparedStore.open(leased(place) if is_cached else place)
             # A job that must stop at bad rows reads the log again, so as to name them.
             dropped = store.manifest.accounting.dropped
             acceptable = options.on_bad_rows != "error" or "bad row" not in dropped
@@ -97,13 +209,13 @@ def _finished(place: Place, fingerprint: str, options: DataOptions) -> PreparedS
 
 
 @contextmanager
-def _one_writer(target: Place) -> Iterator[None]:
+def one_writer(target: Place, blocking: bool = True) -> Iterator[None]:
     # Object stores have no locks. Writers there publish identical files, so a race is harmless.
     if not target.is_local:
         yield
         return
     path = Path(target.sibling(f".{target.basename}.lock").path)
-    with FileLock(path):
+    with FileLock(path, blocking=blocking):
         try:
             yield
         finally:
@@ -113,7 +225,7 @@ def _one_writer(target: Place) -> Iterator[None]:
 
 
 @contextmanager
-def _workspace(target: Place) -> Iterator[tuple[Place, Place]]:
+def workspace(target: Place) -> Iterator[tuple[Place, Place]]:
     """Hidden folders beside the target, where every worker can reach them."""
     # Under the lock the name can be fixed, which lets a job clear up after one that was killed.
     suffix = "partial" if target.is_local else uuid.uuid4().hex

@@ -4,9 +4,8 @@ import hashlib
 import os
 import sys
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,14 @@ import pyarrow as pa
 
 from offbeat.core.environments import EnvFacts
 from offbeat.core.spaces import ActionSpace
-from offbeat.datasets.cache import cache_root, prepare, prepare_files, writing_to
+from offbeat.datasets.cache import (
+    cache_root,
+    one_writer,
+    prepare,
+    prepare_files,
+    workspace,
+    writing_to,
+)
 from offbeat.datasets.options import KEEP_ALL, KEEP_TIME, DataOptions, as_flags, merged
 from offbeat.datasets.readers.base import Declared, Hints, SourceFile, decoding, table_spans
 from offbeat.datasets.readers.binary.arrays import declared_by_arrays, tables_from_arrays
@@ -22,6 +28,7 @@ from offbeat.datasets.readers.binary.arrow import WrittenFile
 from offbeat.datasets.readers.dialects.minari import local_dataset
 from offbeat.datasets.readers.tensors import cells_to_arrow
 from offbeat.datasets.roles import loosely_matching
+from offbeat.datasets.storage.leases import Lease
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import Listing
 from offbeat.datasets.storage.store import PreparedStore, is_store
@@ -53,6 +60,7 @@ def open_log(
     env: EnvFacts | None = None,
     out: Place | None = None,
     placement: Placement = AUTO,
+    increments: Sequence[int] | None = None,
 ) -> PreparedStore:
     """The store of a log, prepared if need be: in `out` if given, else in the cache.
 
@@ -75,8 +83,10 @@ def open_log(
     if len(names) == 1 and is_store(place := Place.parse(names[0])):
         if out:
             raise InputError(f"{place.name}: this is a prepared store already.")
+        if place.is_local:  # it may be an entry of the cache
+            place = replace(place, lease=Lease(place))
         return _reopened(PreparedStore.open(place), options)
-    return prepare(names, _with_env(options, env), out, placement)
+    return prepare(names, _with_env(options, env), out, placement, increments)
 
 
 def _located(name: str) -> str:
@@ -149,15 +159,10 @@ def prepare_in_memory(
     )
     tables = _tables(source, name, hints)
     # In the cache, because that is where every worker can read.
-    folder = cache_root() / f".incoming-{uuid.uuid4().hex}"
-    try:
-        with writing_to(None):
-            folder.make_folder()
-            files, digest = _written(tables, declared, folder, name)
+    incoming = cache_root() / uuid.uuid4().hex
+    with writing_to(None), one_writer(incoming), workspace(incoming) as (folder, _):
+        files, digest = _written(tables, declared, folder, name)
         return prepare_files(Listing(files), digest, (name,), options, out, placement)
-    finally:
-        with suppress(OSError):
-            folder.remove_folder()
 
 
 def _tables(source: Any, name: str, hints: Hints) -> Iterator[pa.Table]:

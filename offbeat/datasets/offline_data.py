@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from itertools import chain, repeat
 from math import prod
 from typing import Any, get_args
 
@@ -48,7 +49,8 @@ class OfflineData:
     limit. `holdout` is the share of episodes or groups that `split_seed` sets aside, and
     `holdout_after` a time from which on all rows are. With the `engine` "auto", a log that fits
     `memory_budget` is prepared and streamed to one learner without Ray; "ray" always streams
-    through Ray Data, and "local" never does.
+    through Ray Data, and "local" never does. `increments` bring back the order of rows that an
+    earlier object's attribute of that name stands for.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class OfflineData:
         data_seed: int = 0,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
         engine: EngineName = "auto",
+        increments: Sequence[Sequence[int]] | None = None,
         **options: Any,
     ) -> None:
         if engine not in get_args(EngineName):
@@ -75,11 +78,12 @@ class OfflineData:
         self.warnings: list[str] = []
         self.members: list[Member] = []
         normalized = set()
-        for log in _logs(source):
+        steps = repeat(None) if increments is None else chain(increments, repeat(()))
+        for log, own_steps in zip(_logs(source), steps, strict=False):
             own = DataOptions(**options | log.options)
             if holdout and own.holdout_after is not None:
                 raise InputError("Give --holdout or --holdout-after, and not both.")
-            store = open_log(log.source, own, self.env, placement=self.placement)
+            store = open_log(log.source, own, self.env, None, self.placement, own_steps)
             rule = Holdout(holdout, split_seed, store.manifest.columns.get("group", ()))
             if own.holdout_after is None:
                 split = Split.by(store, rule)
@@ -123,6 +127,11 @@ class OfflineData:
     @property
     def manifests(self) -> list[Manifest]:
         return [member.store.manifest for member in self.members]
+
+    @property
+    def increments(self) -> tuple[tuple[int, ...], ...]:
+        """For each log, the numbers of files in which it reached the cache."""
+        return tuple(member.store.increments for member in self.members)
 
     @property
     def accounting(self) -> Accounting:

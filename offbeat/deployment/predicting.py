@@ -1,14 +1,10 @@
 """A policy's action for every row of a table, written beside the table's own columns."""
 
 import logging
-import os
-import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +20,7 @@ from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.sources import list_files
 from offbeat.deployment.answers import ACTION_COLUMN as ACTION_COLUMN
 from offbeat.deployment.answers import Answers, Asked, as_arrow
+from offbeat.deployment.output import new_table, parts_of
 from offbeat.deployment.plain_tables import PlainReading
 from offbeat.deployment.tables import TableReading, with_items
 from offbeat.errors import InputError, listing, printable
@@ -75,36 +72,20 @@ def predict(
             "The policy carries a state from step to step, and predict takes each row alone. "
             "Use policy.episode(), offbeat serve or offbeat export."
         )
-    target = Place.parse(out)
-    if target.info().is_file or target.children():
-        raise InputError(f"{target.name}: it already exists, and is never overwritten.")
-    is_one_file = (suffix := Path(target.path).suffix.lower()) in (".parquet", ".pq")
-    if suffix in (".csv", ".tsv", ".json", ".jsonl"):
-        raise InputError(
-            f"{target.name}: predictions are Parquet. Name a .parquet file or a folder."
-        )
+    target = new_table(out)
     pieces = pieces_in(list_files(sources), given)
     reading = _reading(actor, pieces, given)
     if reading is None:
         raise InputError(f"{listing(sources, 3, 300)}: the table is empty: it has zero rows.")
-    draft = target.sibling(f".{target.basename}.{uuid.uuid4().hex}")
     on_ray = sum(piece.part.size for piece in pieces) > IN_PROCESS_BYTES
-    try:
-        draft.make_folder()
-        with ray_session():
-            if on_ray and isinstance(actor, Policy):
-                plugins.send_with_tasks(*actor.parts)
-            tasks = list(enumerate(group_pieces(pieces)))
-            scorer = _Scorer(actor, reading, draft, asked)
-            rows, dropped = _counted(map_items(scorer, tasks, on_ray=on_ray))
+    with parts_of(target) as draft, ray_session():
+        if on_ray and isinstance(actor, Policy):
+            plugins.send_with_tasks(*actor.parts)
+        tasks = list(enumerate(group_pieces(pieces)))
+        scorer = _Scorer(actor, reading, draft, asked)
+        rows, dropped = _counted(map_items(scorer, tasks, on_ray=on_ray))
         if not rows:
             raise InputError(f"{listing(sources, 3, 300)}: --where keeps none of its rows.")
-        _publish(draft, target, is_one_file)
-    except OSError as error:
-        raise InputError(f"{target.name}: cannot be written: {error}") from error
-    finally:
-        with suppress(OSError):
-            draft.remove_folder()
     return {"out": target.name, "rows": rows, "dropped": dropped, "column": ACTION_COLUMN} | (
         {"columns": asked.columns} if len(asked.columns) > 1 else {}
     )
@@ -154,51 +135,6 @@ def _counted(results: Iterable[_Scored]) -> tuple[int, int]:
         said |= result.warnings
         dropped += result.dropped
     return rows.total() - dropped, dropped
-
-
-def _publish(draft: Place, target: Place, is_one_file: bool) -> None:
-    """Tables whose column types differ, as those of text files may, are widened to one schema."""
-    parts = [draft / name for name in sorted(info.base_name for info in draft.children())]
-    schemas = [pq.read_schema(part.path, filesystem=part.filesystem) for part in parts]
-    schema = _common_schema(schemas)
-    if is_one_file:
-        _rewrite(parts, target, schema)
-        return
-    for part in (part for part, own in zip(parts, schemas, strict=True) if own != schema):
-        _rewrite([part], part, schema)
-    if target.is_local:
-        os.replace(draft.path, target.path)  # noqa: PTH105
-        return
-    for part in parts:
-        target.filesystem.move(part.path, (target / part.basename).path)
-
-
-def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
-    fields = []
-    for name in dict.fromkeys(name for schema in schemas for name in schema.names):
-        found = [each.field(name) for each in schemas if name in each.names]
-        own = [pa.schema([field.with_nullable(True)]) for field in found]
-        try:
-            fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
-        except pa.ArrowException:
-            fields.append(pa.field(name, pa.string()))
-    return pa.schema(fields)
-
-
-def _rewrite(parts: list[Place], out: Place, schema: pa.Schema) -> None:
-    draft = parts[0].sibling("whole")
-    with draft.writer() as file, pq.ParquetWriter(file, schema) as writer:
-        for part in parts:
-            table = pq.ParquetFile(pa.BufferReader(part.read())).read()
-            columns = [
-                table[field.name] if field.name in table.column_names else pa.nulls(len(table))
-                for field in schema
-            ]
-            try:
-                writer.write(pa.table(columns, schema.names).cast(schema))
-            except pa.ArrowException as error:
-                raise InputError(f"The files disagree on a column's type: {error}") from None
-    out.filesystem.move(draft.path, out.path)
 
 
 @dataclass(frozen=True)

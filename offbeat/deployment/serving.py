@@ -1,113 +1,130 @@
-"""A policy behind HTTP, on Ray Serve."""
+"""A policy behind HTTP: in this process, or as replicas on Ray Serve."""
 
+import ipaddress
 import logging
 import os
 import socket
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from offbeat.core import plugins
-from offbeat.errors import InputError, require_extra
-from offbeat.policy.policy import Policy
-from offbeat.runtime import privacy
-from offbeat.runtime.startup import ray_session, start_ray
+import torch
+import uvicorn
 
-require_extra("serve", "fastapi", "uvicorn", "watchfiles", "aiohttp", "grpc")
+from offbeat.core.uris import is_registered
+from offbeat.deployment.decision_log import check_log
+from offbeat.deployment.following import Champion
+from offbeat.deployment.requests import Responder
+from offbeat.deployment.service import READ_SECONDS, Service
+from offbeat.errors import InputError, TrainingError
+from offbeat.policy.policy import Policy, load_policy
+from offbeat.runtime.engines import EngineName
 
-import torch  # noqa: E402
-from ray import serve  # noqa: E402
-from starlette.requests import ClientDisconnect, Request  # noqa: E402
-from starlette.responses import JSONResponse  # noqa: E402
-
-from offbeat.deployment.requests import Query, Responder  # noqa: E402
+logger = logging.getLogger(__name__)
 
 MOST_BYTES = 8 << 20
-_BATCH_REQUESTS, _BATCH_SECONDS = 64, 0.001
-
-
-class _Server:
-    def __init__(self, responder: Responder, most_bytes: int) -> None:
-        torch.set_num_threads(1)  # a batch is too small to share out, and the proxy needs a core
-        privacy.close_replica_port()
-        self._responder, self._most_bytes = responder, most_bytes
-
-    async def __call__(self, request: Request) -> JSONResponse:
-        path = request.url.path.rstrip("/")
-        if not (method := {"/act": "POST", "/health": "GET"}.get(path)):
-            return _refusal(404, "The routes are POST /act and GET /health.")
-        if request.method != method:
-            return _refusal(405, f"{path} takes {method}.")
-        if path == "/health":
-            return JSONResponse({"status": "ok"})
-        body = bytearray()
-        try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > self._most_bytes:
-                    return _refusal(413, f"The body is larger than {self._most_bytes:,} bytes.")
-            answer = await self._answer(self._responder.parse(bytes(body)))
-        except (InputError, ClientDisconnect) as error:
-            return _refusal(400, str(error))
-        return JSONResponse(answer, 422 if "error" in answer else 200)
-
-    @serve.batch(max_batch_size=_BATCH_REQUESTS, batch_wait_timeout_s=_BATCH_SECONDS)
-    async def _answer(self, queries: list[Query]) -> list[dict[str, Any]]:
-        return self._responder.answer(queries)
-
-
-def _refusal(status: int, cause: str) -> JSONResponse:
-    return JSONResponse({"error": cause.encode(errors="replace").decode()}, status)
 
 
 @contextmanager
 def serving(
-    policy: Policy,
+    policy: Policy | str | os.PathLike[str],
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
     sample: bool = False,
     log: Path | None = None,
     most_bytes: int = MOST_BYTES,
+    explore: float = 0,
+    items: str | None = None,
+    token: str | None = None,
+    poll: float = 1,
+    replicas: int = 1,
+    address: str | None = None,
+    engine: EngineName = "auto",
 ) -> Iterator[str]:
-    """Answers within the block, and gives its address. Port 0 takes any that is free."""
+    """Answers within the block, and gives its address. Port 0 takes any that is free.
+
+    An alias, models:/NAME@ALIAS, is looked up every `poll` seconds, and a new champion taken.
+    Several `replicas`, a cluster's `address` or the `engine` "ray" put the server on Ray Serve.
+    """
     log = log.expanduser().absolute() if log else None
-    responder = Responder(policy, sample, log)
+    if token is not None and not token.strip():
+        raise InputError("The token is empty. Give one, or leave the option out.")
+    if engine == "local" and (replicas > 1 or address):
+        raise InputError("--replicas and --address need Ray, so --engine cannot be local.")
+
+    def responder_for(loaded: Policy, version: str | None = None) -> Responder:
+        if items:
+            from offbeat.deployment.tables import with_items
+
+            loaded = with_items(loaded, items)
+        return Responder(
+            loaded.exploring(explore) if explore else loaded, sample, log, None, version
+        )
+
+    champion = None
+    if isinstance(policy, Policy) or not is_registered(policy):
+        responder = responder_for(policy if isinstance(policy, Policy) else load_policy(policy))
+    else:
+        responder = (champion := Champion(os.fspath(policy), responder_for)).responder
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listener(host, port))
+        bound, port = listener.getsockname()[:2]
+        if not (token or ipaddress.ip_address(bound).is_loopback):
+            logger.warning(
+                "Anyone who can reach %s can use this server. Set OFFBEAT_TOKEN to guard it.",
+                host,
+            )
+        if log:
+            check_log(log)
+        server: Any
+        settings = responder, most_bytes, token and token.strip()
+        if engine == "ray" or replicas > 1 or address:
+            from offbeat.deployment.replicas import on_ray_serve
+
+            listener.close()
+            server = stack.enter_context(on_ray_serve(settings, host, port, replicas, address))
+        else:
+            stack.enter_context(embedded(server := Service(*settings), listener))
+        if champion:
+            stack.enter_context(champion.followed(server, poll))
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+@contextmanager
+def embedded(application: Any, listener: socket.socket) -> Iterator[None]:
+    """Uvicorn on a thread. At the end it lets the requests that are under way finish."""
+    quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False}
+    plain: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False}
+    # A client's pool keeps a connection for minutes, and would race a server that closed it sooner.
+    waits = {"timeout_keep_alive": 620, "timeout_graceful_shutdown": READ_SECONDS + 1}
+    server = uvicorn.Server(uvicorn.Config(application, **quiet, **plain, **waits))  # type: ignore[arg-type]
+
+    def run() -> None:
+        torch.set_num_threads(1)  # a batch is too small to share out
+        server.run([listener])
+
+    threads, thread = torch.get_num_threads(), threading.Thread(target=run, name="offbeat-server")
+    thread.start()
+    try:
+        while not server.started:
+            thread.join(0.01)
+            if not thread.is_alive():
+                raise TrainingError("The server has failed to start.")
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+        torch.set_num_threads(threads)
+
+
+def _listener(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port), family=family) as listener:
-            port = listener.getsockname()[1]
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
-    if log:
-        _check_log(log)
-    plugins.send_with_tasks(*policy.parts)
-    quiet = {"log_level": "ERROR", "enable_access_log": False}
-    logging.getLogger("ray.serve").disabled = True
-    os.environ.update(privacy.SERVE_BY_ACTOR_CALLS)
-    # Always a Ray of its own: Serve's address and routes are one setting for a whole cluster.
-    with ray_session("local"):
-        is_ours = start_ray("local")
-        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-        options: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}, "logging_config": quiet}
-        server: Any = serve.deployment(max_ongoing_requests=4 * _BATCH_REQUESTS, **options)(_Server)
-        try:
-            serve.run(server.bind(responder, most_bytes))
-            yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        finally:
-            serve.delete("default")  # it lets the requests that are under way finish
-            if not is_ours:
-                serve.shutdown()
-
-
-def _check_log(file: Path) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("a+b") as log:
-            log.seek(0)
-            first = log.readline(MOST_BYTES)
-    except OSError as error:
-        raise InputError(f"{file}: cannot be written: {error.strerror}.") from None
-    if first and b'"decision_id"' not in first:
-        raise InputError(f"{file}: it exists, and is no log of decisions. Choose another --log.")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
+    return listener

@@ -11,7 +11,7 @@ from offbeat.evaluation.candidates import Candidate
 from offbeat.evaluation.design.clustered import mean_and_variance
 from offbeat.evaluation.evidence import Columns, Evidence
 from offbeat.evaluation.findings import Findings
-from offbeat.evaluation.importance import ESTIMATORS, Interval, interval, running_sums
+from offbeat.evaluation.importance import ESTIMATORS, LEVEL, Interval, interval, running_sums
 from offbeat.evaluation.support import Support, SupportedRows, is_same
 from offbeat.evaluation.trees.models import TreeValues
 
@@ -35,8 +35,8 @@ class Estimate:
     extra_variance: float = 0
     lean: float = 0  # a correction that is too noisy to make, which the interval also reaches
 
-    def interval(self, more_variance: float = 0) -> Interval:
-        found = interval(self.values, self.freedom, self.extra_variance + more_variance)
+    def interval(self, more_variance: float = 0, level: float = LEVEL) -> Interval:
+        found = interval(self.values, self.freedom, self.extra_variance + more_variance, level)
         return found.widened(max(-self.lean, 0), max(self.lean, 0))
 
     def __sub__(self, other: "Estimate") -> "Estimate":

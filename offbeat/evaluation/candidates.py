@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -209,10 +210,11 @@ def candidate_for(
     blocks: Iterable[Episodes] = (),
     explore: float = 0,
     takes_logs_items: bool = False,
+    folder: Path | None = None,
 ) -> Candidate:
     """For any POLICY. A written one is tried on as many of the log's `blocks` as it takes."""
     if not is_written(name):
-        policy = load_policy(name).exploring(explore)
+        policy = load_policy(folder or name).exploring(explore)
         if takes_logs_items and isinstance(space := policy.spec.actions, CandidateSet):
             policy = policy.with_spec(actions=replace(space, table=None))
         return candidate_of(policy, spec, sample or explore > 0, name)

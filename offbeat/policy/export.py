@@ -31,6 +31,7 @@ Inputs = dict[str, np.ndarray]
 _Run = Callable[[Inputs], list[np.ndarray]]  # gives the action, and then the next state
 
 METADATA_KEY = "offbeat"
+OPSET = 18  # the oldest that torch exports to without converting
 TOLERANCE = 1e-5
 _FLOW_TOLERANCE = 1e-3  # a flow draws near starts apart, and rounding errors with them
 _CHECKED_BATCHES = (1, 7, 64)
@@ -202,14 +203,27 @@ def _write_onnx(program: Any, metadata: dict[str, Any], file: Path) -> _Run:
     onnxruntime.disable_telemetry_events()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     inputs, outputs = list(metadata["inputs"]), metadata.get("outputs", ["action"])
-    exported = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    names: dict[str, Any] = {"input_names": inputs, "output_names": outputs}
+    exported = torch.onnx.export(program, **names, opset_version=OPSET, verbose=False)
     assert exported is not None
+    _name_axes(exported.model.graph)
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     exported.model.metadata_props[METADATA_KEY] = json.dumps(metadata)
     exported.save(file, external_data=False)
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)
+
+
+def _name_axes(graph: Any) -> None:
+    """Torch numbers the sizes that may vary, as in s21."""
+    names: dict[str, str] = {}
+    for value in graph.inputs:
+        free = [str(size) for size in value.shape if not isinstance(size, int)]
+        names |= dict(zip(free, ("batch", "places"), strict=False))
+    made = (value for node in graph.all_nodes() for value in node.outputs)
+    for value in (each for each in (*graph.inputs, *made) if each.shape is not None):
+        value.shape = type(value.shape)([names.get(str(size), size) for size in value.shape])
 
 
 def _check(graph: PolicyGraph, run: _Run) -> None:

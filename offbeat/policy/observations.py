@@ -43,6 +43,9 @@ class Rows:
     axes: tuple[int, ...]
     is_filled: bool = False
     inputs: tuple[dict[str, Any], ...] = ()  # the raw cells that each row's columns were derived of
+    unknown: tuple[
+        tuple[int, int, str], ...
+    ] = ()  # a row, a position, and its word in no vocabulary
 
     @classmethod
     def of_windows(cls, numbers: np.ndarray, pixels: np.ndarray, is_filled: bool = False) -> "Rows":
@@ -72,7 +75,8 @@ def observation_rows(space: ObservationSpace, obs: Any) -> Rows:
     except InputError:
         raise
     except (TypeError, ValueError) as error:
-        raise InputError(f"The observation cannot be read as numbers: {error}") from None
+        cause = printable(str(error), 200)
+        raise InputError(f"The observation cannot be read as numbers: {cause}") from None
     is_bad = np.isinf(rows.numbers) if space.filling else ~np.isfinite(rows.numbers)
     if is_bad.any():
         row, position = np.argwhere(is_bad)[0]
@@ -88,7 +92,14 @@ def joined(several: list[Rows]) -> Rows:
         raise InputError("The observations of a batch must all have one shape.")
     numbers, pixels = zip(*((rows.numbers, rows.pixels) for rows in several), strict=True)
     axes, inputs = (len(several), *several[0].axes), [row for r in several for row in r.inputs]
-    return Rows(np.concatenate(numbers), np.concatenate(pixels), axes, inputs=tuple(inputs))
+    unknown = tuple(
+        (at * len(numbers[0]) + row, position, word)
+        for at, rows in enumerate(several)
+        for row, position, word in rows.unknown
+    )
+    return Rows(
+        np.concatenate(numbers), np.concatenate(pixels), axes, False, tuple(inputs), unknown
+    )
 
 
 def uncarried(space: ObservationSpace, rows: Rows) -> list[str]:
@@ -211,7 +222,16 @@ def _assembled(space: ObservationSpace, pieces: list[np.ndarray], axes: tuple[in
     count, split, fills = prod(axes), len(space.fields), space.filling is not None
     numbers = [_numbers(*pair, fills) for pair in zip(space.fields, pieces, strict=False)]
     pixels = list(map(_pixels, space.images, pieces[split:])) or [np.zeros((count, 0), np.uint8)]
-    return Rows(np.hstack(numbers or [np.zeros((count, 1), np.float32)]), np.hstack(pixels), axes)
+    unknown = tuple(
+        (row, at, _word(piece.flat[row]))
+        for field, at, piece, codes in zip(
+            space.fields, field_offsets(space.fields), pieces, numbers, strict=False
+        )
+        if field.categories is not None
+        for row in np.flatnonzero(codes < 0).tolist()
+    )
+    joined_numbers = np.hstack(numbers or [np.zeros((count, 1), np.float32)])
+    return Rows(joined_numbers, np.hstack(pixels), axes, unknown=unknown)
 
 
 def _by_position(space: ObservationSpace, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
@@ -288,8 +308,7 @@ def _numbers(field: Field, values: np.ndarray, fills: bool) -> np.ndarray:
 
 def category_codes(field: Field, values: Iterable[object]) -> np.ndarray:
     """None and NaN are the empty category."""
-    words = ["" if is_missing(each, in_words=False) else category_text(each) for each in values]
-    known = field.categories or ()
+    words, known = list(map(_word, values)), field.categories or ()
     if unknown := sorted(set(words) - set(known)):
         warnings.warn(
             f"{printable(field.name)} was never {listing(unknown, 3)} in the log; "
@@ -297,6 +316,10 @@ def category_codes(field: Field, values: Iterable[object]) -> np.ndarray:
             stacklevel=2,
         )
     return positions(words, known).astype(np.float32)
+
+
+def _word(value: object) -> str:
+    return "" if is_missing(value, in_words=False) else category_text(value)
 
 
 def positions(labels: Iterable[object], among: Sequence[object]) -> np.ndarray:

@@ -345,6 +345,6 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
 
 
 def load_policy(run: str | os.PathLike[str]) -> Policy:
-    """The policy of a run folder or a checkpoint, or one that `Policy.save` wrote."""
+    """The policy of a run, a checkpoint or a models:/ name, or one that `Policy.save` wrote."""
     refuse_written(run)
     return policy_from_files(*storage.read_files(run))

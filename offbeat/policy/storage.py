@@ -19,6 +19,7 @@ from offbeat.core import plugins
 from offbeat.core.documents import DocumentFormat
 from offbeat.core.scalers import Scalers
 from offbeat.core.spec import DataSpec
+from offbeat.core.uris import is_registered
 from offbeat.errors import InputError
 
 __getattr__ = formerly_here("offbeat.policy.policy")
@@ -94,9 +95,16 @@ def run_holding(folder: Path) -> Path | None:
     return next((each for each in around if (each / "progress.txt").exists()), None)
 
 
+def folder_of(policy: str | os.PathLike[str]) -> Path:
+    """A registered model is downloaded. The registry lies in a higher layer, so it goes by name."""
+    if is_registered(policy):
+        return Path(plugins.load("offbeat.tracking.registry:folder_of")(os.fspath(policy)))
+    return Path(policy).expanduser()
+
+
 def read_files(run: str | os.PathLike[str]) -> tuple[dict[str, bytes], str]:
     """A policy's files, and the folder that they were found in."""
-    given = Path(run).expanduser()
+    given = folder_of(run)
     folder = given if (given / DESCRIPTION_FILE).exists() else given / "policy"
     if not (folder / DESCRIPTION_FILE).exists():
         cause = "it holds no policy; did its job finish?" if given.exists() else "no such folder."

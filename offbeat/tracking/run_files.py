@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from offbeat.core.distributions import Distributions
 from offbeat.core.documents import DocumentFormat, Format
 from offbeat.core.provenance import FileRows, Holdout
 from offbeat.errors import InputError
@@ -80,6 +81,8 @@ EVALUATION_FORMAT = Format("offbeat evaluation", 2, oldest=1)
 EXPLANATION_FORMAT = Format("offbeat explanation", 1)
 _FACTS = DocumentFormat("offbeat run facts", 2, Facts, oldest=1)
 _CHOICE = DocumentFormat("offbeat choice of algorithm", 1, Choice)
+PROMOTION_FORMAT = Format("offbeat promotion", 1)
+_DISTRIBUTIONS = DocumentFormat("offbeat distributions", 1, Distributions)
 _LINK = DocumentFormat("offbeat MLflow link", 1, Link)
 
 
@@ -93,6 +96,8 @@ class RunFiles:
         self.facts_file, self.mlflow_file = path / "facts.json", path / "mlflow.json"
         self.evaluation_file, self.report_file = path / "evaluation.json", path / "report.html"
         self.explanation_file = path / "explanation.json"
+        self.distributions_file = path / "distributions.json"
+        self.promotion_file = path / "promotion.json"
         self.choice_file, self.trials = path / "auto.json", path / "trials"
         self.tensorboard, self.lock_file = path / "tensorboard", path / ".lock"
 
@@ -157,6 +162,13 @@ class RunFiles:
     def write_choice(self, choice: Choice) -> None:
         write_whole(self.choice_file, _CHOICE.dumps(choice))
 
+    def distributions(self) -> Distributions | None:
+        file = self.distributions_file
+        return _DISTRIBUTIONS.loads(file.read_bytes(), str(file)) if file.exists() else None
+
+    def write_distributions(self, distributions: Distributions) -> None:
+        write_whole(self.distributions_file, _DISTRIBUTIONS.dumps(distributions))
+
     def link(self) -> Link:
         with suppress(OSError, InputError):
             return _LINK.loads(self.mlflow_file.read_bytes(), str(self.mlflow_file))
@@ -219,20 +231,20 @@ class ProgressFile:
     def rows(self) -> list[dict[str, str]]:
         """Without a last line that a kill has cut short, or that is still being written."""
         try:
-            text = self.path.read_text("utf-8")
+            text = self.path.read_bytes().decode()
         except FileNotFoundError:
             return []
-        return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]), delimiter="\t"))
+        return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], ""), delimiter="\t"))
 
     def numbers(self) -> list[dict[str, float]]:
         return [{name: float(cell) for name, cell in row.items() if cell} for row in self.rows()]
 
     def _rewrite(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """A metric that first appears late gets a column, left empty in the earlier rows."""
-        writer = self._writer(text := io.StringIO())
-        writer.writeheader()
-        writer.writerows(rows)
-        write_whole(self.path, text.getvalue().encode())
+        # A name is quoted only for the characters of the line ending that it is written with.
+        csv.writer(header := io.StringIO(), delimiter="\t").writerow(self._columns)
+        self._writer(text := io.StringIO()).writerows(rows)
+        write_whole(self.path, f"{header.getvalue()[:-2]}\n{text.getvalue()}".encode())
 
     def _writer(self, file: Any) -> csv.DictWriter:
         return csv.DictWriter(file, self._columns, delimiter="\t", lineterminator="\n")

@@ -83,6 +83,7 @@ class Summary:
     def __init__(self, outcome: Mapping[str, Any]) -> None:
         self._outcome, self._is_old = outcome, "gain" not in outcome
         self.policy: str = outcome["policy"]
+        self.level = f"{100 * outcome.get('level', 0.95):.6g}%"  # of the gain's interval
         self.is_main: bool = outcome.get("is_main", True)
         self.measured: str = outcome.get("measured") or "reward"
         self.is_one_step: bool = outcome["horizon"] == 1

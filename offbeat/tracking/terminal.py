@@ -89,7 +89,7 @@ def _verdict(summary: Summary) -> Iterator[str]:
     gain = summary.gain
     yield from _wrapped(f"{summary.policy}: {summary.headline}.")
     if gain.value is not None:
-        interval = f", with a 95% interval from {gain.range}" if gain.range else ""
+        interval = f", with a {summary.level} interval from {gain.range}" if gain.range else ""
         yield f"  {summary.gain_name}: {gain.point}{interval}."
     elif gain.range:
         yield f"  {summary.gain_name}: unknown. The range of logged returns allows {gain.range}."

@@ -27,17 +27,30 @@ PRIVATE = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
 # The queue tries again by itself, and MLflow's own patience would last for minutes.
+_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 _IMPATIENT = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
 }
 
 
-def prepare_environment() -> None:
+def prepare_environment(retries: int = 0) -> None:
     """Before MLflow is imported."""
-    os.environ.update(_IMPATIENT | os.environ | PRIVATE)
+    os.environ.update(_IMPATIENT | {_RETRIES: str(retries)} | os.environ | PRIVATE)
+
+
+@contextmanager
+def patience() -> Iterator[None]:
+    """MLflow tries a request again after a refusal that may pass, with ever longer pauses."""
+    own = os.environ.get(_RETRIES, "0")
+    os.environ[_RETRIES] = str(max(int(own), 7))
+    try:
+        yield
+    finally:
+        os.environ[_RETRIES] = own
 
 
 def tracking_uri(given: str | None, files: RunFiles | None = None) -> str:

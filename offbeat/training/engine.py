@@ -23,7 +23,8 @@ from offbeat.training.fitted import check_log, is_fitted
 from offbeat.training.inputs import make_prelearner, make_streams
 from offbeat.training.progress import Progress, Recoverable, StopRules
 from offbeat.training.saving.checkpoints import Checkpoint, Checkpointer, CheckpointFolder
-from offbeat.training.saving.resuming import Origin, refuse_anothers, resumed_state
+from offbeat.training.saving.origin import Origin
+from offbeat.training.saving.resuming import refuse_anothers, refuse_changed_data, resumed_state
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.suiting import suited_job
 from offbeat.training.surveying import traits_of
@@ -68,15 +69,23 @@ class Engine:
         resumed = checkpoints.newest()
         if resumed and job.checkpoint.folder:
             refuse_anothers(resumed, folder, place.name)
-        self._origin = Origin(job.init_from) if job.init_from and not resumed else None
+        if not resumed and checkpoints.updates():
+            logger.warning("No checkpoint in %s is whole, so the job starts over.", place.name)
+        self._origin = None
+        if job.init_from and not resumed:
+            self._origin = Origin(job.init_from, job.mlflow.tracking_uri)
 
         self.data = make_data()
+        if resumed:
+            refuse_changed_data(job, resumed.state.data_digest, self.data.digest)
         check_log(job, self.data)
         stored = resumed.state.job if resumed else None
         origin = self._origin.policy if self._origin else None
         job = suited_job(job, partial(traits_of, self.data), self.data.spec, stored, origin)
         earlier = resumed if resumed and resumed.state.job["init_from"] else self._origin
         self.prelearner = make_prelearner(job, self.data, earlier.policy if earlier else None)
+        if self._origin:
+            self._origin.grow_to(job.algo, self.prelearner.spec)
         self.streams = make_streams(job, self.data, self.prelearner, resumed)
         kernels = _has_kernels(job)
         compile_from = _compile_from(job, resumed, kernels)
@@ -86,6 +95,7 @@ class Engine:
             "compile": False if compile_from is None else compile_from,
             "data_seed": self.data.data_seed,
             "window_rows": self.streams[0].window_rows,
+            "increments": self.data.increments,
             "init_from": resumed.state.job["init_from"] if resumed else job.init_from,
         }
         self.job = job.model_copy(update=settled)

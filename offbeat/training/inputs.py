@@ -11,32 +11,24 @@ import torch
 from offbeat.algos.registry import check_handles
 from offbeat.core import plugins
 from offbeat.core.frozen import widened
-from offbeat.core.spaces import (
-    ActionSpace,
-    CandidateSet,
-    Continuous,
-    Field,
-    Mixed,
-    ObservationSpace,
-    choices_of,
-)
-from offbeat.core.spec import DataSpec
+from offbeat.core.spaces import Field
 from offbeat.datasets.inspection import labelled
 from offbeat.datasets.logs import Log
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
-from offbeat.datasets.prepare.checks import bounds_warnings
 from offbeat.datasets.roles import missing_column
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.streaming.stream import Stream
-from offbeat.errors import InputError, SettingError, listing
-from offbeat.policy.observations import positions
+from offbeat.errors import InputError, SettingError
 from offbeat.policy.policy import Policy
 from offbeat.prelearners.prelearner import OfflinePreLearner
 from offbeat.runtime.startup import ray_session
+from offbeat.training.adopting import adopt_spaces
 from offbeat.training.config.job import Job
 from offbeat.training.config.limits import resolved
 from offbeat.training.saving.checkpoints import Checkpoint
+from offbeat.training.saving.resuming import stored_settings
+from offbeat.training.saving.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +52,9 @@ def logs_of(job: Job) -> list[Log]:
 
 
 def open_data(job: Job) -> OfflineData:
+    increments = job.increments
+    if job.resume and job.out and (stored := stored_settings(job, RunFolder(job.out))):
+        increments = stored.get("increments", ())  # before that key, a log was always read whole
     return OfflineData(
         logs_of(job),
         env=job.env,
@@ -68,6 +63,7 @@ def open_data(job: Job) -> OfflineData:
         data_seed=job.seed if job.data_seed is None else job.data_seed,
         memory_budget=job.memory_budget,
         engine=job.data_engine,
+        increments=increments,
         **job.data.options,
     )
 
@@ -103,7 +99,7 @@ def make_prelearner(job: Job, data: OfflineData, earlier: Policy | None) -> Offl
         if earlier.spec.chunk != job.prelearner.chunk:
             problem = f"the run that --init-from names has {earlier.spec.chunk}. Set the same."
             raise SettingError(("prelearner", "chunk"), problem)
-        _adopt_spaces(data, earlier.spec)
+        adopt_spaces(data, earlier.spec)
         statistics = earlier.spec.statistics
         if earlier.scalers.reward is None:
             statistics = replace(statistics, reward=data.spec.statistics.reward)
@@ -142,89 +138,3 @@ def _read_weights(path: str) -> dict[str, np.ndarray]:
     except (OSError, safetensors.SafetensorError) as error:
         problem = f"{path} cannot be read as safetensors: {error}"
         raise SettingError(("prelearner", "module_state"), problem) from None
-
-
-def _adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
-    def refuse(what: str, was: object, now: object) -> InputError:
-        return InputError(f"--init-from: that run has {what} {was}, but this data has {now}.")
-
-    observations, actions = data.spec.observations, data.spec.actions
-    known, names = earlier.observations.vocabularies, [field.name for field in observations.fields]
-    if not observations.is_laid_out_like(earlier.observations):
-        raise refuse("observations of", earlier.observations, observations)
-    earlier_names = [field.name for field in earlier.observations.fields]
-    if names != earlier_names and sorted(names) == sorted(earlier_names):
-        raise refuse("the columns in the order", listing(earlier_names), listing(names))
-    for position, words in observations.vocabularies.items():
-        if not set(words) <= set(known[position]):
-            raise refuse("the categories", listing(known[position]), listing(words))
-
-    adopted = earlier.actions
-    if "candidates" in (actions.kind, adopted.kind):
-        adopted = _adopted_candidates(actions, adopted)
-    elif _choices_in(actions) != _choices_in(adopted):
-        raise refuse("beside its amounts", _choices_in(adopted), _choices_in(actions))
-    elif choices_of(actions) and len(choices_of(actions)) == len(choices_of(adopted)):
-        for now, was in zip(choices_of(actions), choices_of(adopted), strict=True):
-            if not set(now.labels) <= set(was.labels) or (data.spec.has_masks and now != was):
-                raise refuse("the actions", listing(was.labels), listing(now.labels))
-    elif (
-        isinstance(actions, Continuous)
-        and isinstance(adopted, Continuous)
-        and actions.size == adopted.size
-    ):
-        adopted = replace(adopted, logged_normalized=actions.logged_normalized)
-        data.warnings += bounds_warnings(data.spec.statistics.action, adopted, "the earlier run")
-    else:
-        raise refuse("actions that are", adopted, actions)
-    logged, statistics = _adopted(observations, earlier.observations), data.spec.statistics
-    if logged.filling != observations.filling and earlier.statistics.obs.count:
-        # Those of the data's own rows are of other fillings, and perhaps of other marks.
-        moments = replace(earlier.statistics.obs, count=statistics.transitions)
-        statistics = replace(statistics, obs=moments, fences=earlier.statistics.fences)
-    data.spec = replace(data.spec, observations=logged, actions=adopted, statistics=statistics)
-
-
-def _choices_in(space: ActionSpace) -> str:
-    choices = space.choices if isinstance(space, Mixed) else ()
-    return "; ".join(f"{listing(c.labels, 1000)} at {c.entry}" for c in choices) or "no choice"
-
-
-def _adopted_candidates(own: ActionSpace, earlier: ActionSpace) -> CandidateSet:
-    """The earlier networks fix the features. The lists and the items are the new data's."""
-    now, was = (
-        [(f.name, f.shape, f.categories is None) for f in getattr(space, "fields", ())]
-        for space in (own, earlier)
-    )
-    if not (isinstance(own, CandidateSet) and isinstance(earlier, CandidateSet) and now == was):
-        names = [listing(each[0] for each in form) or "none" for form in (was, now)]
-        raise InputError(
-            f"--init-from: that run's candidates have the features {names[0]}, "
-            f"but this data's have {names[1]}."
-        )
-    table = own.table
-    if table:
-        values = np.array(table.values, float).reshape(len(table.ids), -1)
-        for at, words in own.features.vocabularies.items():
-            codes = np.append(positions(words, earlier.features.vocabularies[at]), -1)
-            values[:, at] = codes[np.nan_to_num(values[:, at], nan=-1).astype(int)]
-        table = replace(table, values=tuple(v if v == v else None for v in values.ravel().tolist()))
-    learned = {name: getattr(earlier, name) for name in ("fields", "shift", "scale", "gaps")}
-    return replace(own, **learned, table=table)
-
-
-def _adopted(own: ObservationSpace, earlier: ObservationSpace) -> ObservationSpace:
-    """The earlier networks fix the marks. What the numbers are made from is the new data's."""
-    filling = earlier.filling or (own.filling and replace(own.filling, marked=()))
-    adopted = replace(earlier, history=1, embedding=None, filling=filling)
-    signs = [[field.column[:1] == "-" for field in each.fields] for each in (own, earlier)]
-    sql = [each.derivation.columns if each.derivation else () for each in (own, earlier)]
-    if sql[0] == sql[1] and signs[0] == signs[1]:
-        return replace(adopted, derivation=own.derivation)
-    logger.warning(
-        "--init-from: that run derives or negates its observations otherwise. "
-        "The new policy takes them as this data has them."
-    )
-    words = iter(earlier.vocabularies.values())
-    fields = [f if f.categories is None else replace(f, categories=next(words)) for f in own.fields]
-    return replace(adopted, fields=tuple(fields), images=own.images, derivation=own.derivation)

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from offbeat.core.provenance import FileRows, Holdout
+from offbeat.core.uris import is_registered
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import KEEP_ALL
 from offbeat.datasets.storage.places import Place, absolute_name
@@ -19,6 +20,7 @@ from offbeat.datasets.streaming.blocks import Member
 from offbeat.datasets.streaming.split import Split, take_census
 from offbeat.errors import InputError
 from offbeat.policy.storage import run_holding
+from offbeat.tracking.registry import folder_of
 from offbeat.tracking.run_files import DatasetRecord, RunFiles
 from offbeat.training.saving import checkpoints
 
@@ -49,12 +51,14 @@ class Lineage:
         )
 
     @classmethod
-    def inherited(cls, origin: str | None, children: tuple[Path, ...] = ()) -> "Lineage":
-        """That of a run which has only just started from `origin`."""
+    def inherited(
+        cls, origin: str | None, children: tuple[Path, ...] = (), store: str | None = None
+    ) -> "Lineage":
+        """That of a run which has only just started from `origin`, perhaps a model in `store`."""
         if not origin:
             return cls()
         with suppress(InputError, OSError):
-            run = _run_of(origin)
+            run = RunFiles(folder_of(origin, store)) if is_registered(origin) else _run_of(origin)
             if run and run.path.resolve() not in children and (parent := cls.of(run, children)).own:
                 records = {repr(each): each for each in (*parent.own, *parent.ancestors)}
                 return cls((), tuple(records.values()), parent.lost)

@@ -28,6 +28,7 @@ from offbeat.training.hooks.reporting import ShowProgress, Track, WriteProgress,
 from offbeat.training.inputs import announce_engine, open_data, session_of
 from offbeat.training.loop import Loop
 from offbeat.training.progress import Iteration
+from offbeat.training.saving.origin import with_origin_pinned
 from offbeat.training.saving.resuming import as_chosen_before
 from offbeat.training.saving.run_folder import RunFolder, fresh_run_path
 from offbeat.training.signals import SignalGuard
@@ -214,7 +215,7 @@ class Trainer:
     def _setup(self) -> None:
         for callback in self._callbacks:
             callback.before_setup(self)
-        job, started = self.job, time.perf_counter()
+        started, job = time.perf_counter(), with_origin_pinned(self.job)
         self.resources.enter_context(self.folder.held(job.resume))
         self.resources.enter_context(session_of(job))
         check_resources(job.learners, job.cpus_per_learner, job.gpus_per_learner)
@@ -222,7 +223,12 @@ class Trainer:
         if isinstance(job.algo, Auto):
             announce(make_data())
             self._is_announced = True
-            job = plugins.load(job.algo.chooser)(job, make_data(), self.folder)
+            choose = plugins.load(job.algo.chooser)
+            job = choose(
+                job.model_copy(update={"increments": make_data().increments}),
+                make_data(),
+                self.folder,
+            )
         self.engine = Engine(job, self.folder, self._callbacks, make_data, self.make_learners)
         self.announce()
         self.resources.enter_context(self.engine.group)

@@ -14,7 +14,6 @@ from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, MissingColumn
 from offbeat.evaluation.candidates import Trained
 from offbeat.evaluation.explaining.explanation import explanation
-from offbeat.policy.policy import load_policy
 from offbeat.policy.written import is_written, policy_name
 from offbeat.policy.written.names import UNIFORM
 from offbeat.runtime.startup import ray_session
@@ -57,7 +56,7 @@ def explain(
         announce(log)
         shipped = entry.candidate(log, sample=False)
         if shipped.hides_state or shipped.plan_size:
-            shipped = Trained(load_policy(entry.path), log.spec, False, entry.path)
+            shipped = Trained(entry.policy(), log.spec, False, entry.path)
             warnings.append("The policy plays chunks, and this explains the first action of each.")
         free = _unhindered(entry, log) or shipped
         found = explanation(log, shipped, free, settings.depth, settings.seed)
@@ -65,7 +64,7 @@ def explain(
     outcome["notes"] += warnings
     outcome["summary"] = Explained(outcome).headline
     outcome["text"] = "\n".join(tree_lines(Explained(outcome)))
-    if entry.run:
+    if entry.run and not entry.download:
         _keep(outcome | {"policy": absolute_policy(entry.path)}, entry.run)
     if page:
         write_explanation(outcome, page)
@@ -84,7 +83,7 @@ def _entry(name: str) -> Entry:
 
 def _unhindered(entry: Entry, log: OfflineData) -> Trained | None:
     """The policy without its `max_change`, if it has one. A rule can keep to `min` and `max`."""
-    if is_written(entry.path) or not (policy := load_policy(entry.path)).limiter.has_memory:
+    if is_written(entry.path) or not (policy := entry.policy()).limiter.has_memory:
         return None
     limits = tuple(replace(limit, change=None) for limit in policy.spec.limits)
     return Trained(policy.with_spec(limits=limits), log.spec, False, entry.path)

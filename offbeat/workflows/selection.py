@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from offbeat.core.uris import is_registered
 from offbeat.datasets.inspection import announce
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import DataOptions
@@ -20,15 +21,18 @@ from offbeat.evaluation.candidates import Candidate, candidate_for
 from offbeat.evaluation.checks.base import Check
 from offbeat.evaluation.checks.ends import size
 from offbeat.evaluation.evidence import Evidence
+from offbeat.evaluation.importance import LEVEL
 from offbeat.evaluation.judging.comparison import Question
 from offbeat.evaluation.ranking import score
 from offbeat.learners.backend import BackendName
 from offbeat.learners.cores import limit_threads
+from offbeat.policy.policy import Policy, load_policy
 from offbeat.policy.storage import DESCRIPTION_FILE, run_holding
 from offbeat.policy.written import is_written, policy_name
 from offbeat.policy.written.names import UNIFORM as UNIFORM  # released here
 from offbeat.runtime.startup import ray_session
 from offbeat.tracking.html.report import write_report, write_verdict
+from offbeat.tracking.registry import ModelName, Registry, name_of
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
 from offbeat.training.hooks.reporting import never_fatal
@@ -46,19 +50,31 @@ class Entry:
 
     path: str
     run: RunFiles | None
+    download: Path | None = None  # of a registered model
 
     @classmethod
     def of(cls, path: PathLike) -> "Entry":
         if is_written(path):
             return cls(os.fspath(path), None)
+        if is_registered(path):
+            registry = Registry()
+            return cls.registered(registry, registry.version(ModelName.parse(os.fspath(path))))
         folder = Path(path).expanduser()
         run = run_holding(folder)
         return cls(os.fspath(path), RunFiles(run) if run and folder.exists() else None)
 
+    @classmethod
+    def registered(cls, registry: Registry, version: Any) -> "Entry":
+        folder = registry.folder(version)
+        return cls(name_of(version), RunFiles(folder), folder)
+
+    def policy(self) -> Policy:
+        return load_policy(self.download or self.path)
+
     def candidate(self, data: OfflineData, sample: bool, **how: Any) -> Candidate:
         sides = (blocks_of(data.members, data.spec, held_out) for held_out in (False, True))
         blocks = (block.load() for side in sides for block in side if block.transitions)
-        return candidate_for(self.path, data.spec, sample, blocks, **how)
+        return candidate_for(self.path, data.spec, sample, blocks, folder=self.download, **how)
 
     def split_of(self, data: OfflineData) -> tuple[float, int] | None:
         """The holdout and seed that it was trained with, if it was trained on this log."""
@@ -87,23 +103,65 @@ def select(
     and those of `SelectSettings` and `DataOptions`. If the runs held episodes of this log out, only
     those are scored. `report` is an HTML file to write. The models that judge train on `device`.
     """
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise InputError(f"--device {device} cannot be had: torch finds no CUDA GPU.")
-    limit_threads()
     is_one = isinstance(runs, str | os.PathLike) or callable(runs)
     given = list(map(policy_name, [runs] if is_one else runs))  # type: ignore[arg-type]
     own = {name: options.pop(name) for name in SelectSettings.model_fields if name in options}
     settings = SelectSettings(**own)
     entries, rivals = _contestants(given, settings)
+    if rivals:  # an alias may move, so the outcome names the version
+        settings = settings.model_copy(update={"against": rivals[0].path})
     page = writable_page(Path(report).expanduser()) if report else None
+    how: dict[str, Any] = {"env": env, "backend": backend, "device": device}
+    outcome = judged(entries, rivals, data, settings, options, **how)
+    best = next(each for each in entries if each.path == outcome["policy"])
+    stored = [path for path in given if not is_written(path)]
+    sweeps = [files for path in stored if (files := RunFiles(Path(path).expanduser())).is_sweep]
+    if outcome["is_main"]:
+        _keep(outcome, list(filter(None, [None if best.download else best.run, *sweeps])))
+    if page:
+        write_verdict(outcome, page)
+    return outcome
+
+
+class Contest(Protocol):
+    """A verdict on which a policy is to replace its rival. Both explore, if one does."""
+
+    level: float  # of the gain's interval
+
+    def admit(self, log: OfflineData, warnings: list[str]) -> None:
+        """Called with the rows that are to be judged, before anything is fitted."""
+
+
+def judged(
+    entries: list[Entry],
+    rivals: list[Entry],
+    data: Any,
+    settings: SelectSettings,
+    options: dict[str, Any],
+    contest: Contest | None = None,
+    *,
+    env: Any = None,
+    backend: Any = "auto",
+    device: Any = "cpu",
+) -> dict[str, Any]:
+    """The outcome that `select` gives, which this keeps nowhere."""
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise InputError(f"--device {device} cannot be had: torch finds no CUDA GPU.")
+    limit_threads()
     options["keep"] = (*settings.columns, *DataOptions(keep=options.get("keep", ())).keep)
     with ray_session():
         trained = {entry.path: entry.run for entry in entries + rivals if entry.run}
         log, warnings = open_held_out(data, trained, env, options)
+        if contest:
+            contest.admit(log, warnings)
         announce(log)
         questions = Questions(settings, log)
         how = {"takes_logs_items": bool(options.get("action_features"))}
-        candidates = {each.path: each.candidate(log, settings.sample, **how) for each in rivals}
+        explore = settings.explore * bool(contest)
+        candidates = {
+            each.path: each.candidate(log, settings.sample, explore=explore, **how)
+            for each in rivals
+        }
         for each in entries:
             candidates[each.path] = each.candidate(
                 log, settings.sample, explore=settings.explore, **how
@@ -121,12 +179,13 @@ def select(
             scores = _ranked(
                 picking, {each.path: candidates[each.path] for each in entries}, settings
             )
-        best = Entry.of(next(iter(scores)))
+        best = next(each for each in entries if each.path == next(iter(scores)))
         other_reward = _other_reward(best, log, options.get("derive") or {})
         is_flattered = any(FLATTERED in each for each in warnings)
         asked = Question(
             is_trained_here=is_flattered or bool(log.held_out_transitions and trained),
             is_flattered=is_flattered and best.run is not None,
+            level=contest.level if contest else LEVEL,
         )
         policies = [candidates[each.path] for each in (best, *rivals)]
         answers = questions.answers(evidence, policies, asked, list(filter(None, [other_reward])))
@@ -138,12 +197,6 @@ def select(
     outcome = {**ranking, **answers, "is_main": not other_reward}
     for warning in outcome["warnings"]:
         logger.warning("%s", warning)
-    stored = [path for path in given if not is_written(path)]
-    sweeps = [files for path in stored if (files := RunFiles(Path(path).expanduser())).is_sweep]
-    if outcome["is_main"]:
-        _keep(outcome, list(filter(None, [best.run, *sweeps])))
-    if page:
-        write_verdict(outcome, page)
     return outcome
 
 
@@ -158,8 +211,9 @@ def _contestants(given: list[str], settings: SelectSettings) -> tuple[list[Entry
         return entries, []
     if not is_written(rival) and RunFiles(Path(rival).expanduser()).is_sweep:
         raise InputError(f"--against {rival}: this is a sweep. Name one of its members.")
-    others = [each for each in entries if absolute_policy(each.path) != absolute_policy(rival)]
-    return others or entries, [Entry.of(rival)]
+    other = Entry.of(rival)
+    others = [each for each in entries if absolute_policy(each.path) != absolute_policy(other.path)]
+    return others or entries, [other]
 
 
 def _ranked(
@@ -206,11 +260,11 @@ def writable_page(file: Path) -> Path:
 
 
 def absolute_policy(policy: str) -> str:
-    return policy if is_written(policy) else absolute_name(policy)
+    return policy if is_written(policy) or is_registered(policy) else absolute_name(policy)
 
 
 def _entries(path: PathLike, settings: SelectSettings) -> list[Entry]:
-    if is_written(path):
+    if is_written(path) or is_registered(path):
         return [Entry.of(path)]
     files = RunFiles(Path(path).expanduser())
     runs = [os.fspath(path)]

@@ -38,7 +38,8 @@ from offbeat.training.inputs import (
     session_of,
 )
 from offbeat.training.saving.checkpoints import CheckpointFolder
-from offbeat.training.saving.resuming import Origin, Trained
+from offbeat.training.saving.origin import Origin, with_origin_pinned
+from offbeat.training.saving.resuming import Trained, refuse_changed_data
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.signals import SignalGuard
 from offbeat.training.suiting import suited_job
@@ -138,6 +139,7 @@ class Sweep:
 
     def _begin(self) -> None:
         """Everything that can be refused is, before the first member starts."""
+        self._pin_origins()
         stored, folder = self._settings(), self.folder
         if folder.is_sweep and without_secrets(folder.settings().get("sweep")) != stored["sweep"]:
             raise InputError(f"Cannot resume {folder.path}: the settings under sweep have changed.")
@@ -157,10 +159,18 @@ class Sweep:
         folder.write_facts(reporting.gather_facts(data))
         self._record("running")
 
+    def _pin_origins(self) -> None:
+        origins: dict[str | None, str | None] = {}  # so that an alias means one version to them all
+        for at, member in enumerate(self.plan.members):
+            if (given := member.job.init_from) not in origins:
+                origins[given] = with_origin_pinned(member.job).init_from
+            job = member.job.model_copy(update={"init_from": origins[given]})
+            self.plan.members[at] = replace(member, job=job)
+
     def _suit_members(self, data: OfflineData) -> None:
         """Before they are put in cohorts, which share the discount and the rewards' scale."""
         traits = cache(partial(traits_of, data))
-        origin = cache(lambda path: Origin(path).policy)
+        origin = cache(lambda path: Origin(path, self._first.mlflow.tracking_uri).policy)
         for at, member in enumerate(self.plan.members):
             job, before = member.job, self._trained(member) if self.folder.is_sweep else None
             start = origin(job.init_from) if job.init_from and not before else None
@@ -180,6 +190,7 @@ class Sweep:
             for member in cohort:
                 if not (before := self._trained(member)):
                     continue
+                refuse_changed_data(member.job, before.data_digest, data.digest)
                 earlier = before.policy if before.settings["init_from"] else None
                 scalers = make_prelearner(member.job, data, earlier).scalers
                 changes = before.accepted_changes(member.job, data.digest, scalers)

@@ -17,6 +17,7 @@ from tests.runtime.test_startup import is_loopback, listeners, watched  # noqa: 
 from tests.support import OFFBEAT, child_environment
 
 CASES = [("iql", "discrete"), pytest.param("td3bc", "continuous", marks=pytest.mark.slow)]
+ENGINES = {"discrete": "local", "continuous": "ray"}
 OBS = np.random.default_rng(0).normal(size=(100, 4)).astype(np.float32)
 
 
@@ -25,6 +26,7 @@ def test_serve_answers_refuses_stays_private_and_leaves_nothing(tmp_path, watche
     (environment, caught), port, policy = watched, free_port(), policy_of(name, space)
     policy.save(tmp_path / "policy")
     command = [*OFFBEAT, "serve", tmp_path, "--port", port, "--max-bytes", 20_000]
+    command += ["--engine", ENGINES[space]]
     with Server(command, port, "/health", environment) as server, ThreadPoolExecutor(8) as pool:
         answers = pool.map(lambda obs: server.ask("/act", {"obs": obs})[1]["action"], OBS.tolist())
         assert_same_actions(list(answers), policy.act(OBS))

@@ -140,3 +140,17 @@ def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
     monkeypatch.setattr(errors, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install '\.\[onnx\]'"):
         export_policy(policy_of("bc", "words"), "onnx", tmp_path / "p.onnx")
+
+
+def test_an_onnx_file_has_a_fixed_opset_and_named_axes(tmp_path):
+    import onnx
+
+    export_policy(policy_of("bc", "ids"), "onnx", tmp_path / "policy.onnx")
+    model = onnx.load(tmp_path / "policy.onnx")
+    values = *model.graph.input, *model.graph.output
+    axes = {
+        v.name: [d.dim_param for d in v.type.tensor_type.shape.dim if d.dim_param] for v in values
+    }
+    lists = dict.fromkeys(("mask", "candidates"), ["batch", "places"])  # noqa: RUF024
+    assert axes == {"obs": ["batch"], **lists, "action": ["batch"]}
+    assert [each.version for each in model.opset_import if not each.domain] == [18]

@@ -3,13 +3,18 @@
 import os
 import socket
 import sys
+import threading
 import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 
 import pytest
 from click.testing import CliRunner
 
 from benchmarks.support.servers import Server, free_port
-from offbeat import Callback, Trainer
+from offbeat import Callback, Trainer, load_policy
 from offbeat.cli.main import cli
 from offbeat.tracking.run_files import RunFiles
 from offbeat.tracking.tracker import PRIVATE
@@ -112,3 +117,62 @@ def test_the_pages_are_on_loopback_and_end_with_the_command(make_job, watched, f
         assert [is_loopback(each.ip) for each in listeners(server.family())] == [True]
         assert server.stop() == (143, [])
     assert caught() == []
+
+
+@contextmanager
+def proxy_to(port, refusal):
+    """`refusal` gives a request's path the status to refuse it with, or None to pass it on."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content = refusal(self.path), b"<html>Refused</html>"
+            if not status:
+                with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as server:
+                    server.request(self.command, self.path, body, dict(self.headers))
+                    status, content = (response := server.getresponse()).status, response.read()
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}"
+        finally:
+            proxy.shutdown()
+
+
+@pytest.mark.slow
+def test_a_busy_server_without_logged_models_still_gets_the_run_and_its_model(
+    make_job, tmp_path, caplog, monkeypatch
+):
+    numbers = count()
+
+    def refusal(path):
+        return 404 if "logged-models" in path else {0: 429, 3: 503}.get(next(numbers) % 7)
+
+    with tracking_server(tmp_path, port := free_port()), proxy_to(port, refusal) as uri:
+        result = Trainer(job := make_job(mlflow={"tracking_uri": uri, "register_as": "old"})).fit()
+        assert "misses" not in caplog.text
+        assert result["mlflow_model_uri"].startswith("runs:/")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        found, expected = (load_policy(each).act([1, 2, 3]) for each in ("models:/old/1", job.out))
+        assert found.tolist() == expected.tolist()
+
+
+def test_any_tag_stays_text(make_job):
+    tags = ["a\rb", "c\nd", 'e\t"f"', "g\x00\x1c\u2028h"]
+    with Trainer(job := make_job(mlflow={}, updates=10)) as trainer:
+        for value, tag in enumerate(tags):
+            trainer.log_scalar(tag, value)
+        trainer.train()
+    files = RunFiles(job.out)
+    assert [row[tag] for row, tag in zip(files.scalars(), tags, strict=True)] == [0, 1, 2, 3]
+    assert steps(files.link().tracking_uri, files.link().run_id, "a_b") == [0]

@@ -239,3 +239,11 @@ def test_a_run_of_format_version_1_still_resumes(tmp_path, space, caplog):
         assert (trainer.updates, trainer.group.weights_sha256()) == (10, expected["weights_sha256"])
         assert trainer.fit()["metrics"]["num_rows_trained_lifetime"] == 15 * 8
     assert ("kernels was False and is now True" in caplog.text) == bool(library.load())
+
+
+def test_a_resume_with_no_whole_checkpoint_says_that_it_starts_over(make_job, caplog):
+    expected = Trainer(job := make_job()).fit()["weights_sha256"]
+    for file in job.out.glob("checkpoints/*/tensors.safetensors"):
+        file.write_bytes(b"damaged")
+    assert Trainer(make_job(resume=True)).fit()["weights_sha256"] == expected
+    assert "is whole, so the job starts over" in caplog.text

@@ -1,5 +1,7 @@
 """From observations to the features that a network's dense layers take."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 
@@ -52,6 +54,12 @@ class Features(Encoder):
         self.images = nn.ModuleList(Convolutions(image, space.history) for image in images)
         self.size = len(columns) + IMAGE_FEATURES * len(images)
 
+    @property
+    def names(self) -> list[Hashable]:
+        """One for each feature, which holds when words are added to the end of a vocabulary."""
+        own: list[Hashable] = list(zip(self.source.tolist(), self.code.tolist(), strict=True))
+        return own + [("image", at) for at in range(IMAGE_FEATURES * len(self.images))]
+
     def forward(self, obs: Observation) -> Tensor:
         numbers = obs.numbers
         if self.has_categories:
@@ -73,6 +81,13 @@ class Waves(Features):
         super().__init__(space)
         self.register_buffer("frequencies", torch.tensor([2.0, 4.0, 8.0]), persistent=False)
         self.size *= 1 + 2 * len(self.frequencies)
+
+    @property
+    def names(self) -> list[Hashable]:
+        plain, each = super().names, range(len(self.frequencies))
+        return plain + [
+            (wave, name, at) for wave in ("sin", "cos") for name in plain for at in each
+        ]
 
     def forward(self, obs: Observation) -> Tensor:
         plain = super().forward(obs)

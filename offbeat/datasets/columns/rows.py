@@ -57,6 +57,14 @@ def with_values(table: pa.Table, **columns: np.ndarray) -> pa.Table:
     return pa.table(present | {name: to_arrow(values) for name, values in columns.items()})
 
 
+def blanked(table: pa.Table, where: np.ndarray) -> pa.Table:
+    """These rows keep their numbers, but reach no episode and cut none."""
+    changed = {"flags": np.where(where, Flags(LEFT_OUT | NO_ACTION), to_numpy(table["flags"]))}
+    if "order" in table.column_names:
+        changed["order"] = np.where(where, np.inf, to_numpy(table["order"]))
+    return with_values(table, **changed)
+
+
 def chain_breaks(table: pa.Table) -> np.ndarray:
     """The rows whose observation is not the next observation that the row before them logs."""
     breaks = np.zeros(len(table), bool)

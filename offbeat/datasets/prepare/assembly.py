@@ -33,6 +33,11 @@ class Sightings:
         firsts = [seen.first_row for seen in (self, other) if seen.count]
         return Sightings(self.count + other.count, min(firsts, default=0))
 
+    def __sub__(self, other: "Sightings") -> "Sightings":
+        return (
+            Sightings(left, self.first_row) if (left := self.count - other.count) else Sightings()
+        )
+
 
 @dataclass
 class Tally:
@@ -65,6 +70,11 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    def counts_without(self, other: "Tally") -> "Tally":
+        """Without the returns and the actions, which cannot be taken back and are left empty."""
+        names = {f.name for f in fields(self)} - {"returns", "action_counts"}
+        return Tally(**{name: getattr(self, name) - getattr(other, name) for name in names})
 
 
 @dataclass(frozen=True)

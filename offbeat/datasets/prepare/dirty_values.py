@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from offbeat.core.preprocessing import Filling
 from offbeat.core.spaces import Field, field_offsets
-from offbeat.core.spec import floats
+from offbeat.core.spec import Moments, floats
 from offbeat.datasets.columns import rows
 from offbeat.datasets.columns.layout import ColumnLayout
 from offbeat.datasets.columns.rows import has, to_numpy
@@ -70,22 +70,18 @@ def find_filling(runs: Sequence[Run], layout: ColumnLayout, file: str) -> Fillin
 
 def find_spikes(runs: Sequence[Run], name: str, fields: tuple[Field, ...]) -> list[Spikes]:
     """Reads the runs again only for entries whose extremes are far from a sample's values."""
-    extremes = [
-        run.decoded.watch.extremes[name] for run in runs if name in run.decoded.watch.extremes
-    ]
-    if not extremes:
+    if not (extremes := _extremes(runs, name)):
         return []
-    low, high = np.fmin.reduce(extremes)[0], np.fmax.reduce(extremes)[1]
+    low, high = extremes
     sample = _sample(runs, name)
     sample = np.where(np.isin(sample, _NEGATIVE_CODES), np.nan, sample)  # they may be most of it
     centres = _medians(sample)
     distances = np.abs(sample - centres)
     usual = _medians(np.where(distances > 0, distances, np.nan))
     reach = np.fmax(high - centres, centres - low)
-    is_number = np.concatenate([[field.categories is None] * field.size for field in fields])
     entries = [
         entry
-        for entry in np.flatnonzero(is_number & (reach >= WIDE_RANGE)).tolist()
+        for entry in np.flatnonzero(_are_numbers(fields) & (reach >= WIDE_RANGE)).tolist()
         if reach[entry] >= 2 ** (_SPIKE_GAP - 1) * usual[entry]
         or _is_sentinel(low[entry])
         or _is_sentinel(high[entry])
@@ -102,6 +98,32 @@ def find_spikes(runs: Sequence[Run], name: str, fields: tuple[Field, ...]) -> li
             histogram.add(values[sound, entry], first_row + sound)
         first_row += run.rows
     return [spikes for histogram in histograms.values() if (spikes := histogram.spikes())]
+
+
+def may_add_spikes(
+    runs: Sequence[Run], name: str, fields: tuple[Field, ...], earlier: Moments
+) -> bool:
+    """Whether the runs have a value that could be a spike, beside `earlier` ones that had none."""
+    if not (extremes := _extremes(runs, name)):
+        return False
+    low, high = np.array([earlier.low, earlier.high])
+    beyond = np.array([low - extremes[0], extremes[1] - high])
+    # A spike is at least 2 ** (_SPIKE_GAP - 1) times as far from the median as any usual value.
+    is_far = (beyond >= (2 ** (_SPIKE_GAP - 2) - 1) * (high - low)) & (
+        beyond + high - low >= WIDE_RANGE
+    )
+    is_code = np.vectorize(_is_sentinel)(extremes)
+    return bool((_are_numbers(fields) & (beyond > 0) & (is_far | is_code)).any())
+
+
+def _extremes(runs: Sequence[Run], name: str) -> tuple[np.ndarray, ...]:
+    watched = [run.decoded.watch.extremes for run in runs]
+    found = [each[name] for each in watched if name in each]
+    return (np.fmin.reduce(found)[0], np.fmax.reduce(found)[1]) if found else ()
+
+
+def _are_numbers(fields: tuple[Field, ...]) -> np.ndarray:
+    return np.concatenate([[field.categories is None] * field.size for field in fields])
 
 
 class _Distances:

@@ -18,19 +18,20 @@ SORTED_AT_ONCE = 2_000_000  # rows
 _SAMPLES_PER_SORT = 32
 
 
-def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOptions) -> bool:
+def number_episodes(
+    runs: Sequence[Run], layout: ColumnLayout, options: DataOptions
+) -> "EpisodeCounter | None":
     """Write each row's episode number beside its run, reading only flags and order.
 
-    Returns whether the rows came in order.
+    If the rows came in order, it returns the counter, which can go on with later ones.
     """
-    counter = _EpisodeCounter(layout, options)
-    for run, (flags, order) in zip(runs, _flags_and_order(runs), strict=True):
-        _write(run, counter.number(flags, order))
+    counter = EpisodeCounter(layout, options)
+    counter.go_through(runs)
     if counter.first_out_of_order is None:
-        return True
+        return counter
     # The flags of such a log make sense only after sorting.
     locator = Locator(runs)
-    ties = _renumber_sorted(runs, _EpisodeCounter(layout, options))
+    ties = _renumber_sorted(runs, EpisodeCounter(layout, options))
     if 4 * ties > locator.rows:
         role = "step" if "step" in layout.roles else "time"
         raise InputError(
@@ -41,7 +42,7 @@ def number_episodes(runs: Sequence[Run], layout: ColumnLayout, options: DataOpti
             "--episode-per-file if each file is one, or --chain rejoin if the rows are shuffled. "
             f"To go by file order, pass --column {role}= with no name."
         )
-    return False
+    return None
 
 
 def episode_numbers(run: Run) -> np.ndarray:
@@ -49,7 +50,7 @@ def episode_numbers(run: Run) -> np.ndarray:
         return np.frombuffer(file.read_buffer(), np.int64)
 
 
-class _EpisodeCounter:
+class EpisodeCounter:
     """Numbers the episodes of rows that it is given in order, some at a time."""
 
     def __init__(self, layout: ColumnLayout, options: DataOptions) -> None:
@@ -58,8 +59,13 @@ class _EpisodeCounter:
         # Without a record of time-outs, the time limit is the only sign of them.
         records_timeouts = {"truncated", "start", "step"} & layout.roles.keys()
         self._limit = None if records_timeouts else options.time_limit
-        self._rows = self._episodes = self._steps_since_start = 0
+        self._rows = self.episodes = self._steps_since_start = 0
+        self.last_start = 0  # the row at which the latest episode begins
         self._last_flags, self._last_order = np.zeros(0, rows.Flags), -np.inf
+
+    def go_through(self, runs: Sequence[Run]) -> None:
+        for run, (flags, order) in zip(runs, _flags_and_order(runs, self._last_order), strict=True):
+            write_numbers(run, self.number(flags, order))
 
     def number(self, flags: np.ndarray, order: np.ndarray) -> np.ndarray:
         with_context = np.concatenate([self._last_flags, flags])
@@ -75,8 +81,10 @@ class _EpisodeCounter:
         if self.first_out_of_order is None and (stray := falls_back & ~starts).any():
             self.first_out_of_order = self._rows + int(stray.argmax())
 
-        numbers = self._episodes + np.cumsum(starts) - 1
-        self._rows, self._episodes = self._rows + len(flags), int(numbers[-1]) + 1
+        numbers = self.episodes + np.cumsum(starts) - 1
+        if starts.any():
+            self.last_start = self._rows + int(np.searchsorted(numbers, numbers[-1]))
+        self._rows, self.episodes = self._rows + len(flags), int(numbers[-1]) + 1
         self._last_flags, self._last_order = with_context[-2:], order[-1]
         return numbers
 
@@ -88,7 +96,7 @@ class _EpisodeCounter:
         return before
 
 
-def _renumber_sorted(runs: Sequence[Run], counter: _EpisodeCounter) -> int:
+def _renumber_sorted(runs: Sequence[Run], counter: EpisodeCounter) -> int:
     """Number the rows in sorted order, a stretch of time at once. Returns how many are ties."""
     stride = max(1, SORTED_AT_ONCE // _SAMPLES_PER_SORT)
     sample = np.concatenate([order[::stride].copy() for _, order in _flags_and_order(runs)])
@@ -113,13 +121,14 @@ def _renumber_sorted(runs: Sequence[Run], counter: _EpisodeCounter) -> int:
             if len(picked):
                 renumbered = episode_numbers(run).copy()
                 renumbered[picked] = share
-                _write(run, renumbered)
+                write_numbers(run, renumbered)
     return ties
 
 
-def _flags_and_order(runs: Sequence[Run]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _flags_and_order(
+    runs: Sequence[Run], last: float = -np.inf
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Run by run. A row with no step or time takes that of the row before it."""
-    last = -np.inf
     for run in runs:
         table, order = run.read(), np.zeros(run.rows)
         if "order" in table.column_names:
@@ -129,7 +138,7 @@ def _flags_and_order(runs: Sequence[Run]) -> Iterator[tuple[np.ndarray, np.ndarr
         yield to_numpy(table["flags"]), order
 
 
-def _write(run: Run, numbers: np.ndarray) -> None:
+def write_numbers(run: Run, numbers: np.ndarray) -> None:
     with _beside(run).writer() as file:
         file.write(pa.py_buffer(numbers))
 

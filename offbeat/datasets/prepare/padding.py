@@ -19,16 +19,23 @@ class Tails:
     """Runs of zeros that end a file, or an id that began with other rows."""
 
     spans: list[tuple[int, int]] = field(default_factory=list)  # of rows in the whole log
-    certain_rows: int = 0  # in those that no real step could have led into
+    unreached_rows: int = 0  # in those that no real step could have led into
+    doubtful: list[int] = field(default_factory=list)  # the lengths of the others that end a file
     longest_elsewhere: int = 0
+
+    @property
+    def certain_rows(self) -> int:
+        long = (n for n in self.doubtful if n > _FAR_LONGER * (self.longest_elsewhere + 1))
+        return self.unreached_rows + sum(long)
 
     @property
     def rows(self) -> int:
         return sum(stop - start for start, stop in self.spans)
 
 
-def find_tails(runs: Sequence[Run], locator: Locator) -> Tails:
-    tails, doubtful = Tails(), []
+def find_tails(runs: Sequence[Run], locator: Locator, earlier: Tails | None = None) -> Tails:
+    """`runs` are the log's last, if there are `earlier` tails."""
+    tails = earlier or Tails()
     if not any(run.decoded.watch.has_zeros for run in runs):
         return tails
     are_streams = runs[0].decoded.layout.has_stream_ids
@@ -36,13 +43,10 @@ def find_tails(runs: Sequence[Run], locator: Locator) -> Tails:
         ends_file |= ends_id and are_streams  # each environment has a buffer of its own
         if ends_file or ends_id:
             tails.spans.append((start, stop))
-            tails.certain_rows += (stop - start) * is_certain
-            doubtful += [stop - start] * (ends_file and not is_certain)
+            tails.unreached_rows += (stop - start) * is_certain
+            tails.doubtful += [stop - start] * (ends_file and not is_certain)
         if not (ends_file or (ends_id and is_certain)):
             tails.longest_elsewhere = max(tails.longest_elsewhere, stop - start)
-    tails.certain_rows += sum(
-        n for n in doubtful if n > _FAR_LONGER * (tails.longest_elsewhere + 1)
-    )
     return tails
 
 
@@ -51,11 +55,7 @@ def drop_tails(runs: Sequence[Run], locator: Locator, tails: Tails) -> None:
     for run, first_row in zip(runs, locator.run_first_rows, strict=True):
         inside = np.searchsorted(edges, first_row + np.arange(run.rows), "right") % 2 == 1
         if inside.any():
-            table, gone = run.read(), rows.Flags(rows.LEFT_OUT | rows.NO_ACTION)
-            changed = {"flags": np.where(inside, gone, to_numpy(table["flags"]))}
-            if "order" in table.column_names:
-                changed["order"] = np.where(inside, np.inf, to_numpy(table["order"]))
-            run.place.write_table(rows.with_values(table, **changed))
+            run.place.write_table(rows.blanked(run.read(), inside))
 
 
 class _Zeros(NamedTuple):
@@ -72,7 +72,7 @@ def _zero_runs(runs: Sequence[Run], locator: Locator) -> Iterator[_Zeros]:
     start, joins_id, is_certain = None, False, False
     earlier: list[pa.Table] = []  # the row before this run's
     file_starts = set(locator.file_first_rows)
-    for run, own_first in zip(runs, locator.run_first_rows, strict=True):
+    for run, own_first in zip(runs, locator.run_first_rows[-len(runs) :], strict=True):
         table, first_row = pa.concat_tables([*earlier, run.read()]), own_first - len(earlier)
         flags = to_numpy(table["flags"])
         keys = to_numpy(table["key"]) if "key" in table.column_names else np.zeros(len(table))

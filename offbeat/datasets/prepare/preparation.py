@@ -26,30 +26,32 @@ from offbeat.datasets.columns.vocabulary import Vocabulary, settle
 from offbeat.datasets.options import DataOptions
 from offbeat.datasets.prepare import action_checks, checks
 from offbeat.datasets.prepare.action_figures import candidate_set, mixed_space
-from offbeat.datasets.prepare.buckets import plan_buckets, scatter
+from offbeat.datasets.prepare.assembly import Tally
 from offbeat.datasets.prepare.dirty_values import Spikes, find_filling, find_spikes
 from offbeat.datasets.prepare.editing import AS_ZEROS, BY_WHERE, edits_for
 from offbeat.datasets.prepare.interpreting import findings
 from offbeat.datasets.prepare.interpreting.findings import Finding
 from offbeat.datasets.prepare.interpreting.reading import Reading
 from offbeat.datasets.prepare.interpreting.streams import likely_group, of_first_rows
-from offbeat.datasets.prepare.numbering import number_episodes
-from offbeat.datasets.prepare.padding import drop_tails, find_tails
+from offbeat.datasets.prepare.ledger import Ledger, keys_place, remembered, stage_with_keys
+from offbeat.datasets.prepare.numbering import EpisodeCounter, number_episodes
+from offbeat.datasets.prepare.padding import Tails, drop_tails, find_tails
 from offbeat.datasets.prepare.rejoining import rejoin
-from offbeat.datasets.prepare.seams import edit_cut_buckets, find_seams, sort_cut_bucket
-from offbeat.datasets.prepare.sharding import ShardWriter, Summary, profile
-from offbeat.datasets.prepare.staging import Locator, Run, group_pieces, pieces_in, stage
+from offbeat.datasets.prepare.sharding import Summary, profile
+from offbeat.datasets.prepare.sorting import Sorter
+from offbeat.datasets.prepare.staging import Locator, Piece, Run, group_pieces, pieces_in, stage
 from offbeat.datasets.readers.binary.arrow import WrittenFile
 from offbeat.datasets.roles import is_stream_id
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.retrying import side_by_side
 from offbeat.datasets.storage.sources import Listing, file_rows
-from offbeat.datasets.storage.store import Accounting, Manifest, log_name
+from offbeat.datasets.storage.store import Accounting, Manifest, PreparedStore, log_name
 from offbeat.errors import InputError, listing
 from offbeat.runtime.engines import AUTO, Placement
 from offbeat.runtime.pipelines import map_items
 
 SHARD_BYTES = 16 << 20
+_SETTLED_BY_ALL = "a check has settled how to read it from all of its rows"
 
 __getattr__ = formerly_here("offbeat.runtime.engines")
 
@@ -59,7 +61,10 @@ class _ReadAgain(Exception):
 
 
 class Preparation:
-    """One log on its way to a store. Creating it reads only file headers and the first rows."""
+    """One log on its way to a store. Creating it reads only file headers and the first rows.
+
+    With the name of a `batch` for its shards, the store also gets what an `Extension` needs.
+    """
 
     def __init__(
         self,
@@ -67,13 +72,13 @@ class Preparation:
         sources: tuple[str, ...],
         options: DataOptions,
         placement: Placement = AUTO,
+        batch: str = "",
     ) -> None:
         self.files, self.sources, self.name = files, sources, log_name(sources)
+        self._batch, self._obstacle = batch, ""
         self._given, self._on_ray = options, placement.prepares_on_ray
-        self._settled: list[Finding] = []
         self._choices: tuple[Discrete, ...] = ()  # if some labels proved to be placeholders
-        self.pieces = pieces_in(files, options)
-        self._read()
+        self._begin()
 
     def run(self, out: Place, scratch: Place, fingerprint: str) -> Manifest:
         """Write the shards into `out`, and return their manifest."""
@@ -84,18 +89,27 @@ class Preparation:
                 for folder in (out, scratch):
                     folder.remove_folder()
                     folder.make_folder()
-                self._read()
+                self._read(self.pieces)
 
-    def _read(self) -> None:
-        self._reading = reading = Reading(self.pieces, self._given, self.name, self._settled)
+    def _begin(self) -> None:
+        self._settled: list[Finding] = []
+        self.pieces = pieces_in(self.files, self._given)
+        self._read(self.pieces)
+
+    def _read(self, pieces: Iterable[Piece]) -> None:
+        self._reading = reading = Reading(pieces, self._given, self.name, self._settled)
         self.declared, self.layout, self.options = reading.declared, reading.layout, reading.options
         self._open: list[Finding] = []
         self._came_in_order, self._padding = True, 0
+        self._counter: EpisodeCounter | None = None
+        self._parts: list[Summary] = []  # one for each shard, for the ledger
 
-    def _check(self, found: Iterable[Finding]) -> None:
+    def _check(self, found: Iterable[Finding], may_change: bool = False) -> None:
+        """`may_change` if more rows could undo what is settled."""
         for finding in found if self.options.rules > 1 else ():
             if finding.is_settled:
                 self._settled.append(finding)
+                self._obstacle = _SETTLED_BY_ALL if may_change else self._obstacle
                 raise _ReadAgain
             self._open.append(finding)
 
@@ -104,10 +118,7 @@ class Preparation:
         self._check(of_first_rows(layout, reading.sample, reading.file))
         if layout.candidates:
             self._check(findings.first_position(layout, layout.candidates.positions, False))
-        on_ray = self._on_ray(sum(piece.part.size for piece in self.pieces))
-        tasks = list(enumerate(group_pieces(self.pieces)))
-        staged = map_items(partial(stage, layout, scratch), tasks, on_ray=on_ray)
-        runs = [run for some in staged for run in some]
+        runs = self._staged(out, scratch)
         locator, watches = Locator(runs), [run.decoded.watch for run in runs]
         faults = [
             replace(fault, row=first_row + fault.row)
@@ -118,13 +129,13 @@ class Preparation:
         self._check(findings.unknown_rewards(layout, faults))
         offers = [run.decoded.offers for run in runs if run.decoded.offers]
         positions = sum((each.positions for each in offers), Positions())
-        self._check(findings.first_position(layout, positions, True))
+        self._check(findings.first_position(layout, positions, True), may_change=True)
         if faults and self.options.on_bad_rows == "error":
             bad_rows = sum(run.decoded.bad_rows for run in runs)
             hint = action_checks.hint(layout, faults, [run.decoded for run in runs])
             raise locator.refusal(faults, bad_rows, checks.filling_hint(layout, faults) + hint)
-        tails = find_tails(runs, locator)
-        self._check(findings.zero_rows(layout, tails, locator.rows))
+        tails = self._tails(runs, locator)
+        self._check(findings.zero_rows(layout, tails, locator.rows), may_change=True)
         if self.options.zero_rows == "drop":
             drop_tails(runs, locator, tails)
             self._padding = tails.rows
@@ -133,7 +144,9 @@ class Preparation:
         fences = {name: _fences(name, spikes[name]) for name in ("obs", "action") if spikes[name]}
         summary = self._write_shards(runs, locator, vocabulary, fences, out, scratch)
         tally = summary.tally
-        self._check(findings.of_episodes(layout, tally, watches, self.declared.layout))
+        self._check(
+            findings.of_episodes(layout, tally, watches, self.declared.layout), may_change=True
+        )
         faults += self._misplaced_gaps(summary)
         self._refuse_unusable(summary, locator, faults)
         self._drop_placeholder_labels(vocabulary, summary)
@@ -156,11 +169,11 @@ class Preparation:
         roles = {
             r: tuple(n for n in names if n != FILE_COLUMN) for r, names in layout.roles.items()
         } | {"group": layout.side.group}
-        return Manifest(
+        manifest = Manifest(
             fingerprint=fingerprint,
             digest=hashlib.sha256(b"".join(summary.digests) + vocabulary.identity()).hexdigest(),
             sources=self.sources,
-            formats=tuple(dict.fromkeys(piece.reader.name for piece in self.pieces)),
+            formats=self._formats(),
             files=len(self.files.files),
             options=self.options,
             columns={role: names for role, names in roles.items() if names},
@@ -196,6 +209,60 @@ class Preparation:
             decisions=hashlib.sha256(b"".join(summary.decisions)).hexdigest(),
             file_rows=self._file_rows(locator, summary),
         )
+        if self._batch:
+            ledger = self._ledger(runs, tails, summary, any(spikes.values()), out)
+            PreparedStore(out, manifest).beside("ledger").write(ledger.dumps())
+        return manifest
+
+    def _staged(self, out: Place, scratch: Place) -> list[Run]:
+        on_ray = self._on_ray(sum(piece.part.size for piece in self.pieces))
+        tasks = list(enumerate(group_pieces(self.pieces)))
+        read = partial(stage, self.layout, scratch)
+        if self._batch:
+            read = partial(stage_with_keys, self.layout, scratch, out, self._batch)
+        return [run for some in map_items(read, tasks, on_ray=on_ray) for run in some]
+
+    def _tails(self, runs: list[Run], locator: Locator) -> Tails:
+        return find_tails(runs, locator)
+
+    def _formats(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(piece.reader.name for piece in self.pieces))
+
+    @property
+    def _layout_digest(self) -> str:
+        return hashlib.sha256(repr(self.layout).encode()).hexdigest()
+
+    def _ledger(
+        self, runs: list[Run], tails: Tails, summary: Summary, has_spikes: bool, out: Place
+    ) -> Ledger:
+        options = self.options
+        obstacles = {
+            self._obstacle: self._obstacle,
+            "missing values are filled from all of its rows": options.fills and self.layout.obs,
+            "its spikes are clipped to the range of all of its rows": has_spikes,
+            "its rows are put in order across files": (
+                options.chain == "rejoin" or not self._came_in_order
+            ),
+            "rows of zeros or of resets are dropped from it": (
+                "drop" in (options.zero_rows, options.reset_rows)
+            ),
+            _SETTLED_BY_ALL: self._choices,
+        }
+        if obstacle := next((why for why, holds in obstacles.items() if holds), ""):
+            return Ledger(obstacle)
+        return Ledger(
+            settled=self._settled,
+            layout=self._layout_digest,
+            names=[(file.name, file.label) for file in self.files.files],
+            runs=[replace(run, place=self._keys_of(run, out)) for run in runs],
+            counter=self._counter,
+            tails=tails,
+            counts=summary.tally.counts_without(Tally()),
+            shards=self._parts,
+        )
+
+    def _keys_of(self, run: Run, out: Place) -> Place:
+        return keys_place(out, self._batch, run)
 
     def _file_rows(self, locator: Locator, summary: Summary) -> tuple[FileRows, ...]:
         named = {file.name: file for file in self.files.files if not isinstance(file, WrittenFile)}
@@ -208,10 +275,8 @@ class Preparation:
     def _cuts(self, summary: Summary) -> int:
         return summary.tally.reused_ids.count if self.options.where or self.options.max_gap else 0
 
-    def _spikes(self, runs: list[Run], vocabulary: Vocabulary) -> dict[str, list[Spikes]]:
-        """A rare large action or reward may well be real, so those need more to count."""
+    def _spiky_fields(self, vocabulary: Vocabulary) -> dict[str, tuple[Field, ...]]:
         layout = self.layout
-        rewards = tuple(map(Field, layout.roles.get("reward", ())))
         action = tuple(  # a choice, like a category, has no spikes
             replace(field, categories=()) if at in vocabulary.mixed else field
             for field, at in zip(layout.action, field_offsets(layout.action), strict=True)
@@ -219,13 +284,15 @@ class Preparation:
         columns = {
             "obs": layout.obs,
             "action": () if vocabulary.choices or layout.candidates else action,
-            "reward": rewards,
+            "reward": tuple(map(Field, layout.roles.get("reward", ()))),
         }
+        return columns if self.options.spikes == "clip" else dict.fromkeys(columns, ())
+
+    def _spikes(self, runs: list[Run], vocabulary: Vocabulary) -> dict[str, list[Spikes]]:
+        """A rare large action or reward may well be real, so those need more to count."""
         found = {
-            name: find_spikes(runs, name, fields)
-            if fields and self.options.spikes == "clip"
-            else []
-            for name, fields in columns.items()
+            name: find_spikes(runs, name, fields) if fields else []
+            for name, fields in self._spiky_fields(vocabulary).items()
         }
         found["action"] = [each for each in found["action"] if each.is_sentinel or each.count <= 2]
         found["reward"] = [each for each in found["reward"] if each.is_sentinel]
@@ -244,6 +311,13 @@ class Preparation:
         return replace(found, choices=self._choices or found.choices)
 
     def _drop_placeholder_labels(self, vocabulary: Vocabulary, summary: Summary) -> None:
+        if taken := self._choices_without_placeholders(vocabulary, summary):
+            self._choices = taken
+            raise _ReadAgain
+
+    def _choices_without_placeholders(
+        self, vocabulary: Vocabulary, summary: Summary
+    ) -> tuple[Discrete, ...]:
         """An action that only the rows which an edit removed had taken is not one to choose."""
         options, counts = self.options, summary.tally.action_counts
         choices = vocabulary.choices or tuple(vocabulary.mixed.values())
@@ -252,9 +326,8 @@ class Preparation:
             for part, choice in enumerate(choices)
         )
         is_edited = options.shift or "drop" in (options.reset_rows, options.zero_rows)
-        if is_edited and taken != choices and not self.layout.mask and not self._choices:
-            self._choices = taken
-            raise _ReadAgain
+        is_due = is_edited and taken != choices and not self.layout.mask and not self._choices
+        return taken if is_due else ()
 
     def _write_shards(
         self,
@@ -266,39 +339,43 @@ class Preparation:
         scratch: Place,
     ) -> Summary:
         layout, options = self.layout, self.options
-        row_bytes = layout.row_bytes
-        if layout.candidates:
-            count = sum(run.decoded.offers.count for run in runs if run.decoded.offers)
-            row_bytes += count * layout.candidates.item_bytes // locator.rows
-        on_ray = self._on_ray(locator.rows * row_bytes)
         can_rejoin = options.chain == "rejoin" and "next_obs" in layout.roles
         is_rejoined = can_rejoin and rejoin(runs, vocabulary)
-        roles = tuple(
-            role for role in layout.roles if not (is_rejoined and role in ("step", "time"))
-        )
-        has_steps = "step" in roles
-        if "episode" not in roles and not is_rejoined:
-            self._came_in_order = number_episodes(runs, layout, options)
-        bucket_rows = max(1, SHARD_BYTES // row_bytes)
-        buckets = plan_buckets(runs, locator.run_first_rows, bucket_rows, steps_restart=has_steps)
-        spilling = list(zip(runs, locator.run_first_rows, buckets.spills, strict=True))
-        gone = sum(map_items(partial(scatter, buckets, vocabulary), spilling, on_ray=on_ray))
-        cut = [bucket for bucket in range(len(buckets)) if buckets.is_cut(bucket)]
-        list(map_items(partial(sort_cut_bucket, buckets, has_steps, scratch), cut, on_ray=on_ray))
-        edits = edits_for(layout, vocabulary.observations.filling, self._reading.max_gap)
-
-        total = Summary()
-        total.tally.dropped = Counter({AS_ZEROS: self._padding, BY_WHERE: gone - self._padding})
-        total.tally.dropped += edit_cut_buckets(scratch, cut, edits)
-        seams = find_seams(scratch, cut)
-        write = ShardWriter(buckets, options, has_steps, scratch, out, roles, edits, fences)
-        firsts = np.array(locator.file_first_rows)
-        write = replace(write, groups_pieces=self._groups_pieces(), file_first_rows=firsts)
-        write = replace(write, choice_entries=tuple(vocabulary.mixed))
-        tasks = [(bucket, seams.get(bucket)) for bucket in range(len(buckets))]
-        for summary in map_items(write, tasks, on_ray=on_ray):
-            total.absorb(summary)
+        if "episode" not in layout.roles and not is_rejoined:
+            self._counter = number_episodes(runs, layout, options)
+            self._came_in_order = self._counter is not None
+        sorter = self._sorter(locator, vocabulary, fences, is_rejoined)
+        total = Summary(Tally(dropped=Counter({AS_ZEROS: self._padding})))
+        writer, dropped = sorter.sorted(runs, locator.run_first_rows, out, scratch)
+        total.tally.dropped.update(dropped - Counter({BY_WHERE: self._padding}))
+        for part in sorter.shards(writer):
+            total.absorb(part)
+            if self._batch and part.shards:
+                self._parts.append(remembered(part, 1 / len(writer.buckets), not self._parts))
         return total
+
+    def _sorter(
+        self,
+        locator: Locator,
+        vocabulary: Vocabulary,
+        fences: dict[str, Fences],
+        is_rejoined: bool = False,
+    ) -> Sorter:
+        layout = self.layout
+        roles = [role for role in layout.roles if not (is_rejoined and role in ("step", "time"))]
+        edits = edits_for(layout, vocabulary.observations.filling, self._reading.max_gap)
+        how = {
+            "options": self.options,
+            "has_steps": "step" in roles,
+            "roles": tuple(roles),
+            "edits": edits,
+            "fences": fences,
+            "groups_pieces": self._groups_pieces(),
+            "file_first_rows": np.array(locator.file_first_rows),
+            "choice_entries": tuple(vocabulary.mixed),
+            "batch": self._batch,
+        }
+        return Sorter(layout, vocabulary, how, SHARD_BYTES, self._on_ray)
 
     def _groups_pieces(self) -> bool:
         """Whether the pieces that --where leaves of an episode are to be held out together."""

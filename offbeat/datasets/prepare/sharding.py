@@ -26,6 +26,7 @@ from offbeat.datasets.storage.store import (
     Profile,
     ShardInfo,
     measure,
+    shard_name,
     trained_rows,
     write_shard,
 )
@@ -111,6 +112,7 @@ class ShardWriter:
     groups_pieces: bool = False
     file_first_rows: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
     choice_entries: tuple[int, ...] = ()  # of a mixed action
+    batch: str = ""  # as `ShardInfo` has it
 
     def __call__(self, task: tuple[int, Seam | None]) -> Summary:
         bucket, seam = task
@@ -132,25 +134,29 @@ class ShardWriter:
         if not len(shard):
             return summary
 
-        trained, action = trained_rows(shard), to_numpy(shard["action"])
+        has_groups = "group" in table.column_names
+        summary.absorb(self.written(shard, bucket, has_groups))
+        for role in ("obs", "action", "reward"):
+            values = fenced(to_numpy(shard[role]), self.fences.get(role, ()))
+            if values.dtype.kind == "f" and (found := find_outlier(values, assembled.source_rows)):
+                summary.outliers[role] = found
+        unit = ("uncut" if has_groups else "group") if self.groups_pieces else "episode"
+        summary.places = _places(shard, unit, assembled.source_rows, self.file_first_rows)
+        return summary
+
+    def written(self, shard: pa.Table, number: int, has_groups: bool) -> Summary:
+        """The figures that the shard's own rows give."""
+        summary, trained, action = Summary(), trained_rows(shard), to_numpy(shard["action"])
         summary.statistics, summary.weight_sum = measure(shard, trained, self.fences)
         acted = to_numpy(shard["has_action"]) & ~to_numpy(shard["overlap"])
         if ragged.COLUMN in shard.column_names:
             summary.offered = Offered.of(ragged.offers_of(shard), action, acted)
         else:
             self._note_decisions(summary, action[acted])
-        for role in ("obs", "action", "reward"):
-            values = fenced(to_numpy(shard[role]), self.fences.get(role, ()))
-            if values.dtype.kind == "f" and (found := find_outlier(values, assembled.source_rows)):
-                summary.outliers[role] = found
-
-        name = f"shard-{bucket:05d}.parquet"
+        name = shard_name(number, self.batch)
         size = write_shard(shard, self.out / name)
         goes_on = bool(shard["overlap"][-1].as_py())
         summary.shards = [ShardInfo(name, size, int(trained.sum()), goes_on)]
-        has_groups = "group" in table.column_names
-        unit = ("uncut" if has_groups else "group") if self.groups_pieces else "episode"
-        summary.places = _places(shard, unit, assembled.source_rows, self.file_first_rows)
         digests = _digests(shard, has_groups)
         summary.digests, summary.decisions = [list(digests.values())[-1]], [digests["action"]]
         return summary

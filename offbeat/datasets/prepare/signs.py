@@ -1,6 +1,7 @@
 """Counts from a shard's sorted rows, by which a wrong reading of the log shows."""
 
 from dataclasses import astuple, dataclass
+from operator import sub
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +47,9 @@ class Signs:
 
     def __add__(self, other: "Signs") -> "Signs":
         return Signs(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def __sub__(self, other: "Signs") -> "Signs":
+        return Signs(*map(sub, astuple(self), astuple(other)))
 
 
 def signs_of(

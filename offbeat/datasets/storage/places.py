@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -22,13 +22,15 @@ class Place:
     filesystem: pafs.FileSystem
     path: str
     name: str  # as the user would write it, without options or credentials
+    lease: object = field(default=None, compare=False, repr=False)  # on the store that it is in
 
     @classmethod
     def parse(cls, text: str | os.PathLike[str]) -> Self:
         return cls(*located(os.fspath(text)))
 
     def __truediv__(self, child: str) -> "Place":
-        return Place(self.filesystem, f"{self.path}/{child}", f"{self.name.rstrip('/')}/{child}")
+        name = f"{self.name.rstrip('/')}/{child}"
+        return Place(self.filesystem, f"{self.path}/{child}", name, self.lease)
 
     def sibling(self, name: str) -> "Place":
         return Place(self.filesystem, f"{self.path.rpartition('/')[0]}/{name}", self.name)
@@ -89,6 +91,14 @@ class Place:
             out.write(table)
         if self.is_local:
             self.filesystem.move(draft.path, self.path)
+
+    @patiently
+    def share_with(self, other: "Place") -> None:
+        """On a disk the two are one file, so it must never be written to again."""
+        if self.is_local:
+            os.link(self.path, other.path)
+        else:
+            self.filesystem.copy_file(self.path, other.path)
 
     def writer(self) -> pa.NativeFile:
         return self.filesystem.open_output_stream(self.path, compression=None)

@@ -41,6 +41,15 @@ class ShardInfo:
     transitions: int
     goes_on: bool  # its last episode has more rows in the next shard
 
+    @property
+    def batch(self) -> str:
+        """In a log that may grow, it names the shards that were written together, in any store."""
+        return "".join(self.file.removesuffix(".parquet").split("-")[2:])
+
+
+def shard_name(number: int, batch: str) -> str:
+    return "-".join(filter(None, ("shard", f"{number:05d}", batch))) + ".parquet"
+
 
 @dataclass(frozen=True)
 class Accounting:
@@ -153,6 +162,17 @@ class PreparedStore:
     def shards(self) -> list[Place]:
         return [self.place / shard.file for shard in self.manifest.shards]
 
+    def beside(self, name: str) -> Place:
+        """A file that holds for just these rows. In an object store, rivals may share a folder."""
+        return self.place / f"_{name}-{self.manifest.digest[:12]}"
+
+    @property
+    def increments(self) -> tuple[int, ...]:
+        """How many files were prepared at first, and at each time that the log had grown."""
+        file = self.beside("increments")
+        has_grown = self.manifest.shards[0].batch and file.exists()
+        return tuple(map(int, file.read().split())) if has_grown else (self.manifest.files,)
+
 
 def is_store(place: Place) -> bool:
     return not place.info().is_file and (place / MANIFEST_FILE).exists()
@@ -174,8 +194,8 @@ def write_shard(table: pa.Table, place: Place) -> int:
         return int(file.tell())
 
 
-def read_shard(place: Place, kept: Container[str] | None = None) -> pa.Table:
-    """A shard without its episode ids, which are only there for people.
+def read_shard(place: Place, kept: Container[str] | None = None, ids: bool = False) -> pa.Table:
+    """A shard, by default without its episode `ids`, which are only there for people.
 
     Of its kept columns it has those in `kept`, or else all.
     """
@@ -190,7 +210,7 @@ def read_shard(place: Place, kept: Container[str] | None = None) -> pa.Table:
         raise WorkerLost(f"{place.name}: the shard cannot be read ({error}).") from error
     try:
         file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
-        names = [name for name in file.schema_arrow.names if name != "episode_id"]
+        names = [name for name in file.schema_arrow.names if ids or name != "episode_id"]
         if kept is not None:
             names = [n for n in names if not n.startswith(KEPT) or n.removeprefix(KEPT) in kept]
         return file.read(names, use_threads=False)

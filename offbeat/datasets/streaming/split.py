@@ -13,7 +13,7 @@ from offbeat.core.documents import DocumentFormat
 from offbeat.core.preprocessing import Fences
 from offbeat.core.provenance import Holdout
 from offbeat.core.spec import Statistics
-from offbeat.datasets.cache import cache_root
+from offbeat.datasets.cache import SPLITS_FOLDER, cache_root
 from offbeat.datasets.columns.keeping import KEPT, ROW, group_entry
 from offbeat.datasets.columns.rows import hashed, to_numpy
 from offbeat.datasets.options import unix_time, unix_unit
@@ -157,26 +157,40 @@ class Census:
     times: tuple[float, ...] = ()  # the earliest and the latest of the others
 
 
-_CENSUS_FORMAT = DocumentFormat("offbeat split census", 2, Census, oldest=1)
+@dataclass(frozen=True)
+class _Counted:
+    by_shard: dict[str, Census]
+
+
+_CENSUS_FORMAT = DocumentFormat("offbeat split census", 3, _Counted)
 
 
 def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO) -> Census:
-    """Read from the manifest when nothing is held out; else counted once, and cached."""
+    """Read from the manifest when nothing is held out; else each shard is counted once."""
     manifest = store.manifest
     if not split.may_hold_any:
         counts = tuple(shard.transitions for shard in manifest.shards)
         return Census(counts, manifest.statistics, manifest.weight_sum or sum(counts), 0)
     # The digest does not cover side columns.
     sides = manifest.fingerprint if split.kept or "group" in manifest.columns else ""
-    key = hashlib.sha256(repr((manifest.digest, sides, split, manifest.fences)).encode())
-    folder = cache_root() / "splits"
-    file = folder / f"{key.hexdigest()[:32]}.json"
+    log: object = manifest.digest, sides
+    if manifest.shards[0].batch:  # its shards keep their names as it grows
+        log = manifest.file_rows[0].path, manifest.options
+    key = hashlib.sha256(repr((log, split, manifest.fences)).encode())
+    file, known = cache_root() / SPLITS_FOLDER / f"{key.hexdigest()[:32]}.json", {}
     with suppress(InputError, OSError):
-        return _CENSUS_FORMAT.loads(file.read(), file.name)
-
-    on_ray = placement.prepares_on_ray(sum(shard.bytes for shard in manifest.shards))
-    parts = list(map_items(partial(_count, split, manifest.fences), store.shards, on_ray=on_ray))
-    census = Census(
+        known = _CENSUS_FORMAT.loads(file.read(), file.name).by_shard
+    if left := [shard for shard in manifest.shards if shard.file not in known]:
+        on_ray = placement.prepares_on_ray(sum(shard.bytes for shard in left))
+        places = [store.place / shard.file for shard in left]
+        found = map_items(partial(_count, split, manifest.fences), places, on_ray=on_ray)
+        known |= {shard.file: census for shard, census in zip(left, found, strict=True)}
+        known = {shard.file: known[shard.file] for shard in manifest.shards}
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            (cache_root() / SPLITS_FOLDER).make_folder()
+            file.write(_CENSUS_FORMAT.dumps(_Counted(known)))
+    parts = [known[shard.file] for shard in manifest.shards]
+    return Census(
         tuple(part.statistics.transitions for part in parts),
         sum((part.statistics for part in parts), Statistics()),
         sum(part.weight_sum for part in parts),
@@ -184,10 +198,6 @@ def take_census(store: PreparedStore, split: Split, placement: Placement = AUTO)
         sum(part.untimed for part in parts),
         _extremes(np.array([time for part in parts for time in part.times])),
     )
-    with suppress(OSError):  # a cache that cannot be written only costs time
-        folder.make_folder()
-        file.write(_CENSUS_FORMAT.dumps(census))
-    return census
 
 
 def _count(split: Split, fences: dict[str, Fences], place: Place) -> Census:

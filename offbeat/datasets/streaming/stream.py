@@ -122,10 +122,15 @@ class Stream:
     def peek(self, rows: int) -> Columns:
         """A random sample of up to `rows` rows from a few blocks, read in this process."""
         random, buffer = np.random.default_rng([self.seed, 2]), _Buffer(rows)
-        chosen = random.permutation(len(self.blocks))[:_BLOCKS_PEEKED]
+        # By their sizes, which differ widely in a log that has grown.
+        sizes = np.array([block.transitions for block in self.blocks])
+        waits = np.random.default_rng([self.seed, 3]).exponential(size=len(sizes)) / (sizes + 1e-9)
+        chosen = np.argsort(waits)[:_BLOCKS_PEEKED]
+        counts = rows * sizes[chosen] // sizes[chosen].sum()
         whole = [self.blocks[index] for index in chosen]
-        for columns in map_items(partial(_prelearn, self.prelearner), whole, on_ray=False):
-            picked = random.permutation(len(next(iter(columns.values()))))[: rows // len(chosen)]
+        found = map_items(partial(_prelearn, self.prelearner), whole, on_ray=False)
+        for columns, count in zip(found, counts, strict=True):
+            picked = random.permutation(len(next(iter(columns.values()))))[:count]
             if EPISODE_NUMBER in columns:  # an algorithm that samples needs steps in order
                 picked = np.arange(len(picked))
             buffer.append({name: values[picked] for name, values in columns.items()})

@@ -13,7 +13,7 @@ from offbeat.evaluation.design.clustered import mean_and_variance, shared_within
 from offbeat.evaluation.design.offered import labels
 from offbeat.evaluation.design.units import action_as_number
 from offbeat.evaluation.evidence import Evidence
-from offbeat.evaluation.importance import Interval, interval_of_mean
+from offbeat.evaluation.importance import LEVEL, Interval, interval_of_mean
 
 _ALL = slice(None)
 _LATEST = (0.5, 0.33, 0.2, 0.1, 0.05, 0.025)  # shares of the episodes
@@ -67,7 +67,7 @@ def holdout(weighing: Weighing) -> Check:
 
 
 def weights(
-    evidence: Evidence, gains: np.ndarray, units: np.ndarray, whole: Interval
+    evidence: Evidence, gains: np.ndarray, units: np.ndarray, whole: Interval, level: float = LEVEL
 ) -> Check | None:
     """The estimates count every episode once. The verdict has to hold by the log's weights too."""
     if all(manifest.weight_sum is None for manifest in evidence.data.manifests):
@@ -75,7 +75,7 @@ def weights(
     own = evidence.side["weight"][evidence.side["starts"]].astype(np.float64)
     mean = float(np.average(gains, weights=own)) if own.any() else 0
     terms = own / (own.mean() or 1) * (gains - mean) + mean + whole.value - gains.mean()
-    weighted = interval_of_mean(terms, units)
+    weighted = interval_of_mean(terms, units, level=level)
     message = (
         f"The estimates count every episode once. By the log's weights the gain is "
         f"{weighted.value:.3g} (from {weighted.low:.3g} to {weighted.high:.3g}), which the "
@@ -93,6 +93,7 @@ def drift(
     units: np.ndarray,
     whole: Interval,
     members: np.ndarray | slice = _ALL,
+    level: float = LEVEL,
 ) -> Check | None:
     """`gains` has an entry an episode. If the latest differ, the verdict has to hold for them."""
     if not (column := evidence.data.manifests[0].time_column) or KEPT + column not in evidence.side:
@@ -107,7 +108,7 @@ def drift(
     # The gain may still be moving, so only the last part of a long period speaks for today.
     start = max(start for part, start in changes if part >= min(latest[0], _RECENT))
     recent, offset = times >= start, whole.value - gains.mean()
-    now = interval_of_mean(gains[recent] + offset, units[recent])
+    now = interval_of_mean(gains[recent] + offset, units[recent], level=level)
     last = gains[times >= max(s for part, s in changes if part >= min(latest[0], _MOST_RECENT))]
     ends = now.low, now.high, last.mean() + offset
     when = _shown(start, evidence.data.manifests[0].kept[column] == "time")

@@ -14,7 +14,7 @@ from offbeat.evaluation.checks.left_out import left_out
 from offbeat.evaluation.checks.lists import lists
 from offbeat.evaluation.checks.propensities import propensities
 from offbeat.evaluation.design.clustered import mean_and_variance
-from offbeat.evaluation.importance import Interval
+from offbeat.evaluation.importance import LEVEL, Interval
 from offbeat.evaluation.judging.hidden_odds import HiddenCause
 
 _GRAVITY = ("passed", "not_tested", "assumed", "warning", "failed")
@@ -30,6 +30,7 @@ class Question:
     results: Collection[str] = ()  # columns that follow the action
     is_trained_here: bool = False  # on other episodes of this log
     is_flattered: bool = False  # it trained on the scored ones
+    level: float = LEVEL  # of the gain that decides
 
 
 class Comparison:
@@ -65,7 +66,8 @@ class Comparison:
 
     def plain_gain(self, estimator: str) -> Interval:
         """With all that is left to chance."""
-        return self.gains[estimator].interval(sum(check.variance for check in self.checks))
+        variance = sum(check.variance for check in self.checks)
+        return self.gains[estimator].interval(variance, self.question.level)
 
     def gain(self, estimator: str, hidden_odds: float) -> Interval:
         below, above = (self.hidden_margin(hidden_odds, side) for side in (-1, 1))
@@ -120,9 +122,11 @@ class Comparison:
         own, *rival = (each.weights for each in self.weighings)
         excess = own - (rival[0] if rival else self.arms[0].rows["discounted"])
         yield outcomes.rare_rewards(self.arms[0], excess)
-        gain = self.gains[decider].interval()
-        yield sampling.drift(self.evidence, np.subtract(*self.scores), self.units, gain)
-        yield sampling.weights(self.evidence, np.subtract(*self.scores), self.units, gain)
+        # These widen it by how far their own intervals reach beyond one of the same level.
+        gain = self.gains[decider].interval(level=(level := self.question.level))
+        episodes = self.evidence, np.subtract(*self.scores), self.units
+        yield sampling.drift(*episodes, gain, level=level)
+        yield sampling.weights(*episodes, gain, level)
         yield self._agreement(decider, gain)
 
     def _agreement(self, decider: str, gain: Interval) -> Check | None:

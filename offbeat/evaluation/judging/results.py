@@ -7,7 +7,7 @@ import numpy as np
 
 from offbeat.evaluation.checks.base import Check
 from offbeat.evaluation.design.returns import ReturnDefinition
-from offbeat.evaluation.importance import Interval
+from offbeat.evaluation.importance import LEVEL, Interval
 
 Verdict = Literal["better", "worse", "cannot_tell"]
 
@@ -35,6 +35,7 @@ class Estimates:
     groups: dict[str, Any] | None = None
     hidden_odds: dict[str, float | None] = field(default_factory=dict)
     subgroups: list[dict[str, Any]] = field(default_factory=list)
+    level: float = LEVEL  # of `gain` and `plain_gain`
 
     @property
     def baseline(self) -> Interval | None:

@@ -97,6 +97,7 @@ def _written_down(comparison: Comparison) -> Estimates:
     found = _begun(evidence, arm.logged.interval(), bool(rival))
     found.withheld, found.diagnostics = comparison.withheld, arm.diagnostics
     found.checks, odds = comparison.checks, comparison.question.hidden_odds
+    found.level = comparison.question.level
     found.hidden_odds |= {"assumed": odds, "observed": observed_odds(arm)}
     if arm.is_weighed and (lacking := evidence.survey.lacking_propensities):
         rows = evidence.survey.rows
@@ -160,10 +161,10 @@ def _settle_statuses(found: Estimates, comparison: Comparison, decider: str) -> 
     )
     if sign_of(gain, level):
         return
-    bare = estimate.interval()
+    bare = estimate.interval(level=found.level)
 
     def undoing(check: Check) -> float:
-        more = estimate.interval(check.variance).half_width - bare.half_width
+        more = estimate.interval(check.variance, found.level).half_width - bare.half_width
         bounded = {1: check.below, -1: check.above, 0: check.below + check.above}
         return (check.status == "warning") * (more + bounded[sign_of(bare, level)])
 

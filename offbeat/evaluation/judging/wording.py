@@ -26,7 +26,8 @@ def _figures(found: Estimates) -> Iterator[str]:
         f"The policy's mean {found.yardstick} is estimated at {found.value.value:.4g}, against "
         f"{found.baseline.value:.4g} for {other}, from {found.episodes:,} {_unit(found)}s."
     )
-    yield f"With 95% confidence the gain is from {found.gain.low:.3g} to {found.gain.high:.3g}."
+    span = f"from {found.gain.low:.3g} to {found.gain.high:.3g}"
+    yield f"With {100 * found.level:.6g}% confidence the gain is {span}."
 
 
 def notes(found: Estimates) -> Iterator[str]:

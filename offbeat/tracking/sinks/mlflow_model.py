@@ -1,5 +1,6 @@
 """A stored policy as an MLflow model. It is made from the files alone, without torch."""
 
+import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -34,8 +35,13 @@ def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
     signature, example = _interface(description.spec)
     needed = _NEEDED + (_FOR_SQL if description.spec.observations.derivation else ())
     run_id = run.info.run_id
-    logged = client.create_logged_model(run.info.experiment_id, "policy", run_id)
-    with TemporaryDirectory() as scratch:
+    try:
+        model_id = client.create_logged_model(run.info.experiment_id, "policy", run_id).model_id
+    except MlflowException as error:
+        if error.error_code != "ENDPOINT_NOT_FOUND":
+            raise
+        model_id = None  # MLflow 2 keeps models among a run's artifacts
+    with TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         code = f"{scratch}/code.zip"
         with ZipFile(code, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
             for file in _PACKAGE.rglob("*.py"):
@@ -47,19 +53,32 @@ def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
             signature=signature,
             input_example=example,
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in needed],
-            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
+            mlflow_model=Model(run_id=run_id, model_id=model_id),
         )
-        client.log_model_artifacts(logged.model_id, f"{scratch}/model")
-    client.finalize_logged_model(logged.model_id, "READY")
-    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
-    return f"models:/{logged.model_id}"
+        if model_id is None:
+            # A registered version points to this folder, so a resumed run must not write over it.
+            folder = f"policy-{description.weights_file_sha256[:12]}"
+            client.log_artifacts(run_id, f"{scratch}/model", folder)
+            return f"runs:/{run_id}/{folder}"
+        client.log_model_artifacts(model_id, f"{scratch}/model")
+    client.finalize_logged_model(model_id, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(model_id, step)])
+    return f"models:/{model_id}"
 
 
 def register(client: Any, name: str, model_uri: str, run_id: str) -> str:
+    """The model's version under that name, which is a new one only if it has none yet."""
     with suppress(MlflowException):  # it exists; any other cause stops the next call too
         client.create_registered_model(name)
-    model_id = model_uri.removeprefix("models:/")
-    source = client.get_logged_model(model_id).artifact_location
+    if model_uri.startswith("runs:/"):
+        artifacts, model_id = client.get_run(run_id).info.artifact_uri, None
+        source = f"{artifacts}/{model_uri.rpartition('/')[2]}"
+    else:
+        model_id = model_uri.removeprefix("models:/")
+        source = client.get_logged_model(model_id).artifact_location
+    for known in client.search_model_versions(f"run_id = '{run_id}'"):
+        if (known.name, known.source) == (name, source):
+            return str(known.version)
     return str(client.create_model_version(name, source, run_id, model_id=model_id).version)
 
 

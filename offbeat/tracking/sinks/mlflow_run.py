@@ -5,16 +5,14 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from offbeat.core.settings import flattened
 from offbeat.core.uris import public_uri
-from offbeat.errors import TrainingError
+from offbeat.errors import OffbeatError, TrainingError
 from offbeat.tracking.run_files import DatasetRecord, Link, RunFiles
 from offbeat.tracking.sinks.mlflow_verdict import (
     METRIC_NAMES,
@@ -22,19 +20,25 @@ from offbeat.tracking.sinks.mlflow_verdict import (
     verdict_metrics,
     verdict_tags,
 )
-from offbeat.tracking.tracker import prepare_environment
+from offbeat.tracking.tracker import patience, prepare_environment
 
 prepare_environment()
 
-from mlflow import MlflowClient  # noqa: E402
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag  # noqa: E402
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param  # noqa: E402
 from mlflow.exceptions import MlflowException  # noqa: E402
 
+from offbeat.tracking.sinks.mlflow_client import (  # noqa: E402
+    as_key,
+    as_tags,
+    client_for,
+    experiment_id,
+    failures_explained,
+)
 from offbeat.tracking.sinks.mlflow_model import log_policy, register  # noqa: E402
 
 _DIGEST_LENGTH = 32  # MLflow refuses more than 36 characters
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # a job that left no result was killed
-_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # not for language models
+_TOO_BUSY = re.compile(r"too many (408|429|5\d\d) error|error code (408|429|5\d\d)")
 _NO_METRICS = ("timestamp", "step")
 
 
@@ -52,32 +56,36 @@ class Sink:
         self._scalar_steps: dict[str, set[int]] = {}
 
     def send(self, is_running: bool) -> None:
+        """A running job's next call tries again. Its last waits for a store that was ever there."""
         try:
-            if self._run is None:
-                self._open(is_running)
-                self._describe()
-            self._adopt()
-            self._send_metrics()
-            if not is_running:
-                self._conclude()
-        except Exception as error:
+            with nullcontext() if is_running or not self._files.link().run_id else patience():
+                self._catch_up(is_running)
+        except TrainingError as error:
+            if is_running or not _TOO_BUSY.search(str(error)):
+                raise
+            with patience():
+                self._catch_up(is_running)
+
+    def _catch_up(self, is_running: bool) -> None:
+        try:
+            with failures_explained(self._uri):
+                if self._run is None:
+                    self._open(is_running)
+                    self._describe()
+                self._adopt()
+                self._send_metrics()
+                if not is_running:
+                    self._conclude()
+        except OffbeatError:
             self._run = None
-            cause = str(error).replace(self._uri, public_uri(self._uri)).strip()
-            raise TrainingError(cause.partition("\n")[0] or type(error).__name__) from error
+            raise
 
     @property
     def _id(self) -> str:
         return str(self._run.info.run_id)
 
     def _open(self, is_running: bool) -> None:
-        database = self._uri.removeprefix("sqlite:///")
-        if database == self._uri:
-            self._client, artifacts = MlflowClient(self._uri, self._uri), None
-        else:
-            # Two processes that both create the tables would leave a broken store.
-            with FileLock(Path(database).with_name(f".{Path(database).name}.lock")):
-                self._client = MlflowClient(self._uri, self._uri)
-            artifacts = (Path(database).parent / "mlruns").as_uri()
+        self._client = client_for(self._uri)
         client, link, run = self._client, self._files.link(), None
         try:
             run = client.get_run(link.run_id) if link.run_id else None
@@ -85,17 +93,10 @@ class Sink:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
         if run is None or run.info.lifecycle_stage != "active":
-            experiment = self._own.get("experiment") or "offbeat"
-            if client.get_experiment_by_name(experiment) is None:
-                with suppress(MlflowException):  # another job may have just created it
-                    client.create_experiment(experiment, artifacts, _FOR_TRAINING)
-            if (found := client.get_experiment_by_name(experiment)) is None:
-                raise MlflowException(f"the experiment {experiment!r} cannot be created")
+            experiment = experiment_id(client, self._uri, self._own.get("experiment"))
             name = self._own.get("run_name") or self._files.path.name
-            run = client.create_run(found.experiment_id, self._start_time(), run_name=name)
-            self._files.write_link(
-                Link(public_uri(self._uri), run.info.run_id, found.experiment_id)
-            )
+            run = client.create_run(experiment, self._start_time(), run_name=name)
+            self._files.write_link(Link(public_uri(self._uri), run.info.run_id, experiment))
         elif is_running:
             client.update_run(run.info.run_id, status="RUNNING")
         self._run, self._last_step = run, int(run.data.metrics.get("updates", -1))
@@ -108,7 +109,7 @@ class Sink:
     def _describe(self) -> None:
         """MLflow never changes a param, so one that differs after a resume becomes a tag."""
         known, facts = self._run.data.params, self._files.facts()
-        texts = {_key(name): str(v)[:6000] for name, v in flattened(self._settings).items()}
+        texts = {as_key(name): str(v)[:6000] for name, v in flattened(self._settings).items()}
         tags = {f"resumed.{k}": text for k, text in texts.items() if known.get(k, text) != text}
         if facts:
             tags |= {f"version.{name}": text for name, text in facts.versions.items()}
@@ -116,7 +117,7 @@ class Sink:
         if commit := tags.get("version.git_commit"):
             tags["mlflow.source.git.commit"] = commit
         params = [Param(*pair) for pair in texts.items() if pair[0] not in known]
-        self._client.log_batch(self._id, params=params, tags=_tags(tags))
+        self._client.log_batch(self._id, params=params, tags=as_tags(tags))
         if facts and self._last_step < 0:
             self._client.log_inputs(self._id, datasets=list(map(_dataset, facts.datasets)))
             if facts.logged_return_mean is not None:
@@ -165,9 +166,10 @@ class Sink:
             self._send_verdict(evaluation)
         settings = files.sweep_file if files.is_sweep else files.job_file
         others = files.result_file, files.members_file, files.facts_file, files.evaluation_file
+        pages = files.report_file, files.explanation_file, files.choice_file
         for file in filter(
             Path.exists,
-            (settings, files.report_file, files.explanation_file, files.choice_file, *others),
+            (*pages, settings, files.distributions_file, *others),
         ):
             client.log_artifact(self._id, str(file))
         if status == "FINISHED" and files.policy.is_dir():
@@ -176,21 +178,23 @@ class Sink:
     def _send_verdict(self, evaluation: Mapping[str, Any]) -> None:
         """What only an earlier evaluation had must go. MLflow deletes no metric, so it gets NaN."""
         files, known = self._files, self._client.get_run(self._id).data
-        of_training = {_key(name) for row in (*files.progress(), *files.scalars()) for name in row}
+        of_training = {
+            as_key(name) for row in (*files.progress(), *files.scalars()) for name in row
+        }
         earlier = filter(METRIC_NAMES.match, known.metrics.keys() - of_training)
         metrics = dict.fromkeys(earlier, math.nan) | verdict_metrics(evaluation)
         self._log_changed(metrics, max(self._last_step, 0))
         tags = verdict_tags(evaluation)
         for name in filter(TAG_NAMES.match, known.tags.keys() - tags.keys()):
             self._client.delete_tag(self._id, name)
-        self._client.log_batch(self._id, tags=_tags(tags))
+        self._client.log_batch(self._id, tags=as_tags(tags))
 
     def _log_model(self, checksum: str) -> None:
         files, link = self._files, self._files.link()
         if link.model_of != checksum or not link.model_uri:
             uri = log_policy(self._client, self._run, files.policy, max(self._last_step, 0))
             files.write_link(link := replace(link, model_uri=uri, model_of=checksum, registered={}))
-        if self._register_as and self._register_as not in link.registered:
+        if self._register_as:
             version = register(self._client, self._register_as, str(link.model_uri), self._id)
             registered = link.registered | {self._register_as: version}
             files.write_link(replace(link, registered=registered))
@@ -209,7 +213,7 @@ def _points(row: Mapping[str, float], step: float) -> Iterator[Metric]:
     moment = int(1000 * row.get("timestamp", time.time()))
     for name, value in row.items():
         if name not in _NO_METRICS:
-            yield Metric(_key(name), value, moment, int(step))
+            yield Metric(as_key(name), value, moment, int(step))
 
 
 def _dataset(record: DatasetRecord) -> DatasetInput:
@@ -219,12 +223,3 @@ def _dataset(record: DatasetRecord) -> DatasetInput:
     name, digest = record.name[:500], record.digest[:_DIGEST_LENGTH]
     dataset = Dataset(name, digest, kind, source, None, profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])
-
-
-def _tags(texts: Mapping[str, str]) -> list[RunTag]:
-    return [RunTag(_key(name), text[:8000]) for name, text in texts.items()]
-
-
-def _key(name: str) -> str:
-    parts = re.sub(r"[^\w.\-/ ]", "_", name).split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)[:250]

@@ -14,7 +14,7 @@ from offbeat.algos.auto import Auto
 from offbeat.algos.base import Algorithm
 from offbeat.algos.registry import from_settings, to_settings
 from offbeat.core.settings import Settings
-from offbeat.core.uris import public_uri
+from offbeat.core.uris import is_registered, public_uri
 from offbeat.datasets.options import DataOptions
 from offbeat.errors import SettingError
 from offbeat.learners.backend import BackendName
@@ -38,7 +38,8 @@ def _source(value: Any) -> Any:
 
 def _described_path(path: str) -> str:
     """A path that holds from any folder, or a URI without credentials."""
-    return public_uri(path) if "://" in path else str(Path(path).expanduser().absolute())
+    is_uri = "://" in path or is_registered(path)
+    return public_uri(path) if is_uri else str(Path(path).expanduser().absolute())
 
 
 def _described_source(value: Any) -> Any:
@@ -186,6 +187,7 @@ class Job(Settings):
     env: str | None = None
     memory_budget: Annotated[ByteSize, Field(gt=0)] = ByteSize(DEFAULT_MEMORY_BUDGET)
     window_rows: PositiveInt | None = None
+    increments: tuple[tuple[PositiveInt, ...], ...] | None = None  # as `OfflineData` has them
     engine: EngineName = "auto"
     learners: NonNegativeInt = 0
     gpus_per_learner: Annotated[float, Field(ge=0, le=1)] = 0.0

@@ -10,7 +10,7 @@ from offbeat.datasets.options import DataOptions, merged
 from offbeat.datasets.storage.places import Place
 from offbeat.datasets.storage.store import PreparedStore
 from offbeat.errors import InputError
-from offbeat.policy.storage import run_holding
+from offbeat.policy.storage import folder_of, run_holding
 from offbeat.training.config.job_files import read_yaml
 
 
@@ -34,7 +34,7 @@ def _options_of_store(source: Any) -> dict[str, Any]:
 
 def stored_job(policy: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings of the run that is or holds this policy or checkpoint; empty if none does."""
-    run = run_holding(Path(policy).expanduser().absolute())
+    run = run_holding(folder_of(policy).absolute())
     return read_yaml(run / "job.yaml") if run and (run / "job.yaml").is_file() else {}
 
 

@@ -19,6 +19,7 @@ from offbeat.algos.acting import decide
 from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.algos.nets.observation import with_observations
 from offbeat.core.spaces import Continuous, choices_of, entry_names
+from offbeat.datasets.drift import distributions_of
 from offbeat.datasets.inspection import describe_data
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError
@@ -102,7 +103,7 @@ class Track(Callback):
         trainer.resources.enter_context(self._tracker.started())
 
     def after_setup(self, trainer: TrainerView) -> None:
-        lineage = Lineage.inherited(trainer.job.init_from)
+        lineage = Lineage.inherited(trainer.job.init_from, store=trainer.job.mlflow.tracking_uri)
         with suppress(InputError):  # by now, the run that a resumed one started from may be gone
             if (facts := self._folder.facts()) and facts.ancestors and trainer.updates:
                 lineage = Lineage((), facts.ancestors, facts.lost_ancestors)
@@ -123,6 +124,9 @@ class Track(Callback):
             if trainer.status == "finished":
                 folder.write_facts(replace(self._facts, actions=compare_actions(trainer.engine)))
             write_report(folder)
+        if trainer.status == "finished":
+            with never_fatal("The columns' distributions cannot be written"):
+                folder.write_distributions(distributions_of(trainer.data))
         self._tracker.flush(STOPPED_FLUSH_SECONDS if trainer.status == "stopped" else None)
         if self._tracker.uri and trainer.result:
             trainer.result |= folder.link().entries()

@@ -1,4 +1,4 @@
-"""Carrying on from a checkpoint, or starting from another run's weights."""
+"""Carrying on from a checkpoint."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from offbeat._moved import current_name
+from offbeat._moved import current_name, formerly_here
 from offbeat.algos.auto import Auto
 from offbeat.algos.fitted import FittedAlgorithm
 from offbeat.core.scalers import Scalers
@@ -15,15 +15,16 @@ from offbeat.datasets.storage.places import Place
 from offbeat.errors import InputError, listing
 from offbeat.learners.feeding.feeds import Position
 from offbeat.learners.state import LearnerState
-from offbeat.policy.policy import Policy, load_policy
+from offbeat.policy.policy import Policy
 from offbeat.training.config.job import Job
 from offbeat.training.config.secrets import is_marker
-from offbeat.training.saving import checkpoints
 from offbeat.training.saving.checkpoints import Checkpoint, CheckpointFolder
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.suiting import with_settings
 
 logger = logging.getLogger(__name__)
+
+__getattr__ = formerly_here("offbeat.training.saving.origin")
 
 # Changing one of these would change what the saved weights mean, or what they were trained on.
 _FIXED = (
@@ -66,13 +67,28 @@ def refuse_anothers(checkpoint: Checkpoint, folder: RunFolder, where: str) -> No
         raise InputError(f"{where}: it holds the checkpoints of another run, {owner}.")
 
 
-def as_chosen_before(job: Job, folder: RunFolder) -> Job:
-    """A job that names no algorithm resumes with its run's, and with what was chosen beside it."""
-    assert isinstance(job.algo, Auto)
+def stored_settings(job: Job, folder: RunFolder) -> dict[str, Any]:
+    """Those of the run that the job resumes, whose checkpoints may have outlived its folder."""
     stored = folder.settings() if folder.job_file.is_file() else {}
     if not stored and job.checkpoint.folder:
         last = CheckpointFolder(Place.parse(job.checkpoint.folder)).newest()
         stored = last.state.job if last else {}
+    return stored
+
+
+def refuse_changed_data(job: Job, before: str, now: str) -> None:
+    """By the data's digests."""
+    if before != now:
+        raise InputError(
+            f"Cannot resume {job.out}: the data has changed since its checkpoint. "
+            "To go on training on new data, start a new run with --init-from."
+        )
+
+
+def as_chosen_before(job: Job, folder: RunFolder) -> Job:
+    """A job that names no algorithm resumes with its run's, and with what was chosen beside it."""
+    assert isinstance(job.algo, Auto)
+    stored = stored_settings(job, folder)
     if not isinstance(algo := stored.get("algo"), dict) or algo.get("name") == Auto.name:
         return job
     before = flattened(stored)
@@ -107,11 +123,7 @@ class Trained:
 
     def accepted_changes(self, job: Job, data_digest: str, scalers: Scalers) -> dict[str, str]:
         """A sentence for each setting that `job` changes. It raises if the run cannot go on so."""
-        if data_digest != self.data_digest:
-            raise InputError(
-                f"Cannot resume {job.out}: the data has changed since its checkpoint. "
-                "To go on training on new data, start a new run with --init-from."
-            )
+        refuse_changed_data(job, self.data_digest, data_digest)
         before, now = (flattened(each) | _holdout(each) for each in (self.settings, job.to_dict()))
         before = _IF_ABSENT | before
         for settings in (before, now):
@@ -160,46 +172,3 @@ def _holdout(job: dict[str, Any]) -> dict[str, Any]:
         found[f"holdout's group{of}"] = listing(group) if group and job["holdout"] else None
         found[f"holdout's time column{of}"] = listing(time) if time else None
     return found
-
-
-class Origin:
-    """What --init-from names: a run, one of its checkpoints, or a policy."""
-
-    def __init__(self, path: str) -> None:
-        self.name, place = path, Place.parse(path)
-        if (place / checkpoints.STATE_FILE).exists():
-            checkpoint: Checkpoint | None = checkpoints.read_checkpoint(place)
-        else:
-            checkpoint = CheckpointFolder(place / "checkpoints").newest()
-        self.policy: Policy = checkpoint.policy if checkpoint else load_policy(Path(path))
-        if isinstance(self.policy.algorithm, FittedAlgorithm):
-            name = self.policy.algorithm.name
-            raise InputError(f"--init-from {path}: {name} has no weights that can be trained on.")
-        self._tensors = checkpoint.learner.tensors if checkpoint else {}
-        for name, network in self.policy.networks.items():
-            weights = network.state_dict(prefix=f"networks/{name}/")
-            self._tensors |= {key: tensor.numpy() for key, tensor in weights.items()}
-
-    def seed_state(self, fresh: LearnerState, targets: dict[str, str]) -> LearnerState:
-        """`fresh` with the weights of every network that the earlier run had too."""
-        tensors, shared = dict(fresh.tensors), set()
-        earlier_networks = {
-            key.split("/")[1] for key in self._tensors if key.startswith("networks/")
-        }
-        for key, values in fresh.tensors.items():
-            kind, name, *rest = key.split("/", 2)
-            source = name if name in earlier_networks else targets.get(name)
-            if kind != "networks" or source not in earlier_networks:
-                continue
-            earlier = self._tensors.get(f"networks/{source}/{rest[0]}")
-            if earlier is None or earlier.shape != values.shape:
-                raise InputError(
-                    f"--init-from {self.name}: its {name} network has another shape. "
-                    f"It was trained with algo.hidden {list(self.policy.algorithm.hidden)}."
-                )
-            tensors[key] = earlier
-            shared.add(name)
-        if not shared:
-            raise InputError(f"--init-from {self.name}: it has none of this algorithm's networks.")
-        logger.info("Starting from the weights of %s in %s.", listing(sorted(shared)), self.name)
-        return replace(fresh, tensors=tensors)

@@ -18,7 +18,7 @@ from offbeat.tracking.choice import Choice, Round, Trial
 from offbeat.tracking.run_files import RunFiles
 from offbeat.training.config.job import CheckpointSettings, Job, PreLearnerSettings, StopSettings
 from offbeat.training.inputs import make_prelearner
-from offbeat.training.saving.resuming import Origin
+from offbeat.training.saving.origin import Origin
 from offbeat.training.saving.run_folder import RunFolder
 from offbeat.training.suiting import suited_job, with_settings
 from offbeat.training.surveying import traits_of
@@ -99,7 +99,7 @@ def _untried(entries: list[Entry]) -> Entry:
 
 def _as_its_origin(job: Job) -> Job:
     assert job.init_from and isinstance(job.algo, Auto)
-    policy = Origin(job.init_from).policy
+    policy = Origin(job.init_from, job.mlflow.tracking_uri).policy
     if policy.spec.chunk > 1 and not job.algo.chunks:
         raise SettingError(("algo", "chunks"), "the run that --init-from names plays chunks.")
     logger.info("Keeping to %s, as in the run that this one starts from.", policy.algorithm.name)

@@ -1,6 +1,6 @@
 """How a log is read: the user's options, over what checks have settled, over its layout's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from offbeat.datasets.prepare.staging import Piece, warnings_in
 from offbeat.datasets.storage.store import SHARD_MARK
 from offbeat.errors import InputError, listing, printable
 
-_SAMPLE_ROWS, _SAMPLE_BYTES = 200, 64 << 20
+SAMPLE_ROWS, _SAMPLE_BYTES = 200, 64 << 20
 _ADDING_UP = ("categorical", "ignore_features")  # the user's names join those of a layout
 
 
@@ -29,7 +29,7 @@ class Reading:
 
     def __init__(
         self,
-        pieces: Sequence[Piece],
+        pieces: Iterable[Piece],
         given: DataOptions,
         name: str,
         settled: Sequence[Finding] = (),
@@ -111,7 +111,7 @@ class Reading:
 
 
 def _first_tables(
-    pieces: Sequence[Piece], options: DataOptions, name: str, warnings: list[str]
+    pieces: Iterable[Piece], options: DataOptions, name: str, warnings: list[str]
 ) -> tuple[list[pa.Table], Piece, Deriver | None]:
     """Enough rows to tell what the columns hold, and the piece that the first come from."""
     tables: list[pa.Table] = []
@@ -133,7 +133,7 @@ def _first_tables(
                     table = table.filter(kept)
             tables += [table] if len(table) else []
             if (
-                sum(map(len, tables)) >= _SAMPLE_ROWS
+                sum(map(len, tables)) >= SAMPLE_ROWS
                 or sum(t.nbytes for t in tables) > _SAMPLE_BYTES
             ):
                 return tables, first, deriver
