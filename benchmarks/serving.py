@@ -135,7 +135,7 @@ def main(earlier: str, seconds: float, clients: int, replicas: int, changes: int
         how, on_ray = (policies[0], clients, seconds), ("--engine", "ray", "--replicas", replicas)
         runs = steady("embedded", server_of(ROOT, saved), *how)
         lone, many = runs
-        latency = lone["median_ms"] / lone["empty_ms"]
+        latency = float(lone["median_ms"] / lone["empty_ms"])
         targets = [Target("one client's latency, over the empty route's", latency, high=2)]
         if earlier:
             runs += steady(earlier, server_of(checkout_of(earlier, folder), saved), *how)

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import Policy
+from offbeat.tracking.tracker import prepare_environment
 
 
 def registered(folder: Path, name: str, policies: Sequence[Policy]) -> tuple[Any, str]:
     """A client and the store's URI. The policies are the versions from 1 on."""
+    prepare_environment()
     from offbeat.tracking.sinks.mlflow_client import client_for, experiment_id
     from offbeat.tracking.sinks.mlflow_model import log_policy, register
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from offbeat.core.offers import Offers
 from offbeat.core.spaces import CandidateSet
+from offbeat.deployment.shortcut import QuickReader
 from offbeat.errors import InputError, listing, printable, suggestion
 from offbeat.policy.limiting import PREVIOUS
 from offbeat.policy.observations import mask_in, observation_rows, uncarried, windows
@@ -22,6 +23,7 @@ _ROWS = f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}."
 _STATE = (
     'needs "state": {} at an episode\'s first step, and after that the state of the last answer.'
 )
+_PLAIN_KEYS, _NO_PIXELS = {"obs", *_LABELS}, np.zeros((1, 1, 0), np.uint8)
 LONGEST_TEXT, _MOST_CHARACTERS = 100_000, 50_000_000
 
 
@@ -39,11 +41,12 @@ class Query:
     offers: Offers | None = None
     listed: Sequence[Any] = ()  # each row's candidates, as the caller gave them
     unknown: dict[int, dict[int, str]] = field(default_factory=dict)  # words, by row and position
+    is_plain: bool = False  # one observation of usual size, and nothing else
 
 
 class Parser:
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self._quick = policy, QuickReader.of(policy)
 
     def parse(self, body: bytes) -> Query:
         _refuse_long_texts(body)
@@ -55,7 +58,7 @@ class Parser:
             request.setdefault("obs", None)
         if not isinstance(request, dict) or "obs" not in request:
             raise InputError('The body must be a JSON object with the key "obs".')
-        if unknown := sorted(request.keys() - set(_KEYS)):
+        if unknown := sorted(request.keys() - _KEYS):
             hint = suggestion(unknown[0], _KEYS)
             raise InputError(f"There is no key {unknown[0][:80]!r}. {hint}")
         try:
@@ -66,6 +69,9 @@ class Parser:
             raise InputError(f"The request cannot be read: {printable(str(error), 200)}") from None
 
     def _query(self, request: dict[str, Any]) -> Query:
+        quick = self._quick if request.keys() <= _PLAIN_KEYS else None
+        if quick and (plain := quick.numbers(request["obs"])) is not None:
+            return Query(plain, _NO_PIXELS, None, True, _labels(request), {}, is_plain=True)
         spec = self._policy.spec
         space = spec.observations
         if isinstance(obs := request["obs"], list) and len(obs) > max(
@@ -92,11 +98,7 @@ class Parser:
             mask = mask[..., -1, :] if space.history > 1 else mask
         if mask is not None:
             mask = self._policy.allowed(mask, axes).expand(prod(axes), -1).numpy()
-        labels = {key: request[key] for key in _LABELS if key in request}
-        episode, step = request.get("episode_id", ""), request.get("step", 0)
-        if not isinstance(episode, str | int) or type(step) is not int:
-            raise InputError('"episode_id" is text or an integer, and "step" an integer.')
-        if labels and axes:
+        if (labels := _labels(request)) and axes:
             raise InputError('"episode_id" and "step" go with a single observation.')
         if request.get("state") is None:
             if self._policy.initial_state:
@@ -138,6 +140,13 @@ class Parser:
         if len(offers) > MOST_ROWS:
             raise InputError(_ROWS)
         return offers, reader.lists_in(listed, len(offers))
+
+
+def _labels(request: dict[str, Any]) -> dict[str, Any]:
+    episode, step = request.get("episode_id", ""), request.get("step", 0)
+    if type(episode) not in (str, int) or type(step) is not int:
+        raise InputError('"episode_id" is text or an integer, and "step" an integer.')
+    return {key: request[key] for key in _LABELS if key in request}
 
 
 def _refuse_long_texts(body: bytes) -> None:

@@ -16,6 +16,7 @@ from offbeat.deployment.queries import MOST_OFFERED as MOST_OFFERED
 from offbeat.deployment.queries import MOST_ROWS as MOST_ROWS
 from offbeat.deployment.queries import Parser
 from offbeat.deployment.queries import Query as Query
+from offbeat.deployment.shortcut import QuickActor
 from offbeat.errors import InputError, printable
 from offbeat.policy.limiting import PREVIOUS
 from offbeat.policy.naming import each_row
@@ -49,9 +50,13 @@ class Responder:
         weights = b"".join(each.tobytes() for each in policy.weights().values())
         self.version = version or hashlib.sha256(weights).hexdigest()[:12]
         self._largest = _largest_numbers(policy)
+        self._quick = None if self._sample else QuickActor.of(policy)
 
     def parse(self, body: bytes) -> Query:
         return self._parser.parse(body)
+
+    def gains_by_batching(self, query: Query) -> bool:
+        return not (self._quick and query.is_plain)
 
     def answer(self, queries: Sequence[Query]) -> list[dict[str, Any]]:
         """A query that fails gets an "error", and spoils no other. The log is written first."""
@@ -77,6 +82,9 @@ class Responder:
         return np.random.default_rng(self._seed)
 
     def _apart_if_need_be(self, queries: Sequence[Query]) -> list[_Decided]:
+        if self._quick and len(queries) == 1 and queries[0].is_plain:
+            action = self._quick.greedy(queries[0].numbers[0, 0])
+            return [_TOO_LARGE if action is None else ({"action": [action]}, {})]
         try:
             return self._decided(queries)
         except Exception as error:  # a user's own network can fail in any way
@@ -88,7 +96,7 @@ class Responder:
 
     def _decided(self, queries: Sequence[Query]) -> list[_Decided]:
         policy, numbers = self.policy, np.concatenate([query.numbers for query in queries])
-        if (np.abs(numbers) > self._largest).any():
+        if np.count_nonzero(np.abs(numbers) > self._largest):
             raise OverflowError
         rows = Rows.of_windows(numbers, np.concatenate([query.pixels for query in queries]))
         mask = None

@@ -109,9 +109,13 @@ class Service:
             return _refusal(400, "The client has left.")
         responder = self._responder
         try:
-            answer = await self._in_a_batch(responder, query := responder.parse(bytes(body)))
+            query = responder.parse(bytes(body))
         except InputError as error:
             return _refusal(400, str(error))
+        if responder.gains_by_batching(query):
+            answer = await self._in_a_batch(responder, query)
+        else:
+            [answer] = self._answers(responder, [query])
         if isinstance(answer, LogFailure):
             return _refusal(503, str(answer))
         if "error" in answer:
@@ -132,20 +136,24 @@ class Service:
 
     def _answer_batch(self, responder: Responder) -> None:
         waiting = [pair for pair in self._waiting.pop(responder) if not pair[1].cancelled()]
-        answers: list[Any]
         try:
-            answers = responder.answer([query for query, _ in waiting]) if waiting else []
-            if self._failure and any("error" not in each for each in answers):
-                self._note(None)
-        except LogFailure as failure:
-            answers = [failure] * len(waiting)
-            self._note(failure)
+            answers = self._answers(responder, [query for query, _ in waiting]) if waiting else []
         except Exception as error:  # or they would wait for ever
             for _, future in waiting:
                 future.set_exception(error)
             return
         for (_, future), answer in zip(waiting, answers, strict=True):
             future.set_result(answer)
+
+    def _answers(self, responder: Responder, queries: list[Query]) -> list[Any]:
+        try:
+            answers = responder.answer(queries)
+        except LogFailure as failure:
+            self._note(failure)
+            return [failure] * len(queries)
+        if self._failure and any("error" not in each for each in answers):
+            self._note(None)
+        return answers
 
     def _note(self, failure: LogFailure | None) -> None:
         if failure and not self._failure:

@@ -185,9 +185,19 @@ def _beyond(read: Sequence[int], manifest: Manifest, split: Split) -> Split:
     return replace(split, spans=spans)
 
 
+def _holds_out_new_files(member: Member, record: DatasetRecord) -> bool:
+    """As far as counts can tell. Only a verdict's store knows which file a row came from."""
+    manifest = member.store.manifest
+    pairs = zip(_origins(record.files, manifest.file_rows), manifest.file_rows, strict=True)
+    unread = sum(new.rows - _rows_read(old, new) for old, new in pairs)
+    held_out = manifest.accounting.transitions - member.census.statistics.transitions
+    return bool(member.split.after and record.files) and held_out <= unread
+
+
 def overlap_warnings(data: OfflineData, lineage: Lineage) -> Iterator[str]:
     for member in data.members:
-        splits = [unseen_by(each, member.store, True) for each in lineage.ancestors]
+        ancestors = [each for each in lineage.ancestors if not _holds_out_new_files(member, each)]
+        splits = [unseen_by(each, member.store, True) for each in ancestors]
         common = Split.common_to([member.split, *filter(None, splits)])
         left = take_census(member.store, common, data.placement).statistics.transitions
         if left > member.census.statistics.transitions:

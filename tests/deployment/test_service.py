@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
+from random import Random
 
 import numpy as np
 import pytest
@@ -17,10 +18,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.support.registry import registered
 from benchmarks.support.servers import Server, ask, free_port
 from offbeat import InputError
+from offbeat.core.spaces import Discrete, Field, ObservationSpace
+from offbeat.core.spec import DataSpec
 from offbeat.deployment import service, serving
 from offbeat.deployment.requests import Responder
+from offbeat.deployment.shortcut import QuickActor, QuickReader
 from offbeat.runtime.local_cluster import LocalCluster
-from tests.policy.policies import policy_of
+from tests.policy.policies import SHIPPING_SPECS, policy_of
 from tests.runtime.test_startup import is_loopback, listeners
 from tests.support import OFFBEAT, child_environment
 
@@ -186,3 +190,41 @@ def test_it_takes_each_new_champion_and_drops_no_request(tmp_path, where):
     for _, answer in answers:
         version = lines[answer["decision_id"]]["model_version"]
         np.testing.assert_allclose(answer["action"], expected[version], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:road was never")
+@pytest.mark.parametrize(
+    ("name", "space"),
+    [
+        *((name, "continuous") for name in ("iql", "cql", "td3bc")),
+        *((name, "scalars") for name in ("bc", "cql", "bcq")),
+        ("iql", "discrete"),
+    ],
+)
+def test_the_shortcut_answers_and_refuses_as_the_general_way_does(monkeypatch, name, space):
+    fields = Field("speed"), Field("road", categories=("dry", "wet", "1"))
+    monkeypatch.setitem(
+        SHIPPING_SPECS, "scalars", DataSpec(ObservationSpace(fields), Discrete((0.5, 2.0)))
+    )
+    quick = Responder(policy := policy_of(name, space), False, None)
+    assert bool(QuickActor.of(policy)) == (name != "bcq")
+    monkeypatch.setattr(QuickReader, "of", lambda policy: None)
+    general, answered = Responder(policy, False, None), 0
+
+    def outcome(responder, obs):
+        try:
+            return responder.answer([responder.parse(json.dumps({"obs": obs}).encode())])[0]
+        except InputError as error:
+            return {"error": str(error)}
+
+    random, odd = Random(0), [None, "2", True, 7, 3e38, 1e39, 10**400, float("nan"), [1], {}]
+    for _ in range(200):
+        numbers = [
+            random.choice(odd) if random.random() < 0.1 else random.gauss() for _ in range(4)
+        ]
+        road = random.choice(["dry", "wet", " wet", "icy", 1, None, []])
+        obs = {"speed": numbers[0], "road": road} if space == "scalars" else numbers
+        expected = {key: pytest.approx(v, abs=1e-5) for key, v in outcome(general, obs).items()}
+        assert outcome(quick, obs) == expected
+        answered += "action" in expected
+    assert 100 < answered < 200

@@ -1,6 +1,5 @@
 """A stored policy as an MLflow model. It is made from the files alone, without torch."""
 
-import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -41,7 +40,7 @@ def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
         if error.error_code != "ENDPOINT_NOT_FOUND":
             raise
         model_id = None  # MLflow 2 keeps models among a run's artifacts
-    with TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+    with TemporaryDirectory() as scratch:
         code = f"{scratch}/code.zip"
         with ZipFile(code, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
             for file in _PACKAGE.rglob("*.py"):

@@ -19,7 +19,8 @@ class PolicyModel(PythonModel):
 
         self._policy = load_policy(context.artifacts["policy"])
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+        # MLflow would take type hints for a signature, and warn of these.
         if getattr(self._policy, "initial_state", None):  # an older offbeat's policies lack it
             raise ValueError(
                 "The policy carries a state from step to step, and this model takes each row "
