@@ -41,6 +41,14 @@ def test_the_examples_run(page, tmp_path):
     folder = run_examples(page, tmp_path)
     if page.name == "tutorial.md":
         check_the_tutorials_results(folder)
+    if page.name == "guide-nightly.md":
+        assert (ROOT / "examples" / "nightly" / "night.sh").read_text() in page.read_text()
+        first, _, last = map(Path.read_text, sorted(folder.glob("runs/2026-*/promotion.json")))
+        assert (json.loads(first)["version"], json.loads(last)["test"] > 0) == ("2", True)
+        assert "tv" in (folder / "runs" / "2026-03-09" / "policy" / "policy.json").read_text()
+        assert set(
+            pq.read_table(folder / "logs" / "2026-03-09.parquet")["model_version"].to_pylist()
+        ) <= {"2", "3"}
     if page.name == "guide-recommender.md":  # each guide's own commands require `better`
         shown = pq.read_table(folder / "shown.parquet").to_pandas()
         assert (shown.predicted_action >= "P080").mean() > 0.15

@@ -1,6 +1,4 @@
-"""Seeded faults in real two-learner streaming jobs: no hang, no lost run, no process left.
-
-    python -m benchmarks.faults [--faults N] [--seed S]
+"""Faults in real two-learner streaming jobs.
 
 Jobs alternate between a private Ray and a two-node cluster on loopback, and each takes five faults
 at seeded updates. A killed driver is started again with the same command, as a scheduler would.
@@ -9,7 +7,6 @@ Every job has to end on the weights of one that was left alone, with each iterat
 
 import random
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -20,8 +17,7 @@ import psutil
 
 from benchmarks.support import synthetic
 from benchmarks.support.harness import RunningJob, titled
-from benchmarks.support.jobs import scratch
-from benchmarks.support.reporting import Result, Target, benchmark_command, conclude, show
+from benchmarks.support.reporting import Result
 from offbeat.runtime.local_cluster import LocalCluster
 
 UPDATES, ITERATION, FAULTS_A_JOB = 1500, 50, 5
@@ -191,32 +187,11 @@ def run_trial(folder: Path, number: int, seed: int, faults: int) -> Result:
     }
 
 
-@benchmark_command(__doc__)
-@click.option("--faults", default=50)
-@click.option("--seed", default=0)
-def main(faults: int, seed: int) -> None:
-    runs: list[Result] = []
-    with scratch() as folder:
-        synthetic.write_log(folder / "log.parquet", synthetic.seeds_for(50_000))
-        expected = run_trial(folder, 0, seed, faults=0)["weights"]
-        for number in count(1):
-            if (left := faults - sum(len(run["faults"]) for run in runs)) <= 0:
-                break
-            run = run_trial(folder, number, seed, min(left, FAULTS_A_JOB))
-            runs.append(run | {"lost": run["weights"] is None or run["weights"] != expected})
-            if not run["faults"]:
-                break
-    kinds = Counter(kind for run in runs for kind in run["faults"])
-    rows = [{"kind": kind.replace("_", " "), "times": times} for kind, times in kinds.most_common()]
-    show(rows, {"kind": ("Fault", ""), "times": ("Times", "")})
-    targets = [
-        Target("faults injected", kinds.total(), low=faults),
-        Target("jobs that hung", sum(run["hung"] for run in runs), high=0),
-        Target("runs lost, or with other weights", sum(run["lost"] for run in runs), high=0),
-        Target("processes left", sum(run["left_behind"] for run in runs), high=0),
-    ]
-    conclude("faults", runs, targets)
-
-
-if __name__ == "__main__":
-    main()
+def inject(folder: Path, seed: int, faults: int) -> Iterator[Result]:
+    synthetic.write_log(folder / "log.parquet", synthetic.seeds_for(50_000))
+    expected = run_trial(folder, 0, seed, faults=0)["weights"]
+    for number in count(1):
+        run = run_trial(folder, number, seed, min(faults, FAULTS_A_JOB))
+        yield run | {"lost": run["weights"] is None or run["weights"] != expected}
+        if not run["faults"] or (faults := faults - len(run["faults"])) <= 0:
+            return
