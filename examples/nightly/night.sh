@@ -9,7 +9,7 @@ day=$1 champion=models:/coupons@champion
 # A day joins the log only once it has been checked, so a bad one spoils no later night.
 if [ ! -e "logs/$day.parquet" ]; then
     rm -f incoming.parquet
-    offbeat join "decisions/$day.jsonl" "outcomes/$day.csv" --out incoming.parquet
+    offbeat join "decisions/$day.jsonl" "outcomes/$day.csv" --like $champion --out incoming.parquet
     offbeat inspect incoming.parquet --against $champion
     mv incoming.parquet "logs/$day.parquet"
 fi

@@ -138,6 +138,7 @@ def record(
     "--sum", "summed", multiple=True, metavar="NAME", help="Add up a decision's outcomes in it."
 )
 @option("--last", is_flag=True, help="Of a decision's several outcomes, take the last.")
+@option("--like", metavar="RUN", help="Name the server's columns as that run's log does.")
 @option("--encoding", metavar="NAME", help="Of the outcomes, such as cp1251.")
 @options.json_option
 def join(decisions: str, outcomes: tuple[str, ...], out: str, as_json: bool, **flags: Any) -> None:

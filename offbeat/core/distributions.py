@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from offbeat.core.spaces import Field
 from offbeat.core.spec import floats
 
 LEAST_MOVE = 0.05  # of the rows. A smaller one is not named, however sure
@@ -64,7 +65,13 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Distributions:
+    """With what else later commands need to know of a run's log."""
+
     columns: tuple[Distribution, ...]
+    roles: dict[str, tuple[str, ...]]
+    action: tuple[Field, ...]
+    trained_rows: tuple[int, ...]  # hashes of a few, by which they are known in any other file
+    coincidence: float  # a bound on the chance that two rows have one hash
 
 
 def _at_or_below(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:

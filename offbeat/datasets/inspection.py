@@ -19,8 +19,10 @@ from offbeat.core.spaces import (
     entry_names,
 )
 from offbeat.core.spec import Moments
+from offbeat.datasets.columns.layout import CHANCE_ROLES
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import as_flags
+from offbeat.datasets.prepare.interpreting.findings import BEGINS_LATE
 from offbeat.datasets.prepare.sharding import histogram_of, moments_of
 from offbeat.datasets.storage.store import Histogram, Manifest
 from offbeat.errors import listing, printable
@@ -80,6 +82,10 @@ def understood_options(manifest: Manifest) -> dict[str, Any]:
         roles["time"] = (manifest.time_column,)
     if "weight" not in chosen:  # naming it would silence the check of whether it is one
         roles.pop("weight", None)
+    if any(
+        BEGINS_LATE in note for note in manifest.notes
+    ):  # a named column has to be there at once
+        roles = {role: names for role, names in roles.items() if role not in CHANCE_ROLES}
     return {"columns": {role: list(names) for role, names in roles.items()}} | options
 
 

@@ -1,6 +1,7 @@
 """A request's body, checked against what a policy takes."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -23,6 +24,7 @@ _ROWS = f"A request holds one observation, or a list of 1 to {MOST_ROWS:,}."
 _STATE = (
     'needs "state": {} at an episode\'s first step, and after that the state of the last answer.'
 )
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _PLAIN_KEYS, _NO_PIXELS = {"obs", *_LABELS}, np.zeros((1, 1, 0), np.uint8)
 LONGEST_TEXT, _MOST_CHARACTERS = 100_000, 50_000_000
 
@@ -52,6 +54,8 @@ class Parser:
         _refuse_long_texts(body)
         try:
             request = json.loads(body)
+            if _SURROGATE.search(body):  # half of a character could be logged, but never read back
+                json.dumps(request, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             raise InputError(f"The body is not JSON: {error}") from None
         if isinstance(request, dict) and self._policy.spec.observations.is_empty:

@@ -169,6 +169,11 @@ def _rows_read(old: FileRows | None, new: FileRows) -> int:
     return min(old.rows, new.rows) if has_grown_from(new, old) else new.rows
 
 
+def was_rewritten(record: DatasetRecord, manifest: Manifest) -> bool:
+    pairs = zip(_origins(record.files, manifest.file_rows), manifest.file_rows, strict=True)
+    return any(old and not has_grown_from(new, old) for old, new in pairs)
+
+
 def _is_placed_alike(old: FileRows, new: FileRows, has_ids: bool) -> bool:
     """Whether the file's old rows are in the episodes that they were in."""
     if (old.size, old.mark) == (new.size, new.mark):

@@ -5,25 +5,33 @@ from contextlib import suppress
 from typing import Any
 
 from offbeat.datasets.columns.keeping import group_entry
+from offbeat.datasets.drift import holds_rows_of
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import KEEP_ALL, DataOptions
 from offbeat.datasets.storage.store import PreparedStore
 from offbeat.datasets.streaming.split import Split, take_census
-from offbeat.errors import InputError, listing
+from offbeat.errors import InputError, listing, printable
 from offbeat.tracking.run_files import RunFiles
-from offbeat.training.lineage import NOTHING_HELD, Lineage, unseen_by
+from offbeat.training.lineage import NOTHING_HELD, Lineage, unseen_by, was_rewritten
 from offbeat.workflows.remembering import Opened, open_as_remembered
 
 FLATTERED = "trained on episodes that are judged here, which flatters a policy"
+COPIED = "trained on rows that are judged here, which flatters a policy"
+MAY_FLATTER = "flatters"  # in every warning that the judged rows may not be fresh
 
 
 def open_held_out(
-    source: Any, runs: Mapping[str, RunFiles], env: str | None, options: dict[str, Any]
+    source: Any,
+    runs: Mapping[str, RunFiles],
+    env: str | None,
+    options: dict[str, Any],
+    is_wary: bool = False,
 ) -> tuple[OfflineData, list[str]]:
     """The log, holding out what no run and no ancestor of one trained on; and warnings.
 
     `runs` has the run of each judged policy, by the policy's name. Where every row is unseen, or
-    none is, the data has no held-out side, and all of it is to be judged.
+    none is, the data has no held-out side, and all of it is to be judged. Rows that a run trained
+    on are also looked for by their content, if a file has been written anew or if `is_wary`.
     """
     asked = DataOptions(keep=options.get("keep", ()), holdout_after=options.get("holdout_after"))
     options = {name: value for name, value in options.items() if name != "holdout_after"}
@@ -55,7 +63,21 @@ def open_held_out(
             f"A policy started from {listing(lost, 3, 200)}, of whose training there is no record. "
             "If that used episodes that are judged here, it flatters the policy."
         )
-    return data.holding_out(splits), warnings
+    if unknown := [name for name, each in lineages.items() if not each.own]:
+        warnings.append(
+            f"There is no record of what {listing(unknown, 3, 200)} trained on. "
+            "If that includes episodes that are judged here, it flatters the policy."
+        )
+    data = data.holding_out(splits)
+    for name, run in runs.items() if not seen else ():
+        is_anew = any(was_rewritten(e, m) for e in lineages[name].own for m in data.manifests)
+        known = run.distributions() if is_wary or is_anew else None
+        if known and holds_rows_of(data, bool(data.held_out_transitions), known):
+            warnings.append(
+                f"To go by their numbers, {printable(name, 200)} {COPIED}. They may have been "
+                "copied from its log, or have moved within it."
+            )
+    return data, warnings
 
 
 def reward_of(run: RunFiles) -> str | None:

@@ -17,7 +17,6 @@ from typing import Any
 from filelock import FileLock
 
 from offbeat.core.uris import is_registered
-from offbeat.datasets.offline_data import OfflineData
 from offbeat.errors import InputError, OffbeatError, TrainingError, listing, printable
 from offbeat.policy.storage import read_files
 from offbeat.policy.written.names import refuse_written
@@ -27,14 +26,14 @@ from offbeat.tracking.run_files import PROMOTION_FORMAT, RunFiles
 from offbeat.tracking.tracker import tracking_uri
 from offbeat.training.hooks.reporting import never_fatal
 from offbeat.training.lineage import Lineage
-from offbeat.workflows.holdouts import FLATTERED
+from offbeat.workflows.contests import Challenge, common_options
 from offbeat.workflows.questions import SelectSettings
 from offbeat.workflows.selection import Entry, PathLike, judged, writable_page
 
 logger = logging.getLogger(__name__)
 
 RISK = 0.025  # as of one verdict
-_TEST, _REPLACED = "offbeat.test.", "offbeat.replaced."  # they begin the names of a version's tags
+_REPLACED = "offbeat.replaced."  # with an alias, the name of a version's tag
 
 
 def promote(
@@ -71,10 +70,14 @@ def promote(
         rival = champion and if_better and Entry.registered(registry, champion)
         result = _begun(target, champion, challenger)
         if champion and _is_champion(registry, champion, challenger):
+            if page:
+                logger.warning("There is nothing to judge, so %s is not written.", page)
             return result | {"promoted": True, "version": str(champion.version)}
         if if_better:
             settings = settings.model_copy(update={"against": rival.path if rival else None})
-            contest = _Contest(registry, target, champion, (_digest(challenger), settings), risk)
+            contest = Challenge(registry, target, champion, _digest(challenger), settings, risk)
+            if rival and rival.run and challenger.run:
+                options = common_options(challenger.run, rival.run, options)
             how = {key: options.pop(key) for key in ("env", "backend", "device") if key in options}
             rivals = [rival] if rival else []
             verdict = judged([challenger], rivals, data, settings, options, contest, **how)
@@ -100,40 +103,6 @@ def go_back(to: str) -> dict[str, Any]:
         result = _begun(target, champion, entry) | {"promoted": True, "moved": True, "back": True}
         _carry_out(registry, target, entry, result)
     return result
-
-
-class _Contest:
-    """The nth test of a champion gets the share 1 / (n (n + 1)) of the risk. Those add up to 1."""
-
-    level: float
-
-    def __init__(
-        self, registry: Registry, target: ModelName, champion: Any, question: object, risk: float
-    ) -> None:
-        self._registry, self._target, self._champion = registry, target, champion
-        self._question, self._risk = question, risk
-
-    def admit(self, log: OfflineData, warnings: list[str]) -> None:
-        if any(FLATTERED in each for each in warnings):
-            raise InputError(
-                "The log has no rows that neither policy trained on, so it cannot say which is "
-                "better. Train with --holdout and one split_seed throughout, or with "
-                "--holdout-after, or give newer rows in --data."
-            )
-        held = [(member.store.manifest.decisions, member.split) for member in log.members]
-        key = hashlib.sha256(repr((self._question, held)).encode()).hexdigest()[:16]
-        self._tag, prefix = f"{_TEST}{self._target.alias}.{key}", f"{_TEST}{self._target.alias}."
-        tags = self._registry.tags(self._target.name, self._champion)
-        # The same question on the same rows has the same answer, and is no further test.
-        earlier = sum(name.startswith(prefix) for name in tags)
-        self._number = int(tags[self._tag].split()[0]) if self._tag in tags else earlier + 1
-        self.level = 1 - 2 * self._risk / (self._number * (self._number + 1))
-
-    def count(self, verdict: str) -> dict[str, Any]:
-        self._registry.tag(
-            self._target.name, self._champion, self._tag, f"{self._number} {verdict}"
-        )
-        return {"test": self._number, "level": self.level, "risk": self._risk}
 
 
 def _alias(to: str) -> ModelName:
@@ -239,9 +208,20 @@ def _check_usable(registry: Registry, version: Any, previous: str | None) -> Non
 
 def _move(registry: Registry, target: ModelName, version: Any, result: dict[str, Any]) -> None:
     registry.tag(target.name, version, "offbeat.promotion", result["mlflow_run_id"])
-    if result["previous"] and not result.get("back"):
+    # Going back must not make the rejected version the one to go back to.
+    if result["previous"] and str(version.version) not in _reigns(registry, target):
         registry.tag(target.name, version, f"{_REPLACED}{target.alias}", result["previous"])
     now = registry.found(target)
     if (now and str(now.version)) != result["previous"]:
         raise TrainingError(f"{target} was moved by another meanwhile. Run this again.")
     registry.client.set_registered_model_alias(target.name, target.alias, version.version)
+
+
+def _reigns(registry: Registry, target: ModelName) -> list[str]:
+    """The champion's version, the one that it replaced, and so on."""
+    found, version = list[str](), registry.found(target)
+    while version and str(version.version) not in found:
+        found.append(str(version.version))
+        earlier = version.tags.get(f"{_REPLACED}{target.alias}")
+        version = earlier and registry.found(ModelName(target.name, version=earlier))
+    return found

@@ -36,7 +36,7 @@ from offbeat.tracking.registry import ModelName, Registry, name_of
 from offbeat.tracking.run_files import EVALUATION_FORMAT, RunFiles
 from offbeat.tracking.tracker import MlflowSettings, Tracker
 from offbeat.training.hooks.reporting import never_fatal
-from offbeat.workflows.holdouts import FLATTERED, open_held_out, reward_of
+from offbeat.workflows.holdouts import COPIED, FLATTERED, open_held_out, reward_of
 from offbeat.workflows.questions import Questions, SelectSettings
 
 logger = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def judged(
     options["keep"] = (*settings.columns, *DataOptions(keep=options.get("keep", ())).keep)
     with ray_session():
         trained = {entry.path: entry.run for entry in entries + rivals if entry.run}
-        log, warnings = open_held_out(data, trained, env, options)
+        log, warnings = open_held_out(data, trained, env, options, is_wary=bool(contest))
         if contest:
             contest.admit(log, warnings)
         announce(log)
@@ -181,7 +181,7 @@ def judged(
             )
         best = next(each for each in entries if each.path == next(iter(scores)))
         other_reward = _other_reward(best, log, options.get("derive") or {})
-        is_flattered = any(FLATTERED in each for each in warnings)
+        is_flattered = any(FLATTERED in each or COPIED in each for each in warnings)
         asked = Question(
             is_trained_here=is_flattered or bool(log.held_out_transitions and trained),
             is_flattered=is_flattered and best.run is not None,

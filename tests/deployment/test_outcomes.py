@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from offbeat import InputError
+from offbeat import InputError, OfflineData, Trainer, load_policy
+from offbeat.datasets.storage.store import read_shard
 from offbeat.deployment.requests import Responder
 from tests.datasets.logs import inspected, run
 from tests.policy.policies import policy_of
@@ -69,10 +71,62 @@ def test_another_key(ids):
         (["decision_id,reward", "x,1"], "the same day's"),
         (["decision_id,reward", "{0},1", "{0},2"], "outcomes.csv, row 0: a later outcome"),
         (["id,reward", "{0},1"], "outcomes.csv: there is no column decision_id"),
-        (["decision_id,reward", "{0},1", ",2"], "outcomes.csv, row 1, column decision_id"),
+        (["decision_id,reward"], "4 of 4 have none. Wait"),
     ],
 )
 def test_what_is_unclear_is_refused_and_leaves_nothing(ids, tmp_path, lines, cause):
     with pytest.raises(InputError, match=cause):
         joined([line.format(*ids) for line in lines])
     assert {each.name for each in tmp_path.iterdir()} == {"decisions.jsonl", "outcomes.csv"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "rewards"),
+    [(["{1},true", ",true"], [0, 1, 0, 0]), ([], [0] * 4)],
+    ids=["truths", "none"],
+)
+def test_conversions_as_a_shop_lists_them(ids, lines, rewards):
+    joined(["decision_id,reward", *(each.format(*ids) for each in lines)], "--missing", "reward=0")
+    facts = inspected("log.parquet", "--one-step", "--column", "obs=speed")
+    assert facts["return_mean"] == sum(rewards) / 4
+
+
+@pytest.mark.parametrize("chances", [{}, {"chance": 0.5}], ids=["none", "own"])
+@pytest.mark.parametrize("actions", [{"offer": ["a", "b"]}, {"a": [0.5, 1.0], "b": [2.0, 0.1]}])
+def test_a_served_day_joins_a_history_with_other_names(
+    make_job, tmp_path, monkeypatch, actions, chances
+):
+    monkeypatch.chdir(tmp_path)
+    history = {"user": [1, 1], "t": [0, 1], "x": [0.5, 1.5], "gain": 1.0, **actions, **chances}
+    (tmp_path / "logs").mkdir()
+    pd.DataFrame(history).to_parquet("logs/0.parquet")
+    columns = {
+        "episode": "user",
+        "step": "t",
+        "obs": "x",
+        "reward": "gain",
+        "action": list(actions),
+    }
+    data = {"source": "logs", "columns": columns | ({"propensity": "chance"} if chances else {})}
+    Trainer(job := make_job(data=data, updates=1)).fit()
+    responder = Responder(load_policy(job.out), True, tmp_path / "decisions.jsonl")
+    bodies = (json.dumps({"obs": {"x": 1}, "episode_id": 7, "step": step}) for step in range(3))
+    answers = responder.answer([responder.parse(body.encode()) for body in bodies])
+    (tmp_path / "log.parquet").unlink()  # the fixture's
+    joined(
+        ["decision_id,gain", *(f"{each['decision_id']},2" for each in answers)], "--like", job.out
+    )
+    (tmp_path / "log.parquet").rename("logs/1.parquet")
+    grown = OfflineData("logs", columns=data["columns"])
+    shards = map(read_shard, grown.members[0].store.shards)
+    logged = np.concatenate([each["log_propensity"].to_numpy() for each in shards])
+    expected = [each["log_propensity"] for each in answers] + [
+        np.log(chances.get("chance", np.nan))
+    ] * 2
+    np.testing.assert_allclose(np.sort(logged), np.sort(expected), rtol=1e-6)
+    assert (grown.accounting.episodes, grown.return_mean) == (2, 4.0)
+
+
+def test_half_of_a_character_never_reaches_the_log():
+    with pytest.raises(InputError, match="surrogates"):
+        Responder(policy_of("bc", "words"), False, None).parse(rb'{"obs": {"road": "\ud83d"}}')

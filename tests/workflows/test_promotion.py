@@ -216,3 +216,42 @@ def test_a_wrong_call_is_refused_before_anything_is_written(runs, tmp_path, argu
     with pytest.raises(InputError, match=cause):
         command("promote", *arguments)
     assert not (tmp_path / "mlflow.db").exists()
+
+
+def trained_on(make_job, source, out, options=None, **settings):
+    data = {"source": source, "one_step": True, "columns": {"obs": "x"}} | (options or {})
+    settings = {"holdout": 0.4, "updates": 1} | settings
+    Trainer(job := make_job(out, data=data, **settings)).fit()
+    return job.out
+
+
+def test_the_challenger_chooses_neither_the_rows_nor_the_reward(runs, make_job):
+    promote("good", CHAMPION)
+    narrow = trained_on(make_job, runs, "narrow", {"where": "x > 1"})
+    result = promote(narrow, CHAMPION, if_better=True, data=runs)
+    assert (result["promoted"], result["episodes"]) == (False, pytest.approx(800, abs=70))
+    costly = trained_on(make_job, runs, "costly", {"derive": {"c": "cost", "reward": "2 * c"}})
+    with pytest.raises(InputError, match=r"reward \(reward = 2 \* c\) \(c = cost\), and the"):
+        promote(costly, CHAMPION, if_better=True, data=runs)
+
+
+def test_rows_that_may_have_been_trained_on_are_refused(runs, make_job, tmp_path):
+    (log := log_of(1500, seed=3)).to_parquet(file := tmp_path / "export.parquet")
+    run = trained_on(make_job, file, "own")
+    for rows, name in ((log[1:], file), (pd.concat([log_of(200, 4), log]), tmp_path / "b.parquet")):
+        rows.to_parquet(name, index=False)
+        with pytest.raises(InputError, match=r"To go by their numbers.*--assume holdout"):
+            promote(run, CHAMPION, if_better=True, data=name)
+    assert "To go by their numbers" in select(run, file)["warnings"][0]
+    load_policy("good").save(tmp_path / "saved")
+    orphan = trained_on(make_job, runs, "orphan", init_from=tmp_path / "saved")
+    with pytest.raises(InputError, match="of whose training there is no record"):
+        promote(orphan, CHAMPION, if_better=True, data=runs)
+    assert promote(orphan, CHAMPION, if_better=True, data=runs, assume="holdout")["promoted"]
+
+
+@pytest.mark.slow
+def test_naming_an_earlier_champion_is_going_back(runs, make_job):
+    for each in ("good", "poor", trained_on(make_job, runs, "third"), "models:/offers/2"):
+        promote(each, CHAMPION)
+    assert go_back(CHAMPION)["version"] == "1"

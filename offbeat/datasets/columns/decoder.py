@@ -12,7 +12,7 @@ from offbeat.core.spaces import Field
 from offbeat.datasets import limits
 from offbeat.datasets.columns import cells, ragged, rows
 from offbeat.datasets.columns.keeping import KEPT, kept_values
-from offbeat.datasets.columns.layout import ColumnLayout
+from offbeat.datasets.columns.layout import CHANCE_ROLES, ColumnLayout, find_column
 from offbeat.datasets.columns.mixing import ChoiceWatch
 from offbeat.datasets.columns.offering import OfferDecoder, listed_for_chosen
 from offbeat.datasets.columns.rows import FAULTS_SHOWN, CheckedTable, Fault, Flags, has, to_arrow
@@ -48,7 +48,7 @@ class Decoder:
     def decode(self, table: pa.Table, file: str, kept: np.ndarray | None = None) -> pa.Table:
         """`kept` marks the rows that --where keeps."""
         layout, source = self.layout, CheckedTable(table, file, self.layout.fields)
-        layout.refuse_late_roles(table, file)
+        self.watch.late_roles |= layout.refuse_late_roles(table, file)
         source.take_verdicts(table, kept)
         action, flags = self._actions_and_flags(source)
         offers, of_action = None, partial(_of_action, action=action)
@@ -306,7 +306,9 @@ def _measures(
         if name:
             found[column] = parsed[name]
     # Training does not need propensities, so an unreadable one is kept as NaN and warned of.
-    if "log_propensity" in names:
+    if any(find_column(source.table, names[role]) is None for role in CHANCE_ROLES & names.keys()):
+        found["log_propensity"] = np.full(len(source.table), np.nan)
+    elif "log_propensity" in names:
         found["log_propensity"] = of_action(source.column(names["log_propensity"]))
     elif "propensity" in names:
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -38,6 +38,7 @@ _EPISODE_ROLES = (
     *("next_obs", "next_mask", "terminated", "truncated", "done"),
     *("start", "episode", "step", "time"),
 )
+CHANCE_ROLES = {"propensity", "log_propensity"}
 FLAG_ROLES = ("terminated", "truncated", "done", "start")
 FILE_COLUMN = "(file)"  # the episode id that --episode-per-file adds
 _DEFAULT_OPTIONS, _NO_SIDE_COLUMNS = DataOptions(), SideColumns()
@@ -95,8 +96,11 @@ class ColumnLayout:
         names = (*self.indirect, *self.side.grouping)
         return paths.with_columns(table, names, flags, self.roles.get("reward", ()))
 
-    def refuse_late_roles(self, table: pa.Table, file: str) -> None:
-        """Stop at a column that would have played a role, had the log's first rows had it."""
+    def refuse_late_roles(self, table: pa.Table, file: str) -> dict[str, tuple[str, ...]]:
+        """Stop at a column that would have played a role, had the log's first rows had it.
+
+        A log may well begin to record its propensities, so that role is returned.
+        """
         first = list(dict.fromkeys([*self.columns, *self.ignored, *self.sources, FAULT_COLUMN]))
         known = set(map(plain, first))
         late = [
@@ -105,6 +109,8 @@ class ColumnLayout:
             if plain(name) not in known and column.null_count < len(column)
         ]
         roles = _roles(first + late, self.chosen, self.declared, file) if late else {}
+        may_begin = self.options.rules > 1 and not CHANCE_ROLES & self.roles.keys()
+        begun = {role: roles.pop(role) for role in CHANCE_ROLES & roles.keys() if may_begin}
         for role, names in roles.items():
             if added := [name for name in names if name in late]:
                 raise InputError(
@@ -112,6 +118,7 @@ class ColumnLayout:
                     "rows lack. Give all rows the same columns, or do without it: pass "
                     f"--column {role}={','.join(map(printable, self.roles.get(role, ())))}"
                 )
+        return begun
 
     @property
     def columns(self) -> list[str]:

@@ -18,6 +18,7 @@ class Watch:
 
     has_zeros: bool = False  # whether any row is nothing but zeros
     late_texts: set[str] = field(default_factory=set)  # fields that began empty, and are text
+    late_roles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the first rows lack them
     bare_ends: int = 0  # done, but neither terminated nor truncated
     gaps: np.ndarray | bool = False  # for each number of the observation, whether one is missing
     extremes: dict[str, np.ndarray] = field(default_factory=dict)  # lowest and highest, if wide

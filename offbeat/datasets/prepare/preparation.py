@@ -126,6 +126,7 @@ class Preparation:
             for fault in run.decoded.faults
         ]
         self._check(findings.late_texts(layout, watches))
+        self._check(findings.late_propensities(watches))
         self._check(findings.unknown_rewards(layout, faults))
         offers = [run.decoded.offers for run in runs if run.decoded.offers]
         positions = sum((each.positions for each in offers), Positions())

@@ -20,6 +20,7 @@ from offbeat.datasets.prepare.signs import Signs
 from offbeat.datasets.roles import is_stream_id, plain
 from offbeat.errors import listing, printable
 
+BEGINS_LATE = "begins after the first rows, whose propensities count as missing"
 _NO_ACCIDENT = 1e-3  # the most that chance may have of giving what is taken for evidence
 _RARE = 0.05
 _LONG_TAIL = 10
@@ -59,6 +60,11 @@ def late_texts(layout: ColumnLayout, watches: Sequence[Watch]) -> Iterator[Findi
     if names := sorted(set().union(*(watch.late_texts for watch in watches))):
         cause = f"{listing(names)} is empty in the first rows, and later holds text"
         yield Finding(cause, {"categorical": (*layout.options.categorical, *names)}, True)
+
+
+def late_propensities(watches: Sequence[Watch]) -> Iterator[Finding]:
+    for role, names in (pair for watch in watches for pair in watch.late_roles.items()):
+        yield Finding(f"{listing(names)} {BEGINS_LATE}", {"columns": {role: names}}, True)
 
 
 def first_position(layout: ColumnLayout, seen: Positions, is_all: bool) -> Iterator[Finding]:

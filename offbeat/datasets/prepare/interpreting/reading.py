@@ -14,7 +14,7 @@ from offbeat.datasets.columns.layout import FILE_COLUMN, infer_layout
 from offbeat.datasets.columns.shifts import check_shifts
 from offbeat.datasets.columns.spellings import loosely
 from offbeat.datasets.options import DataOptions, merged, seconds_in, unix_unit
-from offbeat.datasets.prepare.interpreting.findings import Finding
+from offbeat.datasets.prepare.interpreting.findings import BEGINS_LATE, Finding
 from offbeat.datasets.prepare.interpreting.layouts import recognise
 from offbeat.datasets.prepare.staging import Piece, warnings_in
 from offbeat.datasets.storage.store import SHARD_MARK
@@ -38,6 +38,9 @@ class Reading:
             given = given.model_copy(update={"where": (*given.where, *added)})
         self.warnings: list[str] = []
         tables, first, deriver = _first_tables(pieces, given, name, self.warnings)
+        late = (f.options["columns"].values() for f in settled if BEGINS_LATE in f.cause)
+        for [column] in (each for names in late for each in names):
+            tables = [table.append_column(column, pa.nulls(len(table))) for table in tables]
         self.file, self.sample = first.part.file.name, tables[0]
         declared = first.reader.declared(first.part.file)
         self.declared = declared = recognise(tables[0], declared, given, first.reader.name)
