@@ -47,7 +47,8 @@ def _prepare(settings: Mapping[str, Any]) -> None:
         sources = [source] if isinstance(source, str) else source
         has_sql = options.get("derive") or options.get("where")  # whose warnings no store keeps
         is_remote = any("://" in each for each in (*sources, cache_root().name))
-        if has_sql or is_remote or settings.get("resume") or settings.get("engine") == "ray":
+        is_repeat = settings.get("resume") or settings.get("increments") is not None
+        if has_sql or is_remote or is_repeat or settings.get("engine") == "ray":
             return
         if 0 < sum(file.size for file in list_files(sources).files) <= _MOST_BYTES:
             env = EnvFacts.read(settings["env"]) if settings.get("env") else None

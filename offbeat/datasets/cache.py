@@ -127,7 +127,8 @@ class _GrowingLog:
         if store := usual if usual and usual.increments == increments else self._found(count, own):
             return store
         base = self.in_steps(increments[:-1]) if increments[1:] else None
-        return self._extended(base, count, own if usual else self._place(count))
+        usual = usual or self._extended(base, count, self._place(count))  # or a rival's, meanwhile
+        return usual if usual.increments == increments else self._extended(base, count, own)
 
     def _place(self, count: int) -> Place:
         return cache_root() / self._fingerprints[count][:32]

@@ -4,7 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,6 +22,7 @@ from offbeat.errors import InputError
 _STORE = re.compile(r"[0-9a-f]{32}")
 _WORKSPACE = re.compile(r"\.([0-9a-f]{32})\.(partial|[0-9a-f]{32})")
 _SPLIT = re.compile(r"[0-9a-f]{32}\.json")
+_OF_A_STORE = re.compile(r"shard-.*|_used|_(keys|ledger|increments)-.*|_manifest\.json")
 _ABANDONED_SECONDS = 86_400  # in an object store, where no lock tells
 
 
@@ -55,16 +56,15 @@ class Entry:
                     place.filesystem.delete_file(place.path)
             return True
         name = found[1] if (found := _WORKSPACE.fullmatch(place.basename)) else place.basename
-        with suppress(Timeout), one_writer(place.sibling(name), blocking=False):
-            if self.kind == "unfinished":
-                is_free = place.is_local or time.time() - self.used_at > _ABANDONED_SECONDS
-                if is_free and not pretend:
-                    place.remove_folder()
-                return is_free
-            with unleased(place) as is_free:
-                if is_free and not pretend:
-                    _remove_store(place)
-                return is_free
+        is_recent = time.time() - self.used_at <= _ABANDONED_SECONDS
+        if self.kind == "unfinished" and is_recent and not place.is_local:
+            return False
+        only_looks = pretend and self.kind == "store"  # which needs no right to write
+        alone = nullcontext() if only_looks else one_writer(place.sibling(name), blocking=False)
+        with suppress(Timeout), alone, unleased(place) as is_free:
+            if is_free and not pretend:
+                _remove_store(place)
+            return is_free
         return False
 
 
@@ -107,8 +107,10 @@ def _entries(root: Place) -> Iterator[Entry]:
         if not info.is_file and (is_store or _WORKSPACE.fullmatch(info.base_name)):
             with suppress(InputError):  # its job has just removed it
                 inside = [each for each in place.children(recursive=True) if each.is_file]
-                is_whole = is_store and any(each.base_name == MANIFEST_FILE for each in inside)
-                yield _entry(place, "store" if is_whole else "unfinished", inside or [info])
+                names = [each.base_name for each in inside]
+                if not is_store or (names and all(map(_OF_A_STORE.fullmatch, names))):
+                    is_whole = is_store and MANIFEST_FILE in names
+                    yield _entry(place, "store" if is_whole else "unfinished", inside or [info])
 
 
 def _entry(

@@ -206,8 +206,14 @@ def overlap_warnings(data: OfflineData, lineage: Lineage) -> Iterator[str]:
         common = Split.common_to([member.split, *filter(None, splits)])
         left = take_census(member.store, common, data.placement).statistics.transitions
         if left > member.census.statistics.transitions:
+            cause = "Give them all the same holdout and split_seed."
+            if all(each.holdout == member.holdout for each in ancestors):
+                cause = (
+                    "Their settings agree, but the episodes have changed, or their ids have. Ids "
+                    "that are made of files' paths change with the folder that all files share."
+                )
             yield (
                 f"{member.name}: the holdout overlaps rows that the --init-from run, or one before "
                 "it, trained on. That flatters the held_out/ metrics, and a verdict will use only "
-                "what none of them trained on. Give them all the same holdout and split_seed."
+                f"what none of them trained on. {cause}"
             )

@@ -117,7 +117,9 @@ class Sweep:
         """Members that have yet to start are read and trained as those of their day were."""
         if not self.folder.is_sweep:
             return {}
-        earlier: dict[str, Any] = {} if "suited" in self.folder.settings() else {"suited": {}}
+        stored = self.folder.settings()
+        earlier: dict[str, Any] = {} if "suited" in stored else {"suited": {}}
+        earlier["increments"] = stored.get("increments", [])
         return earlier | ({"data.rules": 1} if has_first_rules(self.folder.sweep_file) else {})
 
     def _open_data(self, job: Job) -> OfflineData:
@@ -147,6 +149,8 @@ class Sweep:
             self._prepare(store)
         data = self._open_data(self._first)
         self._suit_members(data)
+        self._set_for_all(increments=data.increments)
+        stored["increments"] = list(map(list, data.increments))
         if folder.is_sweep:
             self._check_members()
         self._uses_ray = self._is_side_by_side
@@ -227,10 +231,11 @@ class Sweep:
         env = EnvFacts.read(job.env) if job.env else None
         placement = Placement(job.data_engine, job.memory_budget)
         open_log(job.data.source, options, env, Place.parse(store), placement)
-        data = job.data.model_copy(update={"source": (store,)})
+        self._set_for_all(data=job.data.model_copy(update={"source": (store,)}))
+
+    def _set_for_all(self, **settings: Any) -> None:
         self.plan.members[:] = [
-            replace(each, job=each.job.model_copy(update={"data": data}))
-            for each in self.plan.members
+            replace(each, job=each.job.model_copy(update=settings)) for each in self.plan.members
         ]
 
     def _train(self) -> None:

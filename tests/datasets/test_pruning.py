@@ -81,7 +81,10 @@ def test_shards_that_days_share_count_once_and_outlive_the_older_entry(tmp_path)
 
 def test_the_users_own_files_stay(tmp_path):
     run("convert", write_csv(tmp_path / "cache" / "log.csv"), tmp_path / "cache" / "mine")
+    (hashed := tmp_path / "cache" / ("d41d8cd9" * 4)).mkdir()
+    write_csv(hashed / "log.csv")
     run("cache", "prune", "--older-than", "0s")
+    assert (hashed / "log.csv").exists()
     assert OfflineData(tmp_path / "cache" / "mine").accounting.rows == 5
     assert (tmp_path / "cache" / "log.csv").exists()
 

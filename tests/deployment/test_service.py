@@ -24,6 +24,7 @@ from offbeat.deployment import service, serving
 from offbeat.deployment.requests import Responder
 from offbeat.deployment.shortcut import QuickActor, QuickReader
 from offbeat.runtime.local_cluster import LocalCluster
+from offbeat.runtime.startup import stop_ray
 from tests.policy.policies import SHIPPING_SPECS, policy_of
 from tests.runtime.test_startup import is_loopback, listeners
 from tests.support import OFFBEAT, child_environment
@@ -161,6 +162,7 @@ def test_it_takes_each_new_champion_and_drops_no_request(tmp_path, where):
 
     with ExitStack() as stack:
         if where == "cluster":
+            stop_ray()  # a process has one token
             cluster = stack.enter_context(LocalCluster(num_cpus=1))
             command += ["--address", cluster.address]
             environment |= cluster.environment

@@ -5,10 +5,10 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
 
 import pytest
 from click.testing import CliRunner
@@ -153,10 +153,11 @@ def proxy_to(port, refusal):
 def test_a_busy_server_without_logged_models_still_gets_the_run_and_its_model(
     make_job, tmp_path, caplog, monkeypatch
 ):
-    numbers = count()
+    asked = Counter()
 
     def refusal(path):
-        return 404 if "logged-models" in path else {0: 429, 3: 503}.get(next(numbers) % 7)
+        asked[path] += 1
+        return 404 if "logged-models" in path else {1: 503, 3: 429}.get(asked[path])
 
     with tracking_server(tmp_path, port := free_port()), proxy_to(port, refusal) as uri:
         result = Trainer(job := make_job(mlflow={"tracking_uri": uri, "register_as": "old"})).fit()

@@ -17,7 +17,7 @@ def test_mlflow_holds_the_latest_evaluation_and_nothing_of_an_earlier_one(tmp_pa
     shutil.rmtree(files.policy)  # logging the model takes long
     ProgressFile(files.scalars_file).append({"step": 1, "gain/mine": 7.0})
     uri = f"sqlite:///{tmp_path / 'mlflow.db'}"
-    client = mlflow_run.MlflowClient(uri)
+    client = mlflow_run.client_for(uri)
 
     def sent(result=None):
         if result:

@@ -1,7 +1,7 @@
 """Moving weights into networks that have more categories or more actions.
 
 A new category's inputs start at 0, so it acts as an unknown one did. A new action's outputs start
-at the mean of its rivals', so no greedy action changes.
+at the mean of its rivals', so it is never the best of them.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence

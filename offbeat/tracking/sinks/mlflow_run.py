@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ from offbeat.tracking.sinks.mlflow_model import log_policy, register  # noqa: E4
 _DIGEST_LENGTH = 32  # MLflow refuses more than 36 characters
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # a job that left no result was killed
 _TOO_BUSY = re.compile(r"too many (408|429|5\d\d) error|error code (408|429|5\d\d)")
+_BUSY_SECONDS = 60
 _NO_METRICS = ("timestamp", "step")
 
 
@@ -57,14 +59,16 @@ class Sink:
 
     def send(self, is_running: bool) -> None:
         """A running job's next call tries again. Its last waits for a store that was ever there."""
-        try:
-            with nullcontext() if is_running or not self._files.link().run_id else patience():
-                self._catch_up(is_running)
-        except TrainingError as error:
-            if is_running or not _TOO_BUSY.search(str(error)):
-                raise
-            with patience():
-                self._catch_up(is_running)
+        until = time.monotonic() + _BUSY_SECONDS
+        for attempt in count():  # MLflow never repeats a request that creates something
+            is_patient = not is_running and (attempt or self._files.link().run_id)
+            try:
+                with patience() if is_patient else nullcontext():
+                    return self._catch_up(is_running)
+            except TrainingError as error:
+                if is_running or not _TOO_BUSY.search(str(error)) or time.monotonic() > until:
+                    raise
+            time.sleep(2**attempt / 10)
 
     def _catch_up(self, is_running: bool) -> None:
         try:

@@ -14,12 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offbeat import InputError, OfflineData, Trainer
+from offbeat import InputError, OfflineData, Sweep, Trainer
 from offbeat.datasets import cache
 from offbeat.datasets.prepare import preparation
 from offbeat.datasets.prepare.staging import Piece
 from offbeat.datasets.storage.store import read_shard
 from offbeat.datasets.streaming.blocks import blocks_of
+from offbeat.tracking.run_files import RunFiles
 
 
 def log_of(episodes, seed=0, steps=(2, 7)):
@@ -61,7 +62,7 @@ def contents(data):
     rows["action"] = rows.action.where(rows.has_action, 0)  # a placeholder
     profile = manifest.profile
     return {
-        "rows": [[np.asarray(cell).tolist() for cell in row] for row in rows.fillna(-1).values],
+        "rows": listed(rows.fillna(-1).values),
         "accounting": manifest.accounting,
         "spaces": (data.spec.observations, type(data.spec.actions), choices(data.spec.actions)),
         "warnings": manifest.warnings,
@@ -69,6 +70,10 @@ def contents(data):
         "counts": (profile.action_counts, profile.lengths, profile.return_histogram.shares),
         "held out": sum(b.transitions for b in blocks_of(data.members, data.spec, True)),
     }
+
+
+def listed(cell):
+    return [listed(each) for each in cell] if isinstance(cell, np.ndarray) else cell
 
 
 def choices(space):
@@ -269,3 +274,41 @@ def test_a_run_resumes_exactly_whatever_the_cache_holds_by_then(make_job, tmp_pa
     add(folder, log[:40].assign(episode_id=log.episode_id + 1000, obs_word="new"))
     with pytest.raises(InputError, match="the data has changed"):
         Trainer(job.model_copy(update={"resume": True})).fit()
+
+
+def test_a_resumed_sweep_gives_its_late_members_the_same_order(tmp_path):
+    log, folder = log_of(200, steps=(4, 5)), tmp_path / "days"
+    for rows in (log[:400], log[400:]):
+        add(folder, rows)
+        OfflineData(folder)
+    job = {"data": str(folder), "algo": {"name": "bc", "hidden": [8]}, "updates": 5}
+    job |= {"out": tmp_path / "s", "engine": "local", "mlflow": {"enabled": False}}
+    job["sweep"] = {"grid": {"batch_size": [32, 64]}}
+    late = RunFiles(Path(Sweep(**job).run()["members"][1]["run"]))
+    expected = late.result()["weights_sha256"]
+    shutil.rmtree(late.path)
+    shutil.rmtree(tmp_path / "cache")
+    Sweep(**job, resume=True).run()
+    assert late.result()["weights_sha256"] == expected
+
+
+def test_increments_hold_against_a_rival_that_reads_the_log_whole(tmp_path, monkeypatch):
+    log, folder = log_of(200, steps=(4, 5)), tmp_path / "days"
+    add(folder, log[:400])
+    OfflineData(folder)
+    add(folder, log[400:])
+    one_writer = cache.one_writer
+
+    def after_a_rival(target):
+        monkeypatch.setattr(cache, "one_writer", one_writer)
+        OfflineData(folder, increments=())
+        return one_writer(target)
+
+    monkeypatch.setattr(cache, "one_writer", after_a_rival)
+    assert OfflineData(folder, increments=[(1, 1)]).increments == ((1, 1),)
+
+
+def test_a_file_may_be_part_of_the_episode_id(tmp_path):
+    for _ in range(2):
+        add(tmp_path / "days", log_of(30))
+    assert OfflineData(tmp_path / "days", episode_per_file=True).accounting.episodes == 60

@@ -67,6 +67,7 @@ class Reading:
             tables = [
                 table.append_column(FILE_COLUMN, pa.repeat("", len(table))) for table in tables
             ]
+            self.sample = tables[0]
         try:
             layout = infer_layout(tables, options, declared, self.file, deriver)
         except InputError as error:  # a wrong encoding garbles the columns' names
