@@ -85,7 +85,7 @@ class QuickActor:
             and type(network.features) is Features
             and policy.spec.actions.kind in ("discrete", "continuous")
         )
-        is_alone = not (others or policy.embedder or (is_usual and network.body.norm))  # type: ignore[union-attr]
+        is_alone = not (others or policy.embedder or (is_usual and network.body.norm))
         return cls(policy, network) if is_usual and is_alone and QuickReader.of(policy) else None
 
     def greedy(self, numbers: np.ndarray) -> Any:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,12 @@ def experiment_id(client: Any, store: str, name: str | None) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _USUAL_EXPERIMENT
     if client.get_experiment_by_name(name) is None:
         artifacts = (file.parent / "mlruns").as_uri() if (file := database_of(store)) else None
-        with suppress(MlflowException):  # another job may have just created it
+        try:
             client.create_experiment(name, artifacts, _FOR_TRAINING)
-    if (found := client.get_experiment_by_name(name)) is None:
-        raise MlflowException(f"the experiment {name!r} cannot be created")
-    return str(found.experiment_id)
+        except MlflowException:
+            if client.get_experiment_by_name(name) is None:  # another job may have just made it
+                raise
+    return str(client.get_experiment_by_name(name).experiment_id)
 
 
 @contextmanager

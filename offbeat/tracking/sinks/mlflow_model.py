@@ -1,6 +1,5 @@
 """A stored policy as an MLflow model. It is made from the files alone, without torch."""
 
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -67,8 +66,13 @@ def log_policy(client: Any, run: Any, policy: Path, step: int) -> str:
 
 def register(client: Any, name: str, model_uri: str, run_id: str) -> str:
     """The model's version under that name, which is a new one only if it has none yet."""
-    with suppress(MlflowException):  # it exists; any other cause stops the next call too
+    try:
         client.create_registered_model(name)
+    except MlflowException as error:
+        try:
+            client.get_registered_model(name)  # one may have the right to add versions only
+        except MlflowException:
+            raise error from None
     if model_uri.startswith("runs:/"):
         artifacts, model_id = client.get_run(run_id).info.artifact_uri, None
         source = f"{artifacts}/{model_uri.rpartition('/')[2]}"

@@ -64,7 +64,8 @@ class Sink:
             is_patient = not is_running and (attempt or self._files.link().run_id)
             try:
                 with patience() if is_patient else nullcontext():
-                    return self._catch_up(is_running)
+                    self._catch_up(is_running)
+                return
             except TrainingError as error:
                 if is_running or not _TOO_BUSY.search(str(error)) or time.monotonic() > until:
                     raise
