@@ -23,11 +23,12 @@ import click
 import numpy as np
 
 from benchmarks.learner import random_episodes
-from benchmarks.support.jobs import checkout_of, scratch
+from benchmarks.support import synthetic
+from benchmarks.support.jobs import checkout_of, offbeat, scratch
 from benchmarks.support.registry import registered
 from benchmarks.support.reporting import ROOT, Result, Target, benchmark_command, conclude, show
 from benchmarks.support.servers import Server, free_port
-from offbeat import Policy, TorchLearner
+from offbeat import Policy, TorchLearner, load_policy
 from offbeat.algos import IQL
 
 OBS = np.random.default_rng(0).standard_normal((1000, 17), np.float32)
@@ -85,7 +86,16 @@ def load(port: int, policies: Sequence[Policy], clients: int, ended: threading.E
 def server_of(checkout: Path, *arguments: object, **env: str) -> Server:
     port = free_port()
     command = [sys.executable, "-P", "-m", "offbeat", "serve", *arguments, "--port", port]
-    return Server(command, port, "/health", os.environ | env | {"PYTHONPATH": str(checkout)})
+    env = os.environ | env | {"PYTHONPATH": str(checkout)}
+    return Server(command, port, "/health", env, checkout)  # Ray's workers import from their folder
+
+
+def trained_by(checkout: Path, folder: Path) -> Path:
+    """A later release opens an earlier one's policy, but not the other way round."""
+    synthetic.write_log(log := folder / "log.parquet", synthetic.seeds_for(5000))
+    short = "--algo", "iql", "--updates", 10, "--set", "mlflow.enabled=false"
+    offbeat(folder, "train", log, *short, "--out", folder / "run", checkout=checkout)
+    return folder / "run"
 
 
 def steady(name: str, server: Server, policy: Policy, clients: int, seconds: float) -> list[Result]:
@@ -131,14 +141,16 @@ def changing(
 def main(earlier: str, seconds: float, clients: int, replicas: int, changes: int) -> None:
     policies = [TorchLearner(IQL(), random_episodes()[0], seed=seed).policy() for seed in (0, 1)]
     with scratch() as folder:
-        policies[0].save(saved := folder / "policy")
-        how, on_ray = (policies[0], clients, seconds), ("--engine", "ray", "--replicas", replicas)
+        checkout = checkout_of(earlier, folder) if earlier else ROOT
+        saved = trained_by(checkout, folder)
+        how = load_policy(saved), clients, seconds
+        on_ray = "--engine", "ray", "--replicas", replicas
         runs = steady("embedded", server_of(ROOT, saved), *how)
         lone, many = runs
         latency = float(lone["median_ms"] / lone["empty_ms"])
         targets = [Target("one client's latency, over the empty route's", latency, high=2)]
         if earlier:
-            runs += steady(earlier, server_of(checkout_of(earlier, folder), saved), *how)
+            runs += steady(earlier, server_of(checkout, saved), *how)
             rate = many["per_second"] / runs[-1]["per_second"]
             targets.append(Target(f"requests a second, over {earlier}'s", rate, low=5))
         logging = server_of(ROOT, saved, "--log", folder / "decisions.jsonl")

@@ -32,11 +32,14 @@ def ask(connection: HTTPConnection, path: str, body: Any = None) -> tuple[int, A
 class Server:
     """Creating one waits until the route `health` answers."""
 
-    def __init__(self, command: list[Any], port: int, health: str, env: Any = None) -> None:
+    def __init__(
+        self, command: list[Any], port: int, health: str, env: Any = None, cwd: Any = None
+    ) -> None:
         self.port, self._log = port, TemporaryFile("w+")  # noqa: SIM115
         self.process = psutil.Popen(
             list(map(str, command)),
             env=env,
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

@@ -50,7 +50,8 @@ def _hashes(space: ObservationSpace, rows: Mapping[str, np.ndarray]) -> np.ndarr
     """Without categories, whose codes differ from log to log."""
     places = [at for at in range(space.raw_size) if at not in space.vocabularies]
     values = np.c_[rows["obs"][:, places[:_HASHED_NUMBERS]], rows["reward"]].astype(np.float32)
-    return reduce(lambda sums, each: hashed(sums + each), values.view(np.uint32).T, np.uint64(0))
+    start = np.zeros(len(values), np.uint64)
+    return reduce(lambda sums, each: hashed(sums + each), values.view(np.uint32).T, start)
 
 
 def moves(data: OfflineData, held_out: bool, earlier: Distributions) -> list[dict[str, Any]]:
