@@ -113,7 +113,7 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
 
 
 @click.command()
-@click.argument("policy", metavar="RUN")
+@click.argument("run")
 @option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, give a --token.")
 @option("--port", type=PORT, default=8000, show_default=True, help="0 takes a free one.")
 @_sample
@@ -137,7 +137,7 @@ def predict(run: str, data: tuple[str, ...], out: str, as_json: bool, **flags: A
     default="auto",
     help="Ray Serve, or this process alone.  [default: auto, by --replicas and --address]",
 )
-def serve(**options: Any) -> None:
+def serve(run: str, **options: Any) -> None:
     """Answer POST /act with the actions of RUN's policy, until stopped.
 
     Given models:/NAME@ALIAS, it takes each new champion without dropping a request.
@@ -146,7 +146,7 @@ def serve(**options: Any) -> None:
 
     from offbeat.deployment.serving import serving
 
-    with serving(**options) as address:
+    with serving(run, **options) as address:
         _show_few_warnings()
         click.echo(f"Serving at {address}: POST /act, GET /health, GET /metrics")
         while True:

@@ -50,7 +50,8 @@ class Parser:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._quick = policy, QuickReader.of(policy)
 
-    def parse(self, body: bytes) -> Query:
+    def parse(self, body: bytes | str) -> Query:
+        body = body.encode(errors="surrogatepass") if isinstance(body, str) else body
         _refuse_long_texts(body)
         try:
             request = json.loads(body)

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ from offbeat.core.uris import public_uri
 from offbeat.errors import InputError, TrainingError, listing, printable, require_package
 from offbeat.policy.storage import DESCRIPTION_FILE
 from offbeat.tracking.run_files import RunFiles
-from offbeat.tracking.tracker import prepare_environment, tracking_uri
+from offbeat.tracking.tracker import patience, prepare_environment, tracking_uri
 
 _NAME = re.compile(r"models:/(?P<name>[^/]+?)(@(?P<alias>[\w-]+)|/(?P<version>\d{1,9}))/?", re.A)
 _ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")  # a missing alias is the latter
@@ -45,7 +45,7 @@ class Registry:
 
     def __init__(self, store: str | None = None, create: bool = False) -> None:
         require_package("mlflow", "A models:/ name cannot be read without it.")
-        prepare_environment(retries=4)  # MLflow's own 7 would wait minutes for a dead server
+        prepare_environment()
         from offbeat.tracking.sinks import mlflow_client
 
         self.store = tracking_uri(store)
@@ -59,10 +59,13 @@ class Registry:
         with self.asking():
             self.client = mlflow_client.client_for(self.store)
 
-    def asking(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def asking(self) -> Iterator[None]:
         from offbeat.tracking.sinks.mlflow_client import failures_explained
 
-        return failures_explained(self.store, f"MLflow at {self.shown}: ")
+        # MLflow's own 7 retries would wait minutes for a dead server.
+        with patience(4), failures_explained(self.store, f"MLflow at {self.shown}: "):
+            yield
 
     def found(self, model: ModelName) -> Any:
         """MLflow's `ModelVersion`, or None."""

@@ -29,6 +29,7 @@ PRIVATE = {
 # The queue tries again by itself, and MLflow's own patience would last for minutes.
 _RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 _IMPATIENT = {
+    _RETRIES: "0",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
@@ -37,16 +38,16 @@ _IMPATIENT = {
 }
 
 
-def prepare_environment(retries: int = 0) -> None:
+def prepare_environment() -> None:
     """Before MLflow is imported."""
-    os.environ.update(_IMPATIENT | {_RETRIES: str(retries)} | os.environ | PRIVATE)
+    os.environ.update(_IMPATIENT | os.environ | PRIVATE)
 
 
 @contextmanager
-def patience() -> Iterator[None]:
+def patience(retries: int = 7) -> Iterator[None]:
     """MLflow tries a request again after a refusal that may pass, with ever longer pauses."""
     own = os.environ.get(_RETRIES, "0")
-    os.environ[_RETRIES] = str(max(int(own), 7))
+    os.environ[_RETRIES] = str(max(int(own), retries))
     try:
         yield
     finally:

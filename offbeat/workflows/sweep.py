@@ -117,9 +117,7 @@ class Sweep:
         """Members that have yet to start are read and trained as those of their day were."""
         if not self.folder.is_sweep:
             return {}
-        stored = self.folder.settings()
-        earlier: dict[str, Any] = {} if "suited" in stored else {"suited": {}}
-        earlier["increments"] = stored.get("increments", [])
+        earlier: dict[str, Any] = {} if "suited" in self.folder.settings() else {"suited": {}}
         return earlier | ({"data.rules": 1} if has_first_rules(self.folder.sweep_file) else {})
 
     def _open_data(self, job: Job) -> OfflineData:
@@ -145,6 +143,8 @@ class Sweep:
         stored, folder = self._settings(), self.folder
         if folder.is_sweep and without_secrets(folder.settings().get("sweep")) != stored["sweep"]:
             raise InputError(f"Cannot resume {folder.path}: the settings under sweep have changed.")
+        if folder.is_sweep:  # members that have yet to start get the others' order of rows
+            self._set_for_all(increments=tuple(map(tuple, folder.settings().get("increments", ()))))
         if store := self.plan.stages.prepare:
             self._prepare(store)
         data = self._open_data(self._first)

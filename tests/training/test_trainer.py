@@ -40,6 +40,7 @@ def test_a_job_leaves_a_whole_run_folder_that_repeats_it(make_job, tmp_path):
         "policy",
         "result.json",
         "facts.json",
+        "distributions.json",
         "report.html",
     }
     assert json.loads((job.out / "result.json").read_text()) == result

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -125,12 +125,16 @@ class Stream:
         # By their sizes, which differ widely in a log that has grown.
         sizes = np.array([block.transitions for block in self.blocks])
         waits = np.random.default_rng([self.seed, 3]).exponential(size=len(sizes)) / (sizes + 1e-9)
-        chosen = np.argsort(waits)[:_BLOCKS_PEEKED]
-        counts = rows * sizes[chosen] // sizes[chosen].sum()
-        whole = [self.blocks[index] for index in chosen]
-        found = map_items(partial(_prelearn, self.prelearner), whole, on_ray=False)
-        for columns, count in zip(found, counts, strict=True):
-            picked = random.permutation(len(next(iter(columns.values()))))[:count]
+        order = np.argsort(waits)
+        loaded = map_items(
+            partial(_prelearn, self.prelearner), [self.blocks[at] for at in order], on_ray=False
+        )
+        # A pre-learner may leave nothing of a block.
+        filled = (pair for pair in zip(loaded, order, strict=True) if _count(pair[0]))
+        shares = (rows * sizes // sizes[order[:_BLOCKS_PEEKED]].sum()).clip(1)
+        for columns, at in islice(filled, _BLOCKS_PEEKED):
+            picked = random.permutation(_count(columns))[: min(shares[at], rows)]
+            rows -= len(picked)
             if EPISODE_NUMBER in columns:  # an algorithm that samples needs steps in order
                 picked = np.arange(len(picked))
             buffer.append({name: values[picked] for name, values in columns.items()})

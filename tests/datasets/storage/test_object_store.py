@@ -143,7 +143,7 @@ def test_the_cache(tmp_path, bucket, monkeypatch):
     store = prepared(path)
     assert store.place.name.startswith(f"{bucket}/cache/")
     assert transitions(store) == transitions(prepared(path)) == expected
-    assert objects(bucket) == ["_manifest.json", "shard-00000.parquet"]
+    assert objects(bucket) == ["_manifest.json", "_used", "shard-00000.parquet"]
     assert len(transitions(prepared({"obs": [1.0, 2.0], "action": [0, 1]}))) == 1
 
 
@@ -222,7 +222,7 @@ def test_ray_workers_prepare_from_and_into_s3(tmp_path, bucket):
     )
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout)["logged_return_mean"] == 3.0
-    assert objects(f"{bucket}/cache") == ["_manifest.json", "shard-00000.parquet"]
+    assert objects(f"{bucket}/cache") == ["_manifest.json", "_used", "shard-00000.parquet"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from offbeat import OfflineData
 from offbeat.datasets.streaming import split
 from offbeat.errors import InputError
 from offbeat.prelearners import OfflinePreLearner
@@ -65,7 +66,7 @@ def test_scalers_and_action_bounds_see_training_rows_only(tmp_path):
 def test_a_split_is_counted_once(tmp_path, monkeypatch):
     first = prepared(tmp_path, ROWS, holdout=0.2)
     monkeypatch.delattr(split, "read_shard")
-    assert prepared(tmp_path, ROWS, holdout=0.2).spec == first.spec
+    assert OfflineData(first.manifests[0].sources, holdout=0.2).spec == first.spec
 
 
 def test_a_split_that_leaves_one_side_empty_says_so(tmp_path):
