@@ -92,6 +92,7 @@ def test_a_constant_action_comes_back_and_a_constant_column_gives_no_nan(tmp_pat
 
 
 @pytest.mark.parametrize(("name", "space"), PLAIN_CASES)
+@pytest.mark.slow
 def test_only_cloning_repeats_a_common_mistake_whose_cost_comes_later(tmp_path, name, space):
     """The first step's rare action leads to the state in which the second step pays."""
     is_good = np.random.default_rng(0).random(400) < 0.3

@@ -87,6 +87,7 @@ def shop(count=1200):
 
 @pytest.mark.filterwarnings("ignore:genre was never toys")
 @pytest.mark.parametrize("name", ONE_STEP)
+@pytest.mark.slow
 def test_it_chooses_unseen_items_and_exports(name, fit, tmp_path):
     pq.write_table(pa.table(shop()), tmp_path / "log.parquet")
     roles = {"obs": ["taste"], "action": ["id"], "candidates": ["offers"]}

@@ -96,6 +96,7 @@ def test_the_plan_at_a_logged_step_is_the_one_made_at_its_chunks_first(tmp_path)
 
 
 @pytest.mark.parametrize("is_continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_blind_play_is_not_credited_with_the_logs_reactions(tmp_path, is_continuous):
     """Step by step it would get 4, and by the logged chunks like its own 3.7. It gets 3."""
     log = world(tmp_path, is_continuous, right=0.85)

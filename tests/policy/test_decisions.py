@@ -276,6 +276,7 @@ def leaves(actions):
         pytest.param("bcq", "levels", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_every_form_of_the_policy_gives_the_same_actions(tmp_path, name, space):
     import mlflow
     import onnxruntime

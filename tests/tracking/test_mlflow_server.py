@@ -70,6 +70,7 @@ def test_a_server_that_is_stopped_and_restarted_gets_every_point_once(make_job, 
     assert "misses" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_silent_server_stalls_nothing_and_the_run_can_be_sent_later(make_job, tmp_path, caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -90,6 +91,7 @@ def test_a_silent_server_stalls_nothing_and_the_run_can_be_sent_later(make_job, 
     assert RunFiles(job.out).result()["mlflow_run_id"] == run.info.run_id
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_is_marked_failed(make_job):
     class Fails(Callback):
         def after_updates(self, trainer, result):
@@ -168,6 +170,7 @@ def test_a_busy_server_without_logged_models_still_gets_the_run_and_its_model(
         assert found.tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_any_tag_stays_text(make_job):
     tags = ["a\rb", "c\nd", 'e\t"f"', "g\x00\x1c\u2028h"]
     with Trainer(job := make_job(mlflow={}, updates=10)) as trainer:

@@ -73,6 +73,7 @@ def test_a_policy_that_cannot_tell_items_apart_gains_nothing_from_the_chosen_bei
     assert outcome["diagnostics"]["mean_weight"] == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_logger_that_favours_items_beyond_their_features_flatters_no_policy():
     """It knows their fame, and the log has no propensities. The rule ignores fame, and so loses."""
     log = worlds.shop(5000, favour=lambda taste, items: FAME[items], fame=1).drop(
@@ -91,6 +92,7 @@ def test_a_logger_that_favours_items_beyond_their_features_flatters_no_policy():
 
 
 @pytest.mark.parametrize("has_propensities", [True, pytest.param(False, marks=SLOW)])
+@pytest.mark.slow
 def test_a_ranker_that_never_explores_cannot_speak_for_another(has_propensities):
     log = worlds.shop(2000, favour=lambda taste, items: 1e4 * SIZE[items])
     outcome = select(
@@ -112,6 +114,7 @@ def test_an_item_that_is_seldom_on_offer_is_bounded_and_one_that_never_is_refuse
 @pytest.mark.parametrize(
     "name", ["iql", *(pytest.param(each, marks=SLOW) for each in ("cql", "bcq", "awac"))]
 )
+@pytest.mark.slow
 def test_among_candidates_a_policy_gives_up_a_reward_for_later_ones(tmp_path, name):
     policy = trained(tmp_path, worlds.feed(worlds.any_item, 1500), FEED, name, 600, holdout=0.4)
     played = worlds.feed(lambda obs, lists, random: policy.act(obs, candidates=lists), 3000, seed=1)
@@ -167,6 +170,7 @@ def test_an_algorithm_that_cannot_take_the_actions_says_so_and_leaves_no_run(tmp
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_verdict_is_of_the_limited_policy(tmp_path):
     """It pays to start low and then jump, which a max_change of 0.1 slows."""
     log = worlds.heater(lambda turn, previous, random: random.random(len(turn)), 1500)
@@ -316,6 +320,7 @@ def test_items_that_are_listed_but_blocked_are_noticed_in_a_long_tail():
     assert {"lists", "support", "propensities"} & {*failed(outcome)}
 
 
+@pytest.mark.slow
 def test_a_policy_is_judged_by_its_own_table_of_items_unless_it_is_given_the_newer(
     tmp_path, caplog
 ):
@@ -358,6 +363,7 @@ def test_a_single_decisions_change_is_measured_from_its_column_or_not_judged(tmp
 
 
 @pytest.mark.parametrize("unit", [1, pytest.param(1000, marks=SLOW)])
+@pytest.mark.slow
 def test_the_chance_of_a_choice_reveals_a_hidden_cause_whatever_the_amounts_unit(unit):
     random = np.random.default_rng(0)
     is_fit = random.random(3000) < 0.5

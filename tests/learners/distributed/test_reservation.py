@@ -45,6 +45,7 @@ def wait_for_free(resource, count):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_a_group_is_packed_and_one_that_does_not_fit_holds_nothing(cluster, make_job, monkeypatch):
     other_job = Reservation(2, 0, 1, "pack")
     other_job.wait(30)

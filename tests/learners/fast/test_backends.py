@@ -148,6 +148,7 @@ def run_script(script, *arguments, cwd):
     return done
 
 
+@pytest.mark.slow
 def test_an_eager_sweep_and_a_loaded_policy_import_none_of_the_fast_path(tmp_path):
     log = write_log(tmp_path / "log.parquet", **random_log([3] * 150))
     script = """
