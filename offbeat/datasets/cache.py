@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from filelock import FileLock
+from pyarrow import ArrowInvalid
 
 from offbeat import __version__
 from offbeat.datasets.options import DataOptions
@@ -152,7 +153,8 @@ class _GrowingLog:
                     steps = " ".join(map(str, increments)).encode()
                     PreparedStore(out, manifest).beside("increments").write(steps)
                     return manifest
-            except (NeedsWholeLog, OSError) as reason:  # such as a disk without hard links
+            # Such as on a disk without hard links, or with a damaged file of the base's.
+            except (NeedsWholeLog, OSError, ArrowInvalid) as reason:
                 logger.info("The log has grown, and is read whole, since %s.", reason)
                 for folder in (out, scratch):
                     folder.remove_folder()

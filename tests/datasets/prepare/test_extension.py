@@ -312,3 +312,14 @@ def test_a_file_may_be_part_of_the_episode_id(tmp_path):
     for _ in range(2):
         add(tmp_path / "days", log_of(30))
     assert OfflineData(tmp_path / "days", episode_per_file=True).accounting.episodes == 60
+
+
+@pytest.mark.parametrize("name", ["_keys-*", "_ledger-*", "shard-*", "_manifest.json"])
+def test_a_file_of_the_cache_that_is_cut_short_is_made_again(tmp_path, name):
+    log, folder = log_of(200, steps=(4, 5)), tmp_path / "days"
+    add(folder, log[:402])
+    OfflineData(folder)
+    [file] = (tmp_path / "cache").glob(f"*/{name}")
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    add(folder, log[402:])
+    assert assert_as_afresh(folder).accounting.episodes == 200
