@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -69,7 +70,9 @@ class Server:
                 connection.request("GET", "/health")
                 with connection.getresponse() as response:
                     response.read()
-                    if response.getheader("Model-Version") == version:
+                    # A replica may still have this version from the change before last.
+                    taken = re.findall(r"Now serving \S+/(\d+)", self.output)[-1:] or [version]
+                    if response.getheader("Model-Version") == version == taken[0]:
                         return
                 time.sleep(0.02)
         raise TimeoutError(f"The server has not taken version {version}:\n{self.output}")
