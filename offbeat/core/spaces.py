@@ -288,6 +288,13 @@ class CandidateSet:
 ActionSpace = Discrete | MultiDiscrete | Continuous | Mixed | CandidateSet
 
 
+def labelled_choices(space: ActionSpace) -> Sequence[Discrete | Choice]:
+    """As `choices_of`, and also those that come with amounts."""
+    if isinstance(space, CandidateSet):
+        return ()
+    return space.choices if isinstance(space, Mixed) else choices_of(space)
+
+
 def choices_of(space: ActionSpace) -> tuple[Discrete, ...]:
     """The choices of an action that has no amounts. Those among candidates are positions."""
     if isinstance(space, Continuous):

@@ -1,7 +1,6 @@
 """New data in the spaces of the run that a job starts from. Their vocabularies grow to hold it."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +8,13 @@ import numpy as np
 from offbeat.core.spaces import (
     ActionSpace,
     CandidateSet,
-    Choice,
     Continuous,
     Discrete,
     Field,
     Mixed,
     ObservationSpace,
     choices_of,
+    labelled_choices,
     space_of_choices,
 )
 from offbeat.core.spec import DataSpec, floats
@@ -63,20 +62,17 @@ def adopt_spaces(data: OfflineData, earlier: DataSpec) -> None:
     data.spec = replace(data.spec, observations=logged, actions=adopted, statistics=statistics)
 
 
-def _choices(space: ActionSpace) -> Sequence[Discrete | Choice]:
-    return space.choices if isinstance(space, Mixed) else choices_of(space)
-
-
 def _form(space: ActionSpace) -> object:
     """All but the labels."""
     kinds = [
-        (getattr(each, "entry", 0), isinstance(each.labels[0], str)) for each in _choices(space)
+        (getattr(each, "entry", 0), isinstance(each.labels[0], str))
+        for each in labelled_choices(space)
     ]
     return kinds, isinstance(space, Continuous) and space.size
 
 
 def _shown(space: ActionSpace) -> str:
-    labels = "; ".join(listing(each.labels) for each in _choices(space))
+    labels = "; ".join(listing(each.labels) for each in labelled_choices(space))
     return f"{space} ({labels})" if labels else str(space)
 
 

@@ -115,8 +115,8 @@ def unseen_by(record: DatasetRecord, store: PreparedStore, is_ancestor: bool) ->
         return split
     if not (record.files and manifest.file_rows):
         return _unseen_by_name(record, manifest, split)
-    origins = _origins(record.files, manifest.file_rows)
-    pairs = [(old, new) for old, new in zip(origins, manifest.file_rows, strict=True) if old]
+    files = _paired(record, manifest)
+    pairs = [(old, new) for old, new in files if old]
     if not pairs:
         return None
     if holdout.group and holdout.share and split.may_hold_any:
@@ -129,7 +129,7 @@ def unseen_by(record: DatasetRecord, store: PreparedStore, is_ancestor: bool) ->
         steps = record.accounting["transitions"] if was_continuing else None
         is_alike = all(_is_placed_alike(old, new, has_ids) for old, new in pairs)
         split = replace(split, continuing_steps=steps) if is_alike else NOTHING_HELD
-    read = [_rows_read(old, new) for old, new in zip(origins, manifest.file_rows, strict=True)]
+    read = [_rows_read(old, new) for old, new in files]
     return _beyond(read, manifest, split)
 
 
@@ -155,11 +155,11 @@ def _lies_in(path: str, sources: Sequence[str]) -> bool:
     )
 
 
-def _origins(then: Sequence[FileRows], now: Sequence[FileRows]) -> list[FileRows | None]:
-    """For each file of now, the one of then that had its content, or else its path."""
-    by_mark = {each.mark: each for each in then if each.mark}
-    by_path = {each.path: each for each in then}
-    return [by_mark.get(file.mark) or by_path.get(file.path) for file in now]
+def _paired(record: DatasetRecord, manifest: Manifest) -> list[tuple[FileRows | None, FileRows]]:
+    """Each file of now, after the recorded one that had its content, or else its path."""
+    by_mark = {each.mark: each for each in record.files if each.mark}
+    by_path = {each.path: each for each in record.files}
+    return [(by_mark.get(new.mark) or by_path.get(new.path), new) for new in manifest.file_rows]
 
 
 def _rows_read(old: FileRows | None, new: FileRows) -> int:
@@ -170,8 +170,7 @@ def _rows_read(old: FileRows | None, new: FileRows) -> int:
 
 
 def was_rewritten(record: DatasetRecord, manifest: Manifest) -> bool:
-    pairs = zip(_origins(record.files, manifest.file_rows), manifest.file_rows, strict=True)
-    return any(old and not has_grown_from(new, old) for old, new in pairs)
+    return any(old and not has_grown_from(new, old) for old, new in _paired(record, manifest))
 
 
 def _is_placed_alike(old: FileRows, new: FileRows, has_ids: bool) -> bool:
@@ -193,8 +192,7 @@ def _beyond(read: Sequence[int], manifest: Manifest, split: Split) -> Split:
 def _holds_out_new_files(member: Member, record: DatasetRecord) -> bool:
     """As far as counts can tell. Only a verdict's store knows which file a row came from."""
     manifest = member.store.manifest
-    pairs = zip(_origins(record.files, manifest.file_rows), manifest.file_rows, strict=True)
-    unread = sum(new.rows - _rows_read(old, new) for old, new in pairs)
+    unread = sum(new.rows - _rows_read(old, new) for old, new in _paired(record, manifest))
     held_out = manifest.accounting.transitions - member.census.statistics.transitions
     return bool(member.split.after and record.files) and held_out <= unread
 

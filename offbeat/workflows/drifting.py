@@ -12,7 +12,7 @@ from offbeat.datasets.inspection import labelled
 from offbeat.datasets.offline_data import OfflineData
 from offbeat.datasets.options import KEEP_ALL, DataOptions
 from offbeat.errors import InputError, listing, printable
-from offbeat.tracking.run_files import RunFiles
+from offbeat.tracking.run_files import DatasetRecord, RunFiles
 from offbeat.training.config.remembered import data_options_of
 from offbeat.training.lineage import Lineage, unseen_by
 from offbeat.workflows.remembering import open_as_remembered
@@ -31,7 +31,7 @@ def drift(
     entry = Entry.of(policy)
     if not (entry.run and (records := Lineage.of(entry.run).own)):
         raise InputError(f"--against {printable(policy)}: name a run, or a registered model.")
-    earlier = entry.run.distributions() or _measured_now(entry.run, entry.path)
+    earlier = entry.run.distributions() or _measured_now(entry.run, records[0], entry.path)
     keep = (KEEP_ALL, *DataOptions(keep=options.get("keep", ())).keep)
     opened = open_as_remembered(source, [entry.run.settings()], env, options | {"keep": keep})
     data, [member] = opened.data, opened.data.members
@@ -69,9 +69,9 @@ def _how(move: dict[str, Any]) -> str:
     return f"{printable(move['word'])} went from {was:.1%} to {now:.1%}{new}"
 
 
-def _measured_now(run: RunFiles, name: str) -> Distributions:
+def _measured_now(run: RunFiles, record: DatasetRecord, name: str) -> Distributions:
     """For a run that recorded none, from its log."""
-    [record, *_], job = Lineage.of(run).own, run.settings()
+    job = run.settings()
     for source in (list(record.sources), [each.path for each in record.files]):
         with suppress(InputError):
             data = OfflineData(source, env=job.get("env"), increments=(), **data_options_of(job))

@@ -16,7 +16,7 @@ from offbeat.algos.nets.counting import StateTable
 from offbeat.algos.nets.encoders import Features, Waves
 from offbeat.algos.nets.layers import Dense
 from offbeat.algos.nets.networks import Critics
-from offbeat.core.spaces import CandidateSet, Field, Mixed, choices_of
+from offbeat.core.spaces import Field, Mixed, labelled_choices
 from offbeat.core.spec import DataSpec
 
 Names = Sequence[Hashable]  # of the places along an axis
@@ -102,23 +102,18 @@ def _parents(root: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
     return [(each, root.get_submodule(each)) for each in paths]
 
 
-def _choices(spec: DataSpec) -> Sequence[Any]:
-    space = spec.actions
-    if isinstance(space, CandidateSet):
-        return ()
-    return space.choices if isinstance(space, Mixed) else choices_of(space)
-
-
 def _labels(spec: DataSpec) -> Names:
     return [
-        ("action", at, label) for at, each in enumerate(_choices(spec)) for label in each.labels
+        ("action", at, label)
+        for at, each in enumerate(labelled_choices(spec.actions))
+        for label in each.labels
     ]
 
 
 def _words(spec: DataSpec) -> Iterator[tuple[str, object]]:
     fields: tuple[Field, ...] = (*spec.observations.fields, *getattr(spec.actions, "fields", ()))
     yield from ((field.name, word) for field in fields for word in field.categories or ())
-    for at, choice in enumerate(choices := _choices(spec)):
+    for at, choice in enumerate(choices := labelled_choices(spec.actions)):
         name = f"action[{at}]" if choices[1:] else "action"
         yield from ((name, label) for label in choice.labels)
 
